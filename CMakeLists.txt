@@ -1,0 +1,24 @@
+cmake_minimum_required(VERSION 3.22)
+project(katydid VERSION 0.1.0 LANGUAGES CXX)
+
+option(KATYDID_CUDA "Compile the CUDA backend" OFF)
+option(KATYDID_TESTS "Define the test programs" ON)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Release, Debug or Quick" FORCE)
+endif()
+
+include(cmake/toolchain.cmake)
+include(cmake/targets.cmake)
+
+# In dependency order: a folder may use only those before it.
+foreach(folder IN ITEMS src/base src/checkpoint src/text src/ops src/backends/cpu src/backends/cuda src/models
+                        src/cache src/engine src/server bench src/cli examples)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endforeach()
+
+if(KATYDID_TESTS)
+  add_subdirectory(tests)
+endif()

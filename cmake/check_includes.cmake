@@ -1,0 +1,10 @@
+# Fails when a file under FOLDER includes a header of ours from a folder that the pattern ALLOWED does not match.
+file(GLOB_RECURSE files ${FOLDER}/*.h ${FOLDER}/*.cc ${FOLDER}/*.cu ${FOLDER}/*.cuh)
+foreach(file IN LISTS files)
+  file(STRINGS ${file} includes REGEX "^#include \"")
+  foreach(include IN LISTS includes)
+    if(NOT include MATCHES "^#include \"(${ALLOWED})/")
+      message(FATAL_ERROR "${file}: ${include} breaks the layering; this folder may use ${ALLOWED}")
+    endif()
+  endforeach()
+endforeach()

@@ -1,0 +1,1 @@
+katydid_library(cuda USES ops SOURCES absent.cc)

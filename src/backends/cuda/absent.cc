@@ -1,0 +1,14 @@
+// Stands in for the backend in a build without CUDA.
+
+#include "backends/cuda/cuda_backend.h"
+#include "base/error.h"
+
+namespace katydid {
+
+constexpr const char* kNotCompiled = "this binary was built without CUDA";
+
+std::optional<std::string> cuda_obstacle(int32_t /*device_index*/) { return kNotCompiled; }
+
+std::unique_ptr<Backend> make_cuda_backend(const CudaOptions& /*options*/) { fail("{}", kNotCompiled); }
+
+}  // namespace katydid

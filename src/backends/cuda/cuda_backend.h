@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "ops/backend.h"
+
+namespace katydid {
+
+struct CudaOptions {
+  int32_t device_index = 0;
+  // Decode steps of up to this many sequences replay a graph; 0 turns graphs off.
+  int32_t max_graph_batch = 512;
+  // Keeps to the kernels that every supported GPU has, so that a newer one can test them.
+  bool portable_only = false;
+};
+
+// Why no CUDA backend can be made (no CUDA in this build, no driver, no GPU, too old a GPU), if none can.
+std::optional<std::string> cuda_obstacle(int32_t device_index = 0);
+
+std::unique_ptr<Backend> make_cuda_backend(const CudaOptions& options);
+
+}  // namespace katydid

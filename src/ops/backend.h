@@ -1,0 +1,80 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "ops/batch.h"
+#include "ops/ops.h"
+#include "ops/weight.h"
+
+namespace katydid {
+
+// Memory of a backend, aligned to 256 bytes, with arbitrary contents. Must not outlive its backend.
+using Buffer = std::unique_ptr<void, void (*)(void*)>;
+
+struct MemoryInfo {
+  size_t total_bytes = 0;
+  size_t free_bytes = 0;
+};
+
+// The largest step that a backend must be ready for.
+struct Capacity {
+  int32_t tokens = 0;      // in one step
+  int32_t slots = 0;       // also the most sequences in one step; at most `tokens`
+  int32_t logit_rows = 0;  // at least `slots`
+  int32_t context = 0;     // tokens in one sequence
+  int32_t page_size = 0;   // a power of two
+  int32_t vocabulary = 0;
+  std::vector<AttentionShape> attention_shapes;  // each distinct one
+};
+
+// Issues one step's ops. Given the same shape it must issue the same ops on the same addresses, since a
+// backend may record it once and replay the recording.
+using Forward = std::function<void(const StepShape&)>;
+
+// A device that runs ops. One thread at a time may use it, though not always the same thread.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // At start. Running out of memory throws an Error that gives the size asked for.
+
+  virtual std::string description() const = 0;  // "NVIDIA H200", "CPU (AVX2, 8 threads)"
+  virtual bool is_gpu() const = 0;
+  virtual DType activation_type() const = 0;
+  virtual MemoryInfo memory() const = 0;
+  virtual Buffer allocate(size_t bytes) = 0;
+  // Both wait for earlier work and for the copy.
+  virtual void upload(void* destination, const void* source, size_t bytes) = 0;
+  virtual void download(void* destination, const void* source, size_t bytes) = 0;
+  // The host memory is not needed after this returns.
+  virtual std::unique_ptr<Weight> pack(const HostWeight& weight) = 0;
+  // The memory that `reserve` and `warm_up` will take.
+  virtual size_t scratch_bytes(const Capacity& capacity) const = 0;
+  // Comes before any step or op. A later call replaces the earlier one.
+  virtual void reserve(const Capacity& capacity) = 0;
+  // Lets the backend record `forward` for the shapes that it wants to replay. Leaves the cache untouched.
+  virtual void warm_up(const Forward& /*forward*/) {}
+
+  // For each step. None of these allocates device memory.
+
+  // Runs a step, or on a GPU queues it. Steps run in order, and at most two may await `collect`.
+  virtual void launch(const Batch& batch, const Forward& forward) = 0;
+  // Waits for the oldest step not yet collected.
+  virtual StepResult collect() = 0;
+
+  // Only within a Forward. None of these waits for a GPU.
+
+  virtual void run(const Embed& op) = 0;
+  virtual void run(const AddNorm& op) = 0;
+  virtual void run(const Linear& op) = 0;
+  virtual void run(const Attention& op) = 0;
+  virtual void run(const GatherLogitRows& op) = 0;
+  virtual void run(const Sample& op) = 0;
+};
+
+}  // namespace katydid

@@ -1,0 +1,95 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "base/arithmetic.h"
+
+namespace katydid {
+
+inline constexpr int32_t kMaxTopLogprobs = 32;
+inline constexpr int32_t kMaxLogitEdits = 1024;
+
+// A running request holds a slot, under which the backend remembers the token that it last sampled. Naming
+// that token by its slot lets a step be launched before the one before it has been read.
+KATYDID_SHARED constexpr int32_t last_token_of(int32_t slot) { return -1 - slot; }
+KATYDID_SHARED constexpr int32_t slot_named_by(int32_t negative_token) { return -1 - negative_token; }
+
+// One sequence's share of a step. Its token at position p lives at offset p % page_size of page
+// Batch::pages[first_page + p / page_size].
+struct BatchSequence {
+  int32_t past_tokens = 0;  // already in the cache
+  int32_t new_tokens = 0;   // at least one
+  int32_t first_page = 0;
+};
+
+// What to do with one row of logits; see Sample.
+struct SamplingRow {
+  uint64_t seed = 0;
+  int32_t token_row = 0;  // the row of Batch::tokens whose logits these are
+  int32_t slot = 0;
+  int32_t position = 0;       // of the token to be chosen
+  int32_t scored_token = -1;  // when not negative, this token is scored and nothing is drawn or remembered
+  float temperature = 0;      // 0 is greedy
+  int32_t top_k = 0;          // 0 is off
+  float top_p = 1;
+  float min_p = 0;
+  float repetition_penalty = 1;
+  float frequency_penalty = 0;
+  float presence_penalty = 0;
+  int32_t edit_count = 0;     // how many of the slot's LogitEdits apply: none or all
+  int32_t top_logprobs = -1;  // -1 asks for no log-probabilities, 0 for the chosen token's alone
+
+  KATYDID_SHARED bool penalised() const {
+    return repetition_penalty != 1 || frequency_penalty != 0 || presence_penalty != 0;
+  }
+};
+
+// A change to one token's logit, for logit_bias and min_tokens.
+struct LogitEdit {
+  int32_t token = 0;
+  float bias = 0;
+  int32_t banned_before = 0;  // the token cannot be chosen at a position below this
+};
+
+// Replaces what the sampler holds for a slot. A request with penalties or edits needs one each time that it
+// takes a slot; other requests never read that state.
+struct SamplerSetup {
+  int32_t slot = 0;
+  std::vector<LogitEdit> edits;  // at most kMaxLogitEdits, for distinct tokens
+  bool penalised = false;        // when false, the two lists are unused
+  std::vector<int32_t> prompt_tokens;
+  std::vector<int32_t> output_tokens;
+};
+
+// One step's work. Prefill chunks, decoding and draft verification differ only in new_tokens.
+struct Batch {
+  std::vector<BatchSequence> sequences;
+  std::vector<int32_t> tokens;  // the sequences' new tokens, end to end: ids or last_token_of(slot)
+  std::vector<int32_t> pages;   // the sequences' page tables, end to end
+  // In rising order of token_row, with at most one drawing row for each slot. May be empty.
+  std::vector<SamplingRow> sampling;
+  std::vector<SamplerSetup> sampler_setups;
+};
+
+// The rows that a step's tensors have. A backend may pad beyond the batch's own counts, to fit a captured
+// graph.
+struct StepShape {
+  int32_t token_rows = 0;
+  int32_t logit_rows = 0;
+};
+
+struct ScoredToken {
+  int32_t token = 0;
+  float logprob = 0;
+};
+
+// What Sample made of each SamplingRow.
+struct StepResult {
+  // The log-probability is meaningful only where it was asked for. The token is -1 where the logits held a
+  // NaN or positive infinity, or left nothing to choose; the slot then remembers token 0.
+  std::vector<ScoredToken> chosen;
+  std::vector<std::vector<ScoredToken>> top;  // a list for every row, most likely first, ties by lower id
+};
+
+}  // namespace katydid

@@ -1,0 +1,104 @@
+#pragma once
+
+#include <cstdint>
+
+#include "base/tensor.h"
+#include "ops/batch.h"
+#include "ops/weight.h"
+
+// The vocabulary that models are written in. A record and its comment are an op's whole contract, and
+// ops/reference defines the answer.
+//
+// Tensors have the backend's activation type unless stated, and arithmetic accumulates in FP32. Vectors
+// (gains, biases, tables) are FP32 in the backend's memory, aligned as tensors are. "The batch" is the one
+// being launched. Padding rows hold arbitrary values, NaN included, which reach no real row.
+
+namespace katydid {
+
+// out[row] = table[the batch's token] + position_table[its position]
+struct Embed {
+  const Weight* table = nullptr;           // [vocabulary, hidden]
+  const Weight* position_table = nullptr;  // [context, hidden], optional
+  Tensor out;                              // [token_rows, hidden]
+};
+
+enum class NormKind : uint8_t {
+  kRootMeanSquare,  // x / sqrt(mean(x^2) + epsilon)
+  kLayer,           // (x - mean(x)) / sqrt(variance(x) + epsilon)
+};
+
+// residual += pending; out = norm(residual) * gain + bias. The norm sees the residual as stored.
+struct AddNorm {
+  Tensor pending;   // [rows, hidden], optional: a sublayer's output
+  Tensor residual;  // [rows, hidden], updated in place
+  NormKind kind = NormKind::kRootMeanSquare;
+  const float* gain = nullptr;  // [hidden]
+  const float* bias = nullptr;  // [hidden], optional
+  float epsilon = 0;
+  Tensor out;  // [rows, hidden]
+};
+
+enum class Activation : uint8_t { kNone, kSilu, kGeluTanh, kGeluErf, kRelu };
+
+// y = input * weight^T + bias. Then out = activation(y), or for a gated weight
+// out = activation(y's first half) * y's second half.
+struct Linear {
+  Tensor input;  // [rows, weight.columns]
+  const Weight* weight = nullptr;
+  const float* bias = nullptr;  // [weight.rows], optional
+  Activation activation = Activation::kNone;
+  Tensor out;  // [rows, weight.outputs()], of the activation type or FP32
+};
+
+struct AttentionShape {
+  int32_t query_heads = 0;  // a multiple of key_value_heads
+  int32_t key_value_heads = 0;
+  int32_t head_size = 0;  // a multiple of 8, at most 256
+
+  // Keys and values are cached as BF16, in a layout that is the backend's secret.
+  size_t cache_bytes_per_token() const { return size_t{4} * key_value_heads * head_size; }
+  bool operator==(const AttentionShape&) const = default;
+};
+
+// Causal grouped-query attention over a paged cache, for every sequence of the batch:
+// 1. Each query and key head is RMS-normalised and multiplied by its gain, if there are gains.
+// 2. Channels i and i + rotary_size / 2 of each are rotated, for i below rotary_size / 2.
+// 3. The new keys and values are rounded to BF16 and stored in the cache.
+// 4. out = softmax(scale * q . k) * v over the cached positions that the query can see.
+// Cache places beyond a sequence's length hold arbitrary bits.
+struct Attention {
+  Tensor qkv;  // [token_rows, (query_heads + 2 * key_value_heads) * head_size]; may be overwritten
+  AttentionShape shape;
+  const float* query_gain = nullptr;  // [head_size], optional, with key_gain
+  const float* key_gain = nullptr;
+  float norm_epsilon = 0;
+  const float* rotary_table = nullptr;  // [context, rotary_size / 2, 2]: cosine then sine
+  int32_t rotary_size = 0;              // 0, or even and at most head_size
+  float scale = 0;
+  int32_t window = 0;     // a query sees this many positions, its own included; 0 is all
+  void* cache = nullptr;  // pages * page_size * shape.cache_bytes_per_token() bytes
+  Tensor out;             // [token_rows, query_heads * head_size]
+};
+
+// out[i] = input[token_row of the batch's i-th SamplingRow]
+struct GatherLogitRows {
+  Tensor input;  // [token_rows, hidden]
+  Tensor out;    // [logit_rows, hidden]
+};
+
+// Chooses a token for each SamplingRow of the batch; Backend::collect returns them. For each row:
+// 1. Log-probabilities are those of the logits as given, before any of the changes below.
+// 2. A token seen in the prompt or output has a positive logit divided by repetition_penalty and any other
+//    multiplied by it. One output c > 0 times then loses c * frequency_penalty + presence_penalty.
+// 3. The slot's edits add their biases, and set the logit of a banned token to minus infinity.
+// 4. At temperature 0 the largest logit wins. Otherwise, with x = (logit - largest) / temperature: top-k
+// keeps a
+//    token when fewer than k have a larger logit; top-p keeps one when those with a larger logit hold less
+//    than top_p of the mass, exp(x), that top-k kept; min-p keeps one when exp(x) >= min_p. Among those kept
+//    the largest x + gumbel_noise wins (ops/sampling_math.h). Ties go to the lower id.
+// 5. The slot remembers the token, and counts it as output if the row is penalised.
+struct Sample {
+  Tensor logits;  // [logit_rows, vocabulary], FP32; may be overwritten
+};
+
+}  // namespace katydid

@@ -1,0 +1,7 @@
+#include "ops/weight.h"
+
+namespace katydid {
+
+Weight::~Weight() = default;
+
+}  // namespace katydid
