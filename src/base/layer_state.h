@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace katydid {
+
+enum class StateKind : uint8_t {
+  kPagedKeyValue,  // every token's keys and values
+  kSlidingWindow,  // likewise, but only the last `window` tokens are ever read
+};
+
+// What one layer keeps about a sequence between steps. This is all that the cache and the scheduler know of
+// a model.
+struct LayerState {
+  StateKind kind = StateKind::kPagedKeyValue;
+  size_t bytes_per_token = 0;
+  int32_t window = 0;  // of a sliding window
+
+  bool operator==(const LayerState&) const = default;
+};
+
+}  // namespace katydid

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/layer_state.h"
+#include "ops/backend.h"
+
+namespace katydid {
+
+class Config;
+class Safetensors;
+class Decoder;
+class Parameters;
+
+// What the config alone says of a model.
+struct ModelFacts {
+  std::string architecture;  // "LlamaForCausalLM"
+  int32_t vocabulary = 0;
+  int32_t context_limit = 0;                     // the longest sequence that the config promises
+  bool context_is_fixed = false;                 // positions are learned, so `load` refuses a longer context
+  std::vector<AttentionShape> attention_shapes;  // each distinct one
+  std::vector<LayerState> states;                // one for each layer that keeps any
+
+  size_t state_bytes_per_token() const;  // of all layers together
+};
+
+// A model is made in two stages, so that memory can be planned before any is taken: the constructor reads
+// the config and declares the weights, and `load` brings them to a backend, which must outlive the model.
+class Model {
+ public:
+  // Refuses an unknown architecture, and any setting that it cannot honour.
+  explicit Model(const Config& config);
+  ~Model();
+
+  const ModelFacts& facts() const { return facts_; }
+  // The memory that `load` takes, leaving aside a backend's padding. After `load`, what it did take.
+  size_t weight_bytes(int32_t context) const;
+  // The memory that a ModelRunner takes for activations and logits.
+  size_t activation_bytes(const Capacity& capacity, DType activation_type) const;
+
+  // Checks every tensor against the config, then packs them; with no tensors it makes dummy weights. The
+  // tensors are not needed afterwards. `context` is the longest sequence that will be run.
+  void load(const Safetensors* tensors, Backend& backend, int32_t context);
+
+ private:
+  friend class ModelRunner;
+
+  ModelFacts facts_;
+  std::unique_ptr<Parameters> parameters_;
+  std::unique_ptr<Decoder> decoder_;
+};
+
+// Owns the memory that a loaded model's steps work in, and issues their ops. Call Backend::reserve with the
+// same capacity before the first step.
+class ModelRunner {
+ public:
+  // Takes activation_bytes, and pages * page_size * state_bytes_per_token for the cache.
+  ModelRunner(const Model& model, Backend& backend, const Capacity& capacity, int32_t pages);
+
+  // A Forward: everything from Embed to Sample. With no logit rows it stops after the last layer.
+  void forward(const StepShape& shape) const;
+  // The same without Sample. The FP32 logits, [logit_rows, vocabulary], last until the next step.
+  Tensor forward_to_logits(const StepShape& shape) const;
+
+ private:
+  const Model& model_;
+  Backend& backend_;
+  StepShape largest_;
+  Buffer arena_;
+  std::vector<Buffer> states_;
+};
+
+}  // namespace katydid
