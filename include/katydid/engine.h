@@ -1,0 +1,121 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "katydid/error.h"
+#include "katydid/options.h"
+#include "katydid/request.h"
+
+namespace katydid {
+
+struct ChatMessage {
+  std::string role;
+  std::string content;
+};
+
+// Everything that a chat template can be given, as JSON text in the form that transformers takes.
+struct Conversation {
+  std::string messages;   // an array
+  std::string tools;      // an array, or empty for none
+  std::string variables;  // an object such as {"enable_thinking": false}, or empty for none
+  bool add_generation_prompt = true;
+  // Leaves the last message open for the model to go on with. Overrides add_generation_prompt.
+  bool continue_final_message = false;
+};
+
+// What was loaded, and the limits that were settled at start.
+struct EngineInfo {
+  std::string architecture;  // "LlamaForCausalLM"
+  std::string model_type;    // "llama"
+  std::string device;        // "NVIDIA H200"
+  bool on_gpu = false;
+  bool has_tokenizer = false;
+  bool has_chat_template = false;
+  int32_t vocabulary_size = 0;
+  std::vector<int32_t> eos_tokens;
+  // What generation_config.json recommends for temperature, top_k, top_p, min_p and repetition_penalty.
+  SamplingParameters default_sampling;
+
+  int32_t context_length = 0;
+  int64_t max_total_tokens = 0;
+  int32_t max_running_requests = 0;
+  int32_t chunked_prefill_size = 0;
+  int32_t page_size = 0;
+};
+
+// Each choice of a request counts as one sequence.
+struct Statistics {
+  int64_t running = 0;
+  int64_t queued = 0;
+  int64_t used_tokens = 0;       // of the KV cache, held by running sequences
+  int64_t evictable_tokens = 0;  // of the KV cache, kept only in case a prefix comes again
+  int64_t total_tokens = 0;      // of the KV cache
+
+  // Since the start.
+  int64_t prompt_tokens = 0;
+  int64_t cached_tokens = 0;  // the part of prompt_tokens that came from the prefix cache
+  int64_t generated_tokens = 0;
+  int64_t preemptions = 0;
+  int64_t steps = 0;
+};
+
+using RequestId = uint64_t;
+
+// Called on one of the engine's threads, one event at a time, so it should return quickly. It may submit and
+// abort, but must not wait for the engine. Throwing aborts the request, which then gets no more events.
+using EventCallback = std::function<void(Event)>;
+
+// A loaded model that serves many requests at once. Every method is safe on any thread.
+class Engine {
+ public:
+  // Downloads what is missing, loads the model and plans all memory. Throws Error.
+  explicit Engine(const EngineOptions& options);
+  // Aborts open requests and delivers their last events.
+  ~Engine();
+  Engine(Engine&&) noexcept;
+  Engine& operator=(Engine&&) noexcept;
+
+  // Throws InvalidRequest for a request that can never be served.
+  void validate(const Request& request) const;
+  // Validates and queues a request; events may arrive before this returns. Throws Error once the device has
+  // failed.
+  RequestId submit(Request request, EventCallback callback);
+  // Ends a request's open choices with kAbort. Does nothing for one that has finished.
+  void abort(RequestId id);
+  // Waits for a request, and returns one event for the whole of each choice. Throws Error if a choice fails.
+  std::vector<Event> generate(Request request);
+
+  // The text methods throw InvalidRequest for bad input, and when the tokenizer or template is absent.
+
+  // Special tokens are those that the tokenizer puts around any text, such as BOS.
+  std::vector<int32_t> tokenize(std::string_view text, bool add_special_tokens = true) const;
+  std::string detokenize(std::span<const int32_t> tokens, bool skip_special_tokens = true) const;
+  // What a token adds in the middle of a text, which need not be valid UTF-8.
+  std::string token_bytes(int32_t token) const;
+  std::string render_chat(const Conversation& conversation) const;
+  // The prompt for the assistant's next turn. It has only the special tokens that the template writes.
+  std::vector<int32_t> tokenize_chat(const Conversation& conversation) const;
+  std::vector<int32_t> tokenize_chat(const std::vector<ChatMessage>& messages) const;
+
+  const EngineInfo& info() const;
+  Statistics statistics() const;
+  // False after the device has failed, and while work waits but no step completes (see stall_seconds).
+  bool healthy() const;
+  // Forgets every cached prefix that no running request is using, before any later request starts.
+  void clear_prefix_cache();
+
+ private:
+  friend struct EngineSeam;
+  struct Implementation;
+  explicit Engine(std::unique_ptr<Implementation> implementation);
+
+  std::unique_ptr<Implementation> implementation_;
+};
+
+}  // namespace katydid

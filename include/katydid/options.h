@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace katydid {
+
+enum class Device : uint8_t {
+  kAuto,  // a GPU when there is a usable one, else the CPU
+  kCpu,
+  kCuda,
+};
+
+enum class LoadFormat : uint8_t {
+  kSafetensors,
+  kDummy,  // seeded random weights; only config.json is needed
+};
+
+// How to start an Engine. Only `model` is required: whatever is left unset is chosen to suit the model and
+// the device.
+struct EngineOptions {
+  // A Hugging Face repository such as "Qwen/Qwen3-8B", or a folder.
+  std::string model;
+  std::string revision;
+  // Where downloads are kept, in place of the standard Hugging Face cache.
+  std::string download_dir;
+  LoadFormat load_format = LoadFormat::kSafetensors;
+  // A JSON object whose members replace those of config.json.
+  std::string json_model_override_args;
+
+  // A repository or folder to take the tokenizer and chat template from, in place of the model's.
+  std::string tokenizer_path;
+  // A Jinja file that replaces the model's chat template.
+  std::string chat_template;
+  // Loads no tokenizer: requests and replies are token ids alone.
+  bool skip_tokenizer = false;
+
+  Device device = Device::kAuto;
+  int32_t gpu_index = 0;
+  // For the CPU; by default, one for each core that the process may use.
+  std::optional<int32_t> threads;
+
+  // The most tokens in one sequence, prompt and reply together; by default the model's.
+  std::optional<int32_t> context_length;
+  // The share of the device's memory that the weights and the KV cache may take together.
+  std::optional<double> mem_fraction;
+  // The size of the KV cache.
+  std::optional<int64_t> max_total_tokens;
+  // Each choice of a request counts as one.
+  std::optional<int32_t> max_running_requests;
+  // The most tokens in one step.
+  std::optional<int32_t> chunked_prefill_size;
+  // Tokens in a page of the KV cache: a power of two. Prefixes are shared in whole pages.
+  std::optional<int32_t> page_size;
+  // Decoding steps of up to this many sequences replay a CUDA graph; 0 turns graphs off.
+  std::optional<int32_t> max_graph_batch;
+  bool prefix_cache = true;
+  // Launches each step before the tokens of the one before it have been read.
+  bool overlap = true;
+
+  // Makes repeatable the seeds given to requests that bring none.
+  std::optional<uint64_t> seed;
+  // The engine reports itself unhealthy while work waits and no step has completed for this long.
+  double stall_seconds = 20;
+};
+
+}  // namespace katydid
