@@ -1,1 +1,4 @@
 katydid_library(ops USES base)
+# Unoptimised, the reference would make the tests that lean on it take minutes.
+set_source_files_properties(reference/reference_backend.cc reference/reference_sampling.cc
+                            PROPERTIES COMPILE_OPTIONS -O2)

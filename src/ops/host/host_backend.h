@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <span>
+#include <vector>
+
+#include "ops/backend.h"
+#include "ops/host/sampler_slot.h"
+
+namespace katydid {
+
+// One row of the step being launched.
+struct TokenRow {
+  int32_t token = 0;  // an id, never last_token_of
+  int32_t position = 0;
+  const int32_t* pages = nullptr;  // its sequence's page table
+};
+
+// All that backends in host memory have in common: everything but weights and arithmetic. Activations are
+// FP32, steps run inside `launch`, and no step is padded.
+class HostBackend : public Backend {
+ public:
+  bool is_gpu() const final { return false; }
+  DType activation_type() const final { return DType::kFloat32; }
+  MemoryInfo memory() const final;
+  Buffer allocate(size_t bytes) final;
+  void upload(void* destination, const void* source, size_t bytes) final;
+  void download(void* destination, const void* source, size_t bytes) final;
+  void reserve(const Capacity& capacity) override;
+  void launch(const Batch& batch, const Forward& forward) final;
+  StepResult collect() final;
+
+  // These check the op against its contract and pass it to `compute`.
+  void run(const Embed& op) final;
+  void run(const AddNorm& op) final;
+  void run(const Linear& op) final;
+  void run(const Attention& op) final;
+  void run(const GatherLogitRows& op) final;
+  void run(const Sample& op) final;
+
+ protected:
+  virtual void compute(const Embed& op) = 0;
+  virtual void compute(const AddNorm& op) = 0;
+  virtual void compute(const Linear& op) = 0;
+  virtual void compute(const Attention& op) = 0;
+  // `result` has an entry for each row already.
+  virtual void compute(const Sample& op, StepResult& result) = 0;
+
+  // Checks the parts and fills in the fields that every Weight has, except its size in bytes.
+  static void describe(const HostWeight& source, Weight& packed);
+
+  const Capacity& capacity() const { return capacity_; }
+  const Batch& batch() const { return *batch_; }
+  std::span<const TokenRow> token_rows() const { return token_rows_; }
+  const SamplerSlot& slot_of(const SamplingRow& row) const { return slots_[row.slot]; }
+
+ private:
+  void check_tensor(const Tensor& tensor, int64_t rows, int32_t columns) const;
+
+  Capacity capacity_;
+  const Batch* batch_ = nullptr;  // null outside a Forward
+  std::vector<TokenRow> token_rows_;
+  std::vector<SamplerSlot> slots_;
+  StepResult result_;
+  std::deque<StepResult> uncollected_;
+};
+
+}  // namespace katydid
