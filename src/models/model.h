@@ -13,7 +13,7 @@ namespace katydid {
 
 class Config;
 class Safetensors;
-class Decoder;
+struct Decoder;
 class Parameters;
 
 // What the config alone says of a model.
@@ -44,7 +44,7 @@ class Model {
 
   // Checks every tensor against the config, then packs them; with no tensors it makes dummy weights. The
   // tensors are not needed afterwards. `context` is the longest sequence that will be run.
-  void load(const Safetensors* tensors, Backend& backend, int32_t context);
+  void load(Safetensors* tensors, Backend& backend, int32_t context);
 
  private:
   friend class ModelRunner;
