@@ -34,12 +34,16 @@ KATYDID_SHARED inline uint64_t draw_key(const SamplingRow& row) {
 // No noise exceeds this, so a token that trails the best so far by more needs no draw.
 inline constexpr float kMaxGumbelNoise = 23.0F;
 
-// Adding this to each scaled logit and taking the largest draws from their softmax, with no sum or sort.
-KATYDID_SHARED inline float gumbel_noise(uint64_t key, int32_t token) {
+// In (0, 1). Winners come from the low end, where a float is at its finest.
+KATYDID_SHARED inline float uniform_draw(uint64_t key, int32_t token) {
   const auto bits = static_cast<uint32_t>(random_bits(key, static_cast<uint64_t>(token)) >> 32);
-  // The winners come from the uniform's low end, where a float is at its finest.
-  const float uniform = fminf((static_cast<float>(bits) + 0.5F) * 0x1p-32F, 1.0F - 0x1p-24F);
-  return -logf(-log1pf(-uniform));
+  return fminf((static_cast<float>(bits) + 0.5F) * 0x1p-32F, 1.0F - 0x1p-24F);
+}
+
+// Adding this to each scaled logit and taking the largest draws from their softmax, with no sum or sort. It
+// never exceeds -log(uniform_draw).
+KATYDID_SHARED inline float gumbel_noise(uint64_t key, int32_t token) {
+  return -logf(-log1pf(-uniform_draw(key, token)));
 }
 
 }  // namespace katydid
