@@ -1,5 +1,6 @@
 #include "checkpoint/config.h"
 
+#include <algorithm>
 #include <cmath>
 #include <concepts>
 #include <limits>
@@ -141,7 +142,14 @@ Config Config::overridden(std::string_view overrides) const {
   if (changes.empty()) return *this;
   auto object = std::make_shared<Json>(*object_);
   merge(*object, changes);
-  return {std::move(object), formatted("{} (with {})", source_, kOverridesFlag), prefix_};
+  Config result(std::move(object), formatted("{} (with {})", source_, kOverridesFlag), prefix_);
+  result.overridden_keys_ = overridden_keys_;
+  for (const auto& change : changes.items()) result.overridden_keys_.push_back(change.key());
+  return result;
+}
+
+bool Config::is_overridden(std::string_view key) const {
+  return std::find(overridden_keys_.begin(), overridden_keys_.end(), key) != overridden_keys_.end();
 }
 
 const Json* Config::lookup(std::string_view key) const {

@@ -30,6 +30,8 @@ class Config {
   bool has(std::string_view key) const;
   // Tells an explicit null from a missing key, for the few settings whose default is not null.
   bool is_null(std::string_view key) const;
+  // Whether `overridden` set or unset this key.
+  bool is_overridden(std::string_view key) const;
   // Those that are not null, in the file's order.
   std::vector<std::string> keys() const;
 
@@ -69,6 +71,7 @@ class Config {
   const Json* lookup(std::string_view key) const;
 
   std::shared_ptr<const Json> object_;
+  std::vector<std::string> overridden_keys_;
   std::string source_;
   std::string prefix_;  // the enclosing sections, each followed by a dot
 };

@@ -39,6 +39,7 @@ class Safetensors {
   Safetensors& operator=(Safetensors&&) noexcept;
   ~Safetensors();
 
+  const std::string& source() const { return source_; }
   bool contains(std::string_view name) const;
   // Sorted.
   std::vector<std::string> names() const;
