@@ -52,6 +52,7 @@ class Model {
   ModelFacts facts_;
   std::unique_ptr<Parameters> parameters_;
   std::unique_ptr<Decoder> decoder_;
+  int32_t loaded_context_ = 0;
 };
 
 // Owns the memory that a loaded model's steps work in, and issues their ops. Call Backend::reserve with the

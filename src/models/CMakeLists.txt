@@ -1,0 +1,1 @@
+katydid_library(models USES ops checkpoint)

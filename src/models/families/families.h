@@ -1,0 +1,15 @@
+#pragma once
+
+#include "models/layers.h"
+
+namespace katydid {
+
+// Each declares a family's weights and wires them into a decoder. The table in model.cc names them.
+
+Decoder build_gpt2(const Config& config, const Loader& root);
+Decoder build_llama(const Config& config, const Loader& root);
+Decoder build_mistral(const Config& config, const Loader& root);
+Decoder build_qwen2(const Config& config, const Loader& root);
+Decoder build_qwen3(const Config& config, const Loader& root);
+
+}  // namespace katydid

@@ -1,0 +1,89 @@
+#include "models/families/llama_style.h"
+
+#include "base/format.h"
+
+namespace katydid {
+namespace {
+
+Heads read_heads(const Config& config, const Extent& hidden, const LlamaDefaults& defaults) {
+  const Extent query = read_extent(config, "num_attention_heads", 32);
+  const bool ungrouped = defaults.key_value_heads == 0 || config.is_null("num_key_value_heads");
+  const Extent key_value =
+      read_extent(config, "num_key_value_heads", ungrouped ? query.size : defaults.key_value_heads);
+  const bool sized = config.has("head_dim") || defaults.head_size != 0;
+  return make_heads(
+      config, query, key_value,
+      sized ? read_extent(config, "head_dim", defaults.head_size) : derived_head_size(hidden, query));
+}
+
+int32_t window_of_layer(const Config& config, const SlidingWindow& window, int32_t layer) {
+  const auto types = config.find<std::vector<std::string>>("layer_types");
+  if (!types) return layer >= window.first_layer ? window.size : 0;
+  if (static_cast<size_t>(layer) >= types->size())
+    config.refuse("layer_types", "is shorter than num_hidden_layers");
+  const std::string& type = (*types)[layer];
+  if (type == "full_attention") return 0;
+  if (type != "sliding_attention")
+    config.refuse("layer_types", formatted("has {}, which is not supported", type));
+  if (window.size == 0)
+    config.refuse("layer_types", "has sliding_attention, but the model has no sliding_window");
+  return window.size;
+}
+
+}  // namespace
+
+int32_t read_window_size(const Config& config) {
+  return config.is_null("sliding_window") ? 0 : config.size("sliding_window", 4096);
+}
+
+Decoder build_llama_style(const Config& config, const Loader& root, const LlamaStyle& style) {
+  const Extent vocabulary = read_extent(config, "vocab_size", style.defaults.vocabulary);
+  const Extent hidden = read_extent(config, "hidden_size", 4096);
+  const Extent intermediate = read_extent(config, "intermediate_size", style.defaults.intermediate);
+  const Heads heads = read_heads(config, hidden, style.defaults);
+  const Activation activation = read_activation(config, "hidden_act", "silu");
+  const double epsilon = config.positive("rms_norm_eps", 1e-6);
+  const int32_t positions = config.size("max_position_embeddings", style.defaults.positions);
+  const RotaryTable* rotary_table = root.rotary_table(read_rope(config, heads.size.size, positions));
+
+  const auto attention = [&](const Loader& module, int32_t window) {
+    return self_attention(
+        module, {.heads = heads,
+                 .qkv = module.linear(
+                     {{"q_proj", heads.query}, {"k_proj", heads.key_value}, {"v_proj", heads.key_value}},
+                     hidden, {.shard = Shard::kHeads, .bias = style.qkv_bias}),
+                 .out = module.linear({{"o_proj", hidden}}, heads.query,
+                                      {.shard = Shard::kInput, .bias = style.output_bias}),
+                 .query_norm = style.query_key_norm ? module.rms_norm("q_norm", heads.size, epsilon) : Norm(),
+                 .key_norm = style.query_key_norm ? module.rms_norm("k_norm", heads.size, epsilon) : Norm(),
+                 .rotary_table = rotary_table,
+                 .window = window});
+  };
+  const auto gated_mlp = [&](const Loader& module) {
+    const Projection up = module.linear({{"gate_proj", intermediate}, {"up_proj", intermediate}}, hidden,
+                                        {.shard = Shard::kOutput, .bias = style.mlp_bias, .gated = true});
+    return mlp(up, activation,
+               module.linear({{"down_proj", hidden}}, intermediate,
+                             {.shard = Shard::kInput, .bias = style.mlp_bias}));
+  };
+
+  const Loader body = root.body("model");
+  Decoder decoder = start_decoder(root, body, "embed_tokens", vocabulary, hidden,
+                                  config.get<bool>("tie_word_embeddings", false));
+  decoder.context_limit = rotary_table->rope.context_limit;
+  int32_t index = 0;
+  for (const Loader& layer : body.layers("layers", config, "num_hidden_layers", 32)) {
+    decoder.blocks.push_back(
+        {layer.rms_norm("input_layernorm", hidden, epsilon),
+         attention(layer.at("self_attn"), window_of_layer(config, style.window, index++))});
+    decoder.blocks.push_back(
+        {layer.rms_norm("post_attention_layernorm", hidden, epsilon), gated_mlp(layer.at("mlp"))});
+  }
+  decoder.final_norm = body.rms_norm("norm", hidden, epsilon);
+  for (const char* buffer : {"rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"}) {
+    body.ignore(buffer);
+  }
+  return decoder;
+}
+
+}  // namespace katydid

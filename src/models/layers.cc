@@ -1,0 +1,135 @@
+#include "models/layers.h"
+
+#include <cmath>
+
+namespace katydid {
+namespace {
+
+void project(Step& step, const Projection& projection, const Tensor& input, const Tensor& out,
+             Activation activation = Activation::kNone) {
+  step.run(Linear{.input = input,
+                  .weight = projection.weight->packed.get(),
+                  .bias = address_of(projection.bias),
+                  .activation = activation,
+                  .out = out});
+}
+
+Tensor projected(Step& step, const Projection& projection, const Tensor& input,
+                 Activation activation = Activation::kNone) {
+  const Tensor out = step.take(input.rows, projection.weight->outputs());
+  project(step, projection, input, out, activation);
+  return out;
+}
+
+// The residual stream. A sublayer's output waits in `pending` for the next norm, which adds it in the same
+// op.
+struct Hidden {
+  Tensor residual;
+  Tensor pending;
+};
+
+Tensor add_norm(Step& step, const Hidden& hidden, const Norm& norm) {
+  const Tensor out = step.take(hidden.residual.rows, hidden.residual.columns);
+  step.run(AddNorm{.pending = hidden.pending,
+                   .residual = hidden.residual,
+                   .kind = norm.kind,
+                   .gain = address_of(norm.gain),
+                   .bias = address_of(norm.bias),
+                   .epsilon = norm.epsilon,
+                   .out = out});
+  return out;
+}
+
+class SelfAttention final : public Sublayer {
+ public:
+  SelfAttention(const Loader& loader, const SelfAttentionParts& parts)
+      : parts_(parts),
+        shape_{loader.local_heads(parts.heads.query), loader.local_heads(parts.heads.key_value),
+               parts.heads.size.size},
+        scale_(parts.scale.value_or(1 / std::sqrt(static_cast<float>(shape_.head_size)))),
+        state_(loader.attention_state(shape_, parts.window)) {}
+
+  void forward(Step& step, const Tensor& input, const Tensor& out) const override {
+    const Tensor qkv = projected(step, parts_.qkv, input);
+    const Tensor attended = step.take(input.rows, shape_.query_heads * shape_.head_size);
+    step.run(
+        Attention{.qkv = qkv,
+                  .shape = shape_,
+                  .query_gain = address_of(parts_.query_norm.gain),
+                  .key_gain = address_of(parts_.key_norm.gain),
+                  .norm_epsilon = parts_.query_norm.epsilon,
+                  .rotary_table = address_of(parts_.rotary_table),
+                  .rotary_size = parts_.rotary_table != nullptr ? parts_.rotary_table->rope.rotary_size() : 0,
+                  .scale = scale_,
+                  .window = parts_.window,
+                  .cache = step.state(state_),
+                  .out = attended});
+    project(step, parts_.out, attended, out);
+  }
+
+ private:
+  SelfAttentionParts parts_;
+  AttentionShape shape_;
+  float scale_;
+  int32_t state_;
+};
+
+class Mlp final : public Sublayer {
+ public:
+  Mlp(const Projection& up, Activation activation, const Projection& down)
+      : up_(up), activation_(activation), down_(down) {}
+
+  void forward(Step& step, const Tensor& input, const Tensor& out) const override {
+    project(step, down_, projected(step, up_, input, activation_), out);
+  }
+
+ private:
+  Projection up_;
+  Activation activation_;
+  Projection down_;
+};
+
+}  // namespace
+
+std::unique_ptr<Sublayer> self_attention(const Loader& loader, const SelfAttentionParts& parts) {
+  return std::make_unique<SelfAttention>(loader, parts);
+}
+
+std::unique_ptr<Sublayer> mlp(const Projection& up, Activation activation, const Projection& down) {
+  return std::make_unique<Mlp>(up, activation, down);
+}
+
+Tensor Decoder::forward(Step& step) const {
+  const auto [token_rows, logit_rows] = step.shape();
+  Hidden stream{.residual = step.take(token_rows, hidden)};
+  const Tensor branch = step.take(token_rows, hidden);
+  step.run(Embed{.table = embedding->packed.get(),
+                 .position_table = position_embedding != nullptr ? position_embedding->packed.get() : nullptr,
+                 .out = stream.residual});
+  for (const Block& block : blocks) {
+    const Step::Scratch scratch(step);
+    block.sublayer->forward(step, add_norm(step, stream, block.norm), branch);
+    stream.pending = branch;
+  }
+  if (logit_rows == 0) return {};
+
+  const Tensor normalised = add_norm(step, stream, final_norm);
+  const Tensor gathered = step.take(logit_rows, hidden);
+  step.run(GatherLogitRows{.input = normalised, .out = gathered});
+  const Tensor logits = step.take(logit_rows, head.weight->outputs(), DType::kFloat32);
+  project(step, head, gathered, logits);
+  return logits;
+}
+
+Decoder start_decoder(const Loader& root, const Loader& body, std::string_view embedding,
+                      const Extent& vocabulary, const Extent& hidden, bool tied) {
+  constexpr std::string_view kHead = "lm_head";
+  const Matrix* table = body.embedding(embedding, vocabulary, hidden, Shard::kVocabulary, tied ? kHead : "");
+  return {
+      .vocabulary = vocabulary.size,
+      .hidden = hidden.size,
+      .embedding = table,
+      .head = tied ? Projection{table} : root.linear({{kHead, vocabulary}}, hidden, {Shard::kVocabulary})};
+}
+
+}  // namespace katydid

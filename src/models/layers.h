@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "models/loader.h"
+#include "models/settings.h"
+#include "models/step.h"
+
+namespace katydid {
+
+// One branch off the residual stream: attention of some kind, or a feed-forward network.
+class Sublayer {
+ public:
+  virtual ~Sublayer() = default;
+
+  // Both are [token_rows, hidden]. What it takes from `step` is scratch, which the next sublayer reuses.
+  virtual void forward(Step& step, const Tensor& input, const Tensor& out) const = 0;
+};
+
+struct SelfAttentionParts {
+  Heads heads;
+  Projection qkv;
+  Projection out;
+  Norm query_norm;  // optional, with key_norm
+  Norm key_norm;
+  const RotaryTable* rotary_table = nullptr;
+  std::optional<float> scale;  // by default one over the square root of the head size
+  int32_t window = 0;          // 0 is none
+};
+
+// Causal grouped-query attention.
+std::unique_ptr<Sublayer> self_attention(const Loader& loader, const SelfAttentionParts& parts);
+
+// down(activation(up(x))), where `up` may be gated.
+std::unique_ptr<Sublayer> mlp(const Projection& up, Activation activation, const Projection& down);
+
+// residual += sublayer(norm(residual))
+struct Block {
+  Norm norm;
+  std::unique_ptr<Sublayer> sublayer;
+};
+
+// A whole language model.
+struct Decoder {
+  int32_t vocabulary = 0;
+  int32_t hidden = 0;
+  int32_t context_limit = 0;
+  const Matrix* embedding = nullptr;
+  const Matrix* position_embedding = nullptr;  // optional
+  std::vector<Block> blocks;
+  Norm final_norm;
+  Projection head;
+
+  // The FP32 logits, or no tensor when the step has no logit rows.
+  Tensor forward(Step& step) const;
+};
+
+// A decoder with only its two ends: the table `embedding` within `body`, and lm_head, which may be tied to
+// it.
+Decoder start_decoder(const Loader& root, const Loader& body, std::string_view embedding,
+                      const Extent& vocabulary, const Extent& hidden, bool tied);
+
+}  // namespace katydid

@@ -1,0 +1,110 @@
+#include "models/loader.h"
+
+#include <algorithm>
+
+#include "base/format.h"
+#include "models/settings.h"
+
+namespace katydid {
+namespace {
+
+constexpr int32_t kMaxLayers = 1024;
+
+}  // namespace
+
+Loader Loader::at(std::string_view name) const {
+  Loader inner = *this;
+  inner.prefix_ += formatted("{}.", name);
+  return inner;
+}
+
+Loader Loader::body(std::string_view name) const {
+  Loader inner = at(name);
+  parameters_->optional_prefix = inner.prefix_;
+  return inner;
+}
+
+std::vector<Loader> Loader::layers(std::string_view name, const Config& config, std::string_view key,
+                                   int32_t fallback) const {
+  const Extent count = read_extent(config, key, fallback);
+  if (count.size > kMaxLayers) config.refuse(key, formatted("must be at most {}", kMaxLayers));
+  const Loader stack = at(name);
+  parameters_->stacks.push_back({stack.prefix_, count, config.is_overridden(key)});
+  std::vector<Loader> loaders;
+  loaders.reserve(count.size);
+  for (int32_t index = 0; index < count.size; ++index) loaders.push_back(stack.at(std::to_string(index)));
+  return loaders;
+}
+
+void Loader::ignore(std::string_view ending) const { parameters_->ignored_endings.emplace_back(ending); }
+
+Projection Loader::linear(const std::vector<LinearPart>& parts, const Extent& inputs,
+                          const LinearForm& form) const {
+  const bool by_input = form.shard == Shard::kInput;
+  const Shard row_shard = by_input ? Shard::kReplicated : form.shard;
+  Matrix& matrix = parameters_->matrices.emplace_back(Matrix{.gated = form.gated});
+  std::vector<Source> biases;
+  for (const LinearPart& part : parts) {
+    Source& weight = matrix.sources.emplace_back(source(part.name, "weight", part.outputs, row_shard));
+    weight.sections = part.sections;
+    weight.columns = inputs;
+    weight.kept_columns = share_of(inputs, by_input ? Shard::kInput : Shard::kReplicated, rank_);
+    weight.transposed = form.transposed;
+    biases.emplace_back(source(part.name, "bias", part.outputs, row_shard)).sections = part.sections;
+  }
+  if (!form.bias) return {&matrix};
+  const Vector* bias = add_vector(std::move(biases), 0);
+  // The ranks' partial sums will be added together, so only one of them may include the bias.
+  return {&matrix, by_input && rank_.index != 0 ? nullptr : bias};
+}
+
+const Matrix* Loader::embedding(std::string_view name, const Extent& rows, const Extent& columns, Shard shard,
+                                std::string_view tied_module) const {
+  Source table = source(name, "weight", rows, shard);
+  table.columns = columns;
+  table.kept_columns = {0, columns.size};
+  if (!tied_module.empty()) table.tied_name = formatted("{}.weight", tied_module);
+  return &parameters_->matrices.emplace_back(Matrix{.sources = {std::move(table)}});
+}
+
+Norm Loader::rms_norm(std::string_view name, const Extent& size, double epsilon) const {
+  return {.gain = add_vector({source(name, "weight", size, Shard::kReplicated)}, 1),
+          .epsilon = static_cast<float>(epsilon)};
+}
+
+Norm Loader::layer_norm(std::string_view name, const Extent& size, double epsilon) const {
+  Norm norm = rms_norm(name, size, epsilon);
+  norm.kind = NormKind::kLayer;
+  norm.bias = add_vector({source(name, "bias", size, Shard::kReplicated)}, 0);
+  return norm;
+}
+
+const RotaryTable* Loader::rotary_table(Rope rope) const {
+  return &parameters_->rotary_tables.emplace_back(RotaryTable{{}, std::move(rope)});
+}
+
+int32_t Loader::local_heads(const Extent& channels) const {
+  return share_of(channels, Shard::kHeads, rank_).size / channels.unit;
+}
+
+int32_t Loader::attention_state(const AttentionShape& shape, int32_t window) const {
+  std::vector<AttentionShape>& shapes = facts_->attention_shapes;
+  if (std::find(shapes.begin(), shapes.end(), shape) == shapes.end()) shapes.push_back(shape);
+  facts_->states.push_back({.kind = window > 0 ? StateKind::kSlidingWindow : StateKind::kPagedKeyValue,
+                            .bytes_per_token = shape.cache_bytes_per_token(),
+                            .window = window});
+  return static_cast<int32_t>(facts_->states.size()) - 1;
+}
+
+Source Loader::source(std::string_view module, std::string_view tensor, const Extent& rows,
+                      Shard row_shard) const {
+  return {.name = formatted("{}{}.{}", prefix_, module, tensor),
+          .rows = rows,
+          .kept_rows = share_of(rows, row_shard, rank_)};
+}
+
+const Vector* Loader::add_vector(std::vector<Source> sources, float dummy_mean) const {
+  return &parameters_->vectors.emplace_back(Vector{{}, std::move(sources), dummy_mean});
+}
+
+}  // namespace katydid

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "checkpoint/config.h"
+#include "models/model.h"
+#include "models/parameters.h"
+
+namespace katydid {
+
+// One of the checkpoint's linear modules: "<name>.weight" and perhaps "<name>.bias".
+struct LinearPart {
+  std::string_view name;
+  Extent outputs;        // of one section
+  int32_t sections = 1;  // for a module that is stored fused, as q, k and v in one
+};
+
+struct LinearForm {
+  Shard shard = Shard::kReplicated;
+  bool bias = false;
+  bool gated = false;       // two sections in all: gate, then up
+  bool transposed = false;  // stored as [inputs, outputs]
+};
+
+struct Projection {
+  const Matrix* weight = nullptr;
+  const Vector* bias = nullptr;
+};
+
+struct Norm {
+  NormKind kind = NormKind::kRootMeanSquare;
+  const Vector* gain = nullptr;
+  const Vector* bias = nullptr;
+  float epsilon = 0;
+};
+
+// What a family declares its weights and state with, under a prefix of names. It reads no checkpoint and
+// takes no memory: what it returns is filled by Parameters::load.
+class Loader {
+ public:
+  Loader(Parameters& parameters, ModelFacts& facts, Rank rank = {})
+      : parameters_(&parameters), facts_(&facts), rank_(rank) {}
+
+  Loader at(std::string_view name) const;
+  // As `at`, for the module that holds everything but the head. Checkpoints may leave its name out.
+  Loader body(std::string_view name) const;
+  // A loader for each of the numbered modules under `name`. The setting `key` counts them.
+  std::vector<Loader> layers(std::string_view name, const Config& config, std::string_view key,
+                             int32_t fallback) const;
+  // Lets the checkpoint hold tensors whose names end so: buffers that some versions of a trainer save.
+  void ignore(std::string_view ending) const;
+
+  // Several modules with the same input become one weight, and so one op.
+  Projection linear(const std::vector<LinearPart>& parts, const Extent& inputs, const LinearForm& form) const;
+  // `tied_module` is the full name of a linear module that shares the table.
+  const Matrix* embedding(std::string_view name, const Extent& rows, const Extent& columns, Shard shard,
+                          std::string_view tied_module = {}) const;
+  Norm rms_norm(std::string_view name, const Extent& size, double epsilon) const;
+  Norm layer_norm(std::string_view name, const Extent& size, double epsilon) const;
+  const RotaryTable* rotary_table(Rope rope) const;
+
+  // How many of these heads this rank computes.
+  int32_t local_heads(const Extent& channels) const;
+  // Declares a layer's cache of keys and values, and returns its index for Step::state.
+  int32_t attention_state(const AttentionShape& shape, int32_t window) const;
+
+ private:
+  Source source(std::string_view module, std::string_view tensor, const Extent& rows, Shard row_shard) const;
+  const Vector* add_vector(std::vector<Source> sources, float dummy_mean) const;
+
+  Parameters* parameters_;
+  ModelFacts* facts_;
+  Rank rank_;
+  std::string prefix_;  // empty, or ends in a dot
+};
+
+}  // namespace katydid

@@ -1,0 +1,108 @@
+#include "models/model.h"
+
+#include "base/error.h"
+#include "models/families/families.h"
+
+namespace katydid {
+namespace {
+
+struct Family {
+  std::string_view architecture;
+  std::string_view model_type;  // for a config that lists no architectures
+  Decoder (*build)(const Config&, const Loader&);
+};
+
+constexpr Family kFamilies[] = {
+    {"GPT2LMHeadModel", "gpt2", build_gpt2},          {"LlamaForCausalLM", "llama", build_llama},
+    {"MistralForCausalLM", "mistral", build_mistral}, {"Qwen2ForCausalLM", "qwen2", build_qwen2},
+    {"Qwen3ForCausalLM", "qwen3", build_qwen3},
+};
+
+const Family& find_family(const Config& config) {
+  std::vector<std::string> names = config.get<std::vector<std::string>>("architectures", {});
+  const bool by_type = names.empty() && config.has("model_type");
+  if (by_type) names.push_back(config.get<std::string>("model_type"));
+  for (const std::string& name : names) {
+    for (const Family& family : kFamilies) {
+      if (name == (by_type ? family.model_type : family.architecture)) return family;
+    }
+  }
+  if (names.empty()) config.refuse("architectures", "is missing");
+  std::string supported;
+  for (const Family& family : kFamilies)
+    supported += formatted("{}{}", supported.empty() ? "" : ", ", family.architecture);
+  config.refuse(by_type ? "model_type" : "architectures",
+                formatted("names {}, which is not supported; these are: {}", names.front(), supported));
+}
+
+void refuse_unsupported(const Config& config) {
+  if (const std::optional<Config> quantization = config.section("quantization_config")) {
+    config.refuse("quantization_config",
+                  formatted("asks for {} weights, but only BF16, FP16 and FP32 are supported",
+                            quantization->get<std::string>("quant_method", "quantised")));
+  }
+  if (!config.get<bool>("is_causal", true)) config.refuse("is_causal", "must be true");
+}
+
+}  // namespace
+
+size_t ModelFacts::state_bytes_per_token() const {
+  size_t total = 0;
+  for (const LayerState& state : states) total += state.bytes_per_token;
+  return total;
+}
+
+Model::Model(const Config& config) : parameters_(std::make_unique<Parameters>()) {
+  const Family& family = find_family(config);
+  refuse_unsupported(config);
+  parameters_->config_source = config.source();
+  decoder_ = std::make_unique<Decoder>(family.build(config, Loader(*parameters_, facts_)));
+  facts_.architecture = family.architecture;
+  facts_.vocabulary = decoder_->vocabulary;
+  facts_.context_limit = decoder_->context_limit;
+  facts_.context_is_fixed = decoder_->position_embedding != nullptr;
+}
+
+Model::~Model() = default;
+
+size_t Model::weight_bytes(int32_t context) const { return parameters_->bytes(context); }
+
+size_t Model::activation_bytes(const Capacity& capacity, DType activation_type) const {
+  Step dry_run({capacity.tokens, capacity.logit_rows}, activation_type);
+  decoder_->forward(dry_run);
+  return dry_run.peak_bytes();
+}
+
+void Model::load(Safetensors* tensors, Backend& backend, int32_t context) {
+  KATYDID_CHECK(context > 0);
+  if (facts_.context_is_fixed && context > facts_.context_limit) {
+    fail("a context length of {} is beyond the {} positions that this model has learned", context,
+         facts_.context_limit);
+  }
+  parameters_->load(tensors, backend, context);
+  loaded_context_ = context;
+}
+
+ModelRunner::ModelRunner(const Model& model, Backend& backend, const Capacity& capacity, int32_t pages)
+    : model_(model),
+      backend_(backend),
+      largest_{capacity.tokens, capacity.logit_rows},
+      arena_(backend.allocate(model.activation_bytes(capacity, backend.activation_type()))) {
+  KATYDID_CHECK(capacity.context <= model.loaded_context_);
+  for (const LayerState& state : model.facts().states) {
+    states_.push_back(backend.allocate(state.bytes_per_token * pages * capacity.page_size));
+  }
+}
+
+void ModelRunner::forward(const StepShape& shape) const {
+  const Tensor logits = forward_to_logits(shape);
+  if (logits.present()) backend_.run(Sample{logits});
+}
+
+Tensor ModelRunner::forward_to_logits(const StepShape& shape) const {
+  KATYDID_CHECK(shape.token_rows <= largest_.token_rows && shape.logit_rows <= largest_.logit_rows);
+  Step step(shape, backend_, arena_.get(), states_);
+  return model_.decoder_->forward(step);
+}
+
+}  // namespace katydid

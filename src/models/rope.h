@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace katydid {
+
+class Config;
+
+// Rotary position embedding, with any scaling worked in.
+struct Rope {
+  std::vector<float> frequencies;  // radians for each position, of each pair of channels
+  double magnitude = 1;            // multiplies both queries and keys
+  int32_t context_limit = 0;
+
+  int32_t rotary_size() const { return static_cast<int32_t>(2 * frequencies.size()); }
+};
+
+// Reads rope_parameters, or the older rope_theta and rope_scaling. `positions` is max_position_embeddings.
+Rope read_rope(const Config& config, int32_t rotary_size, int32_t positions);
+
+// Fills whole rows of Attention::rotary_table, from that of `first_position` on.
+void fill_rotary_table(const Rope& rope, int32_t first_position, std::span<float> rows);
+
+}  // namespace katydid

@@ -1,0 +1,34 @@
+#include "models/shard.h"
+
+#include "base/error.h"
+
+namespace katydid {
+
+Range share_of(const Extent& extent, Shard shard, Rank rank) {
+  if (shard == Shard::kReplicated) return {0, extent.size};
+  const int64_t units = extent.size / extent.unit;
+  if (shard == Shard::kHeads && rank.count % units == 0) {
+    return {static_cast<int32_t>(rank.index / (rank.count / units)) * extent.unit, extent.unit};
+  }
+  if (shard == Shard::kVocabulary ? units < rank.count : units % rank.count != 0) {
+    fail("{} cannot be divided among {} ranks", extent.origin, rank.count);
+  }
+  const auto start = [&](int32_t index) {
+    return static_cast<int32_t>(units * index / rank.count) * extent.unit;
+  };
+  return {start(rank.index), start(rank.index + 1) - start(rank.index)};
+}
+
+HostMatrix slice(HostMatrix whole, Range rows, Range columns) {
+  const int64_t offset = rows.first * whole.row_stride + columns.first * whole.column_stride;
+  if (whole.data != nullptr) {
+    whole.data = static_cast<const std::byte*>(whole.data) + offset * size_of(whole.type);
+  } else {
+    whole.first_index += offset;
+  }
+  whole.rows = rows.size;
+  whole.columns = columns.size;
+  return whole;
+}
+
+}  // namespace katydid
