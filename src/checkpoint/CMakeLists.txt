@@ -1,1 +1,5 @@
+# Only the header: the library is loaded when something is fetched.
+find_path(KATYDID_CURL_INCLUDE_DIR curl/curl.h REQUIRED)
+
 katydid_library(checkpoint USES base)
+target_include_directories(katydid_checkpoint SYSTEM PRIVATE ${KATYDID_CURL_INCLUDE_DIR})
