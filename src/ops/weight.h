@@ -8,6 +8,19 @@
 
 namespace katydid {
 
+// What the elements of an FP8 matrix are multiplied by: one scale for each block. A block is 128 x 128, or a
+// whole row, or the whole matrix.
+struct HostScales {
+  const float* values = nullptr;  // [blocks down, stride]
+  int32_t block_rows = 0;
+  int32_t block_columns = 0;
+  int64_t stride = 0;
+
+  float at(int64_t row, int64_t column) const {
+    return values[row / block_rows * stride + column / block_columns];
+  }
+};
+
 // A matrix in host memory, usually inside a mapped checkpoint and so not always aligned. Strides, in
 // elements, express both transposed storage and one rank's slice.
 struct HostMatrix {
@@ -20,6 +33,7 @@ struct HostMatrix {
   uint64_t seed = 0;
   float amplitude = 0;
   int64_t first_index = 0;  // of a dummy weight's slice within the whole
+  HostScales scales;        // for stored FP8 elements
 
   KATYDID_SHARED float dummy_element(int64_t row, int64_t column) const {
     const int64_t index = first_index + row * row_stride + column * column_stride;
@@ -27,8 +41,9 @@ struct HostMatrix {
   }
 
   float element(int64_t row, int64_t column) const {
-    return data != nullptr ? load_element(data, type, row * row_stride + column * column_stride)
-                           : dummy_element(row, column);
+    if (data == nullptr) return dummy_element(row, column);
+    const float stored = load_element(data, type, row * row_stride + column * column_stride);
+    return type == DType::kFloat8 ? stored * scales.at(row, column) : stored;
   }
 };
 
@@ -37,23 +52,33 @@ struct HostWeight {
   std::vector<HostMatrix> parts;
   // Two parts of equal size, gate then up, for a Linear whose output is activation(gate) * up.
   bool gated = false;
+  // With several, `parts` holds each expert's parts in turn, and all experts have one shape.
+  int32_t experts = 1;
+  // Brings parts that are not stored as FP8 to FP8, each 128 x 128 block of a part with its own BlockScale.
+  bool quantize = false;
 
+  // Either every part is stored as FP8 or none is. Stacked FP8 parts start on multiples of 16 rows.
+  bool float8() const { return quantize || parts.front().type == DType::kFloat8; }
   int32_t columns() const { return parts.front().columns; }
+  // Of one expert.
   int32_t rows() const {
     int32_t total = 0;
     for (const HostMatrix& part : parts) total += part.rows;
-    return total;
+    return total / experts;
   }
 };
 
-// A packed matrix, which owns its memory. The layout is the secret of the backend that made it. Elements are
-// 16 bits wide: BF16 stays exact, and other types are at least as precise as BF16.
+// A packed matrix, which owns its memory. The layout is the secret of the backend that made it. FP8 and BF16
+// stay exact, and other types take 16 bits and are at least as precise as BF16.
 struct Weight {
   virtual ~Weight();
 
-  int32_t rows = 0;  // of all parts together
+  int32_t rows = 0;  // of all of one expert's parts together
   int32_t columns = 0;
   bool gated = false;
+  int32_t experts = 1;
+  // The backend multiplies these weights by FP8 activations; otherwise by those of its activation type.
+  bool float8_input = false;
   size_t bytes = 0;
 
   int32_t outputs() const { return gated ? rows / 2 : rows; }
