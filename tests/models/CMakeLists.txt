@@ -1,0 +1,1 @@
+katydid_tests(models USES models cpu cuda)

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/dtype.h"
+
+// The files that tests/oracle/generate.py writes, and the checkpoints that they describe.
+
+namespace katydid::testing {
+
+// Of each position's logits this many are kept, drawn by random_bits under the sequence's index.
+inline constexpr int32_t kSamplesPerPosition = 8;
+
+// A prompt and its greedy continuation, as transformers computes them in FP32.
+struct ExpectedSequence {
+  std::vector<int32_t> tokens;
+  std::vector<float> leads;   // of each token of the continuation, over the runner-up's logit
+  std::vector<float> logits;  // [tokens, kSamplesPerPosition]
+
+  int32_t prompt_size() const { return static_cast<int32_t>(tokens.size() - leads.size()); }
+};
+
+struct LogitError {
+  double root_mean_square = 0;
+  double largest = 0;
+};
+
+struct Expected {
+  std::vector<ExpectedSequence> sequences;
+  // How far transformers' own BF16 run is from its FP32 run.
+  LogitError bfloat16_error;
+  double bfloat16_lead_error = 0;
+  // What to perturb, to show that the comparison would notice.
+  std::string norm_gain;  // the end of a tensor's name
+  std::optional<double> rope_theta;
+};
+
+Expected read_expected(const std::filesystem::path& file);
+
+// Its elements are mean + amplitude * random_signed(seed, index).
+struct SeededTensor {
+  std::string name;
+  std::vector<int64_t> shape;
+  uint64_t seed = 0;
+  float mean = 0;
+  float amplitude = 1;
+};
+
+// The recipe for a checkpoint, which the files in tests/oracle/expected/seeded hold too.
+struct SeededCheckpoint {
+  std::string config;
+  DType storage = DType::kBFloat16;
+  size_t shards = 1;
+  std::vector<SeededTensor> tensors;
+
+  void write(const std::filesystem::path& folder) const;
+};
+
+SeededCheckpoint read_seeded_checkpoint(const std::filesystem::path& file);
+
+// Copies a checkpoint, with the tensor whose name ends in `ending` multiplied by `factor`.
+void copy_with_scaled_tensor(const std::filesystem::path& from, const std::filesystem::path& to,
+                             const std::string& ending, float factor);
+
+}  // namespace katydid::testing

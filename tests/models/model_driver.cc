@@ -1,0 +1,80 @@
+#include "tests/models/model_driver.h"
+
+namespace katydid::testing {
+namespace {
+
+constexpr int32_t kPageSize = 16;
+
+}  // namespace
+
+ModelDriver::ModelDriver(std::unique_ptr<Backend> backend, const Config& config, Safetensors* tensors,
+                         int32_t sequences, int32_t context)
+    : backend_(std::move(backend)),
+      model_(config),
+      capacity_{.tokens = sequences * context,
+                .slots = sequences,
+                .logit_rows = sequences * context,
+                .context = context,
+                .page_size = kPageSize,
+                .vocabulary = model_.facts().vocabulary,
+                .attention_shapes = model_.facts().attention_shapes} {
+  model_.load(tensors, *backend_, context);
+  backend_->reserve(capacity_);
+  runner_.emplace(model_, *backend_, capacity_, sequences * divide_up(context, kPageSize));
+}
+
+void ModelDriver::feed(const std::vector<Piece>& pieces) { run(batch_of(pieces)); }
+
+std::vector<float> ModelDriver::logits(const std::vector<Piece>& pieces) {
+  Batch batch = batch_of(pieces);
+  for (const Piece& piece : pieces) {
+    for (int32_t offset = 0; offset < std::ssize(piece.tokens); ++offset) {
+      batch.sampling.push_back({.token_row = static_cast<int32_t>(batch.sampling.size()),
+                                .slot = piece.sequence,
+                                .position = piece.first + offset + 1,
+                                .scored_token = 0});
+    }
+  }
+  Tensor logits;
+  backend_->launch(batch, [&](const StepShape& shape) { logits = runner_->forward_to_logits(shape); });
+  backend_->collect();
+  std::vector<float> values(batch.sampling.size() * logits.columns);
+  backend_->download(values.data(), logits.data, values.size() * sizeof(float));
+  return values;
+}
+
+std::vector<ScoredToken> ModelDriver::choose(const std::vector<Piece>& pieces) {
+  Batch batch = batch_of(pieces);
+  int32_t rows = 0;
+  for (const Piece& piece : pieces) {
+    const auto size = static_cast<int32_t>(piece.tokens.size());
+    rows += size;
+    batch.sampling.push_back({.token_row = rows - 1, .slot = piece.sequence, .position = piece.first + size});
+  }
+  return run(batch).chosen;
+}
+
+void ModelDriver::warm_up() {
+  backend_->warm_up([&](const StepShape& shape) { runner_->forward(shape); });
+}
+
+Batch ModelDriver::batch_of(const std::vector<Piece>& pieces) const {
+  const int32_t pages_each = divide_up(capacity_.context, kPageSize);
+  Batch batch;
+  for (const Piece& piece : pieces) {
+    const auto size = static_cast<int32_t>(piece.tokens.size());
+    batch.sequences.push_back({piece.first, size, static_cast<int32_t>(batch.pages.size())});
+    batch.tokens.insert(batch.tokens.end(), piece.tokens.begin(), piece.tokens.end());
+    for (int32_t page = 0; page < divide_up(piece.first + size, kPageSize); ++page) {
+      batch.pages.push_back((pages_each - 1 - page) * capacity_.slots + piece.sequence);
+    }
+  }
+  return batch;
+}
+
+StepResult ModelDriver::run(const Batch& batch) {
+  backend_->launch(batch, [&](const StepShape& shape) { runner_->forward(shape); });
+  return backend_->collect();
+}
+
+}  // namespace katydid::testing

@@ -1,0 +1,22 @@
+import os
+import re
+import subprocess
+
+import pytest
+
+
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
+def test_logits_and_greedy_text_agree_with_transformers(name, hub_model, build_dir, repository):
+    expected = repository / "tests/oracle/expected/trained" / f"{name.partition('/')[2]}.json"
+    run = subprocess.run(
+        [build_dir / "katydid-tests", "--gtest_filter=GivenCheckpoint.*"],
+        env=os.environ | {"KATYDID_CHECKPOINT": str(hub_model(name)), "KATYDID_EXPECTED": str(expected)},
+        cwd=repository,
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
+
+    # A GPU's BF16 activations may settle a near tie the other way, but a CPU's text must be the same.
+    differences = re.findall(r"/cpu_\w+\n.*greedy differences (\d+)", run.stdout)
+    assert set(differences) == {"0"}, run.stdout
