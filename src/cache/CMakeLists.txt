@@ -1,0 +1,1 @@
+katydid_library(cache USES base)

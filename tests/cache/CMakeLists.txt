@@ -1,0 +1,1 @@
+katydid_tests(cache USES cache)

@@ -1,0 +1,100 @@
+#include "cache/paged_cache.h"
+
+#include <gtest/gtest.h>
+
+#include "tests/support/errors.h"
+
+namespace katydid {
+namespace {
+
+using Tokens = std::vector<int32_t>;
+
+class PagedCacheTest : public ::testing::Test {
+ protected:
+  PageTable compute(const Tokens& tokens, std::string_view space = "") {
+    PageTable table = cache_.take(cache_.match(space, tokens));
+    EXPECT_TRUE(cache_.grow(table, static_cast<int32_t>(tokens.size())));
+    cache_.publish(table, space, tokens);
+    return table;
+  }
+
+  void visit(const Tokens& tokens, std::string_view space = "") {
+    PageTable table = compute(tokens, space);
+    cache_.release(table);
+  }
+
+  size_t cached_pages(const Tokens& tokens, std::string_view space = "") const {
+    return cache_.match(space, tokens).pages.size();
+  }
+
+  PagedCache cache_{/*pages=*/6, /*page_size=*/2, /*share_prefixes=*/true};
+};
+
+TEST_F(PagedCacheTest, MatchesWholePagesFromTheStart) {
+  visit({1, 2, 3, 4, 5});
+  EXPECT_EQ(cached_pages({1, 2, 3, 4, 5, 6}), 2);
+  EXPECT_EQ(cached_pages({1, 2, 3}), 1);
+  EXPECT_EQ(cached_pages({1, 2, 3, 9}), 1);
+  EXPECT_EQ(cached_pages({3, 4}), 0);
+  EXPECT_EQ(cached_pages({9, 2, 3, 4}), 0);
+  cache_.check({});
+}
+
+TEST_F(PagedCacheTest, KeepsNamespacesApart) {
+  visit({1, 2, 3, 4}, "a");
+  visit({1, 2}, "b");
+  EXPECT_EQ(cached_pages({1, 2, 3, 4}, "a"), 2);
+  EXPECT_EQ(cached_pages({1, 2, 3, 4}, "b"), 1);
+  EXPECT_EQ(cached_pages({1, 2, 3, 4}), 0);
+}
+
+TEST_F(PagedCacheTest, EvictsTheLeastRecentlyUsedFromItsEnd) {
+  visit({1, 1, 1, 1});
+  visit({2, 2, 2, 2});
+  visit({1, 1, 1, 1});
+  visit({3, 3, 3, 3, 3, 3});
+  EXPECT_EQ(cached_pages({1, 1, 1, 1}), 2);
+  EXPECT_EQ(cached_pages({2, 2, 2, 2}), 1);
+  cache_.check({});
+}
+
+TEST_F(PagedCacheTest, NeverEvictsWhatIsHeld) {
+  PageTable held = compute({1, 2, 3, 4, 5, 6, 7, 8});
+  PageTable other;
+  EXPECT_FALSE(cache_.grow(other, 5));
+  EXPECT_TRUE(other.pages.empty());
+  cache_.evict_idle_pages();
+  EXPECT_EQ(cached_pages({1, 2, 3, 4, 5, 6, 7, 8}), 4);
+  cache_.release(held);
+  EXPECT_EQ(cache_.match("", Tokens{1, 2, 3, 4}).idle, 2);
+  cache_.evict_idle_pages();
+  EXPECT_EQ(cached_pages({1, 2}), 0);
+  EXPECT_EQ(cache_.available_pages(), 6);
+}
+
+TEST_F(PagedCacheTest, KeepsOneCopyOfAPageComputedTwice) {
+  PageTable late;
+  ASSERT_TRUE(cache_.grow(late, 4));
+  const PageTable early = compute({1, 2, 3, 4});
+  cache_.publish(late, "", Tokens{1, 2, 3, 4});
+  EXPECT_EQ(late.pages, early.pages);
+  EXPECT_EQ(cache_.available_pages(), 4);
+  cache_.check(std::vector<const PageTable*>{&early, &late});
+}
+
+TEST_F(PagedCacheTest, SharesNothingWhenToldNotTo) {
+  cache_ = PagedCache(6, 2, /*share_prefixes=*/false);
+  visit({1, 2, 3, 4});
+  EXPECT_EQ(cached_pages({1, 2, 3, 4}), 0);
+  EXPECT_EQ(cache_.idle_pages(), 0);
+}
+
+TEST_F(PagedCacheTest, TheCheckFindsLeaksAndDoubleOwners) {
+  const PageTable table = compute({1, 2, 3});
+  cache_.check(std::vector<const PageTable*>{&table});
+  EXPECT_FAILS_WITH(cache_.check({}), "internal error");
+  EXPECT_FAILS_WITH(cache_.check(std::vector<const PageTable*>{&table, &table}), "internal error");
+}
+
+}  // namespace
+}  // namespace katydid
