@@ -56,7 +56,7 @@ def mixed_texts(count, tokens=(), only_old_characters=False):
 
 
 def is_old(character):
-    """`tokenizers` normalizes and finds punctuation by tables as old as Unicode 8, and we by newer ones."""
+    """Punctuation, StripAccents, Lowercase and scripts follow another Unicode version in `tokenizers`."""
     return unicodedata.ucd_3_2_0.category(character) == unicodedata.category(character) != "Cn"
 
 
@@ -249,8 +249,7 @@ def train(pipeline):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_family_pipeline(name, compare):
     reference = train(FAMILIES[name])
-    only_old = name in ("qwen", "falcon")
-    compare(reference, mixed_texts(10_000, contents_of_added_tokens(reference), only_old))
+    compare(reference, mixed_texts(10_000, contents_of_added_tokens(reference), name == "falcon"))
 
 
 @pytest.mark.parametrize("name", STEPS)
@@ -292,6 +291,19 @@ def test_class_of_every_character(expression, compare):
 )
 def test_regex_dialect(expression, compare):
     compare(marking(expression), mixed_texts(600, only_old_characters=True))
+
+
+@pytest.mark.parametrize("form", ["NFC", "NFD", "NFKC", "NFKD"])
+def test_normal_form_of_every_character(form, compare):
+    reference = train(
+        BYTE_LEVEL | {"normalizer": getattr(normalizers, form)(), "pre_tokenizer": bytes_after()}
+    )
+    texts = [
+        f"{letter}a\u0345{letter}\u0334{unicodedata.normalize('NFD', letter)}"
+        for letter in EVERY_CHARACTER
+        if not unicodedata.name(letter, "").startswith("CJK UNIFIED")
+    ]
+    compare(reference, ["".join(texts[start : start + 100]) for start in range(0, len(texts), 100)])
 
 
 @pytest.mark.parametrize("name", ["llama2", "llama3", "tekken", "qwen", "deepseek"])

@@ -18,7 +18,8 @@ class TokenDecoder;
 class Tokenizer {
  public:
   // Reads tokenizer.json, and tokenizer_config.json and special_tokens_map.json where they exist. A step
-  // that is not implemented is refused by name.
+  // that is not implemented is refused by name. The steps are always those in tokenizer.json, with which the
+  // model was published, even where transformers would put those of its tokenizer_class in their place.
   explicit Tokenizer(const std::filesystem::path& folder);
 
   // `add_special_tokens` puts the tokenizer's frame, such as BOS, around the text: true for a plain prompt,

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 #include <vector>
 
 #include "base/error.h"
@@ -19,7 +20,22 @@ bool is_space(char32_t code) {
          code == 0x205F || code == 0x3000;
 }
 
-bool is_ascii(char byte) { return (byte & 0x80) == 0; }
+// The `tokenizers` library normalizes by Unicode 9, and so leaves alone the marks and variant forms added
+// since. These ranges hold all of those, and nothing older that normalization touches.
+constexpr std::pair<char32_t, char32_t> kAfterUnicode9[] = {
+    {0x558, 0x558},     {0x58B, 0x58C},     {0x5C8, 0x5C9},     {0x7FD, 0x7FD},     {0x897, 0x8D3},
+    {0x9FE, 0x9FE},     {0xC3C, 0xC3C},     {0xD3B, 0xD3C},     {0xEBA, 0xEBA},     {0x1715, 0x1715},
+    {0x1ABF, 0x1AF0},   {0x1DF6, 0x1DFA},   {0x209D, 0x209F},   {0x32FF, 0x32FF},   {0xA7F1, 0xA7F4},
+    {0xA82C, 0xA82C},   {0xAB69, 0xAB69},   {0x105C9, 0x107BF}, {0x10D24, 0x10F85}, {0x11070, 0x11070},
+    {0x1133B, 0x1133B}, {0x11382, 0x113D0}, {0x1145E, 0x1145E}, {0x11839, 0x11A99}, {0x11D42, 0x11F42},
+    {0x1611E, 0x1612F}, {0x16D63, 0x16FF1}, {0x1B123, 0x1B126}, {0x1CCD6, 0x1D128}, {0x1D250, 0x1D281},
+    {0x1D6A6, 0x1D6A6}, {0x1DF95, 0x1DFFF}, {0x1E030, 0x1E6F5}, {0x1F16C, 0x1F16C}, {0x1FBF0, 0x1FBF9}};
+
+bool is_after_unicode_9(char32_t code) {
+  const auto* range = std::partition_point(std::begin(kAfterUnicode9), std::end(kAfterUnicode9),
+                                           [code](const auto& other) { return other.second < code; });
+  return range != std::end(kAfterUnicode9) && range->first <= code;
+}
 
 int combining_class(utf8proc_int32_t code) { return utf8proc_get_property(code)->combining_class; }
 
@@ -117,17 +133,31 @@ std::string normalized(std::string_view text, Form form) {
   std::string result;
   result.reserve(text.size());
   Codes codes;
-  for (auto done = text.begin(); done != text.end();) {
-    // ASCII is in every form already, but its last letter may take the mark that follows.
-    auto begin = std::find_if_not(done, text.end(), is_ascii);
-    const auto end = std::find_if(begin, text.end(), is_ascii);
-    if (begin != done) --begin;
-    result.append(done, begin);
-    decompose({begin, end}, form == Form::kNfkc || form == Form::kNfkd, codes);
+  size_t done = 0;
+  const auto normalize_up_to = [&](size_t end) {
+    const std::string_view run = text.substr(done, end - done);
+    done = end;
+    if (run.size() <= 1) {
+      result += run;
+      return;
+    }
+    decompose(run, form == Form::kNfkc || form == Form::kNfkd, codes);
     if (form == Form::kNfc || form == Form::kNfkc) compose(codes);
     for (const auto code : codes) append(result, code);
-    done = end;
+  };
+  for (size_t offset = 0; offset < text.size();) {
+    const auto [code, size] = character_at(text, offset);
+    // ASCII never combines with what is before it.
+    if (code < 0x80) {
+      normalize_up_to(offset);
+    } else if (is_after_unicode_9(code)) {
+      normalize_up_to(offset);
+      result += text.substr(offset, size);
+      done += size;
+    }
+    offset += size;
   }
+  normalize_up_to(text.size());
   return result;
 }
 
