@@ -15,6 +15,7 @@ namespace {
 
 // CURLOPT_QUICK_EXIT, which headers before 7.87 lack. Without it a timeout waits for a stuck name lookup.
 constexpr auto kQuickExit = static_cast<CURLoption>(322);
+constexpr size_t kMaxErrorBytes = 1000;
 
 struct Curl {
   decltype(&curl_easy_init) create = nullptr;
@@ -74,7 +75,13 @@ size_t on_header(char* data, size_t /*unit*/, size_t size, void* context) {
 size_t on_body(char* data, size_t /*unit*/, size_t size, void* context) {
   Exchange& exchange = *static_cast<Exchange*>(context);
   try {
-    if (exchange.response.succeeded()) exchange.request.receive(exchange.response, {data, size});
+    HttpResponse& response = exchange.response;
+    if (response.succeeded()) {
+      exchange.request.receive(response, {data, size});
+    } else {
+      response.error_body +=
+          std::string_view(data, size).substr(0, kMaxErrorBytes - response.error_body.size());
+    }
     return size;
   } catch (...) {
     exchange.failure = std::current_exception();
@@ -130,6 +137,10 @@ HttpResponse HttpClient::send(const HttpRequest& request) {
   set(CURLOPT_HTTPHEADER, headers);
   set(CURLOPT_USERAGENT, "katydid/" KATYDID_VERSION);
   set(CURLOPT_NOBODY, request.receive ? 0L : 1L);
+  if (!request.body.empty()) {
+    set(CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(request.body.size()));
+    set(CURLOPT_POSTFIELDS, request.body.data());
+  }
   set(CURLOPT_HEADERFUNCTION, on_header);
   set(CURLOPT_HEADERDATA, &exchange);
   set(CURLOPT_WRITEFUNCTION, on_body);

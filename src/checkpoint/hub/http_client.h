@@ -21,6 +21,7 @@ struct HttpResponse {
   int status = 0;
   std::map<std::string, std::string> headers;  // names in lower case
   std::string redirect;                        // an absolute URL, or empty
+  std::string error_body;                      // the start of the body of a response that did not succeed
 
   bool succeeded() const { return status >= 200 && status < 300; }
   // Empty when there is no such header.
@@ -30,6 +31,7 @@ struct HttpResponse {
 struct HttpRequest {
   std::string url;
   std::vector<std::string> headers;  // each "Name: value"
+  std::string body;                  // when there is one, the method is POST
   // Takes the body of a successful response, piece by piece, and may throw. Without it the method is HEAD.
   std::function<void(const HttpResponse&, std::string_view)> receive;
   std::chrono::milliseconds timeout{0};  // for the whole exchange; zero for none
