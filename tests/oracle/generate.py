@@ -35,7 +35,7 @@ def random_bits(key: int, count: int) -> NDArray[np.uint64]:
     bits = np.uint64(key) + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))
+    return np.asarray(bits ^ (bits >> np.uint64(31)))
 
 
 def random_signed(key: int, count: int) -> NDArray[np.float32]:
@@ -115,7 +115,6 @@ def rounded(values: Any) -> list[float]:
     return [round(value, 5) for value in values.flatten().tolist()]
 
 
-@torch.inference_mode()
 def expected_values(folder: Path, prompts: list[list[int]], new_tokens: int) -> dict[str, Any]:
     exact, coarse = load(folder, torch.float32), load(folder, torch.bfloat16)
     sequences, errors, lead_errors = [], [], []
@@ -223,6 +222,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     transformers.logging.disable_progress_bar()
+    torch.set_grad_enabled(False)
     if arguments.mode == "seeded":
         generate_seeded(arguments.names)
     elif arguments.mode == "trained":
