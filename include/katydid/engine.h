@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <initializer_list>
 #include <memory>
 #include <span>
 #include <string>
@@ -39,7 +40,7 @@ struct EngineInfo {
   bool has_chat_template = false;
   int32_t vocabulary_size = 0;
   std::vector<int32_t> eos_tokens;
-  // What generation_config.json recommends for temperature, top_k, top_p, min_p and repetition_penalty.
+  // What generation_config.json recommends for temperature, top_k, top_p, min_p and the penalties.
   SamplingParameters default_sampling;
 
   int32_t context_length = 0;
@@ -102,6 +103,9 @@ class Engine {
   // The prompt for the assistant's next turn. It has only the special tokens that the template writes.
   std::vector<int32_t> tokenize_chat(const Conversation& conversation) const;
   std::vector<int32_t> tokenize_chat(const std::vector<ChatMessage>& messages) const;
+  std::vector<int32_t> tokenize_chat(std::initializer_list<ChatMessage> messages) const {
+    return tokenize_chat(std::vector(messages));
+  }
 
   const EngineInfo& info() const;
   Statistics statistics() const;

@@ -49,14 +49,14 @@ struct EngineOptions {
   std::optional<int64_t> max_total_tokens;
   // Each choice of a request counts as one.
   std::optional<int32_t> max_running_requests;
-  // The most tokens in one step.
+  // The most prompt tokens in one step.
   std::optional<int32_t> chunked_prefill_size;
   // Tokens in a page of the KV cache: a power of two. Prefixes are shared in whole pages.
   std::optional<int32_t> page_size;
   // Decoding steps of up to this many sequences replay a CUDA graph; 0 turns graphs off.
   std::optional<int32_t> max_graph_batch;
   bool prefix_cache = true;
-  // Launches each step before the tokens of the one before it have been read.
+  // On a GPU, launches each step before the tokens of the one before it have been read.
   bool overlap = true;
 
   // Makes repeatable the seeds given to requests that bring none.

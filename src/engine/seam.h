@@ -12,6 +12,7 @@ namespace katydid {
 struct EngineSeam {
   using WrapBackend = std::function<std::unique_ptr<Backend>(std::unique_ptr<Backend>)>;
 
+  // Here EngineOptions::overlap applies to the CPU too, so that it can be tested without a GPU.
   static Engine start(const EngineOptions& options, const WrapBackend& wrap);
 };
 

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "engine/seam.h"
+#include "tests/support/forwarding_backend.h"
 
 namespace katydid::testing {
 
@@ -59,43 +60,24 @@ class DeviceScript {
   }
 
  private:
-  class Scripted final : public Backend {
+  class Scripted final : public ForwardingBackend {
    public:
     Scripted(std::unique_ptr<Backend> device, DeviceScript& script)
-        : device_(std::move(device)), script_(script) {}
+        : ForwardingBackend(std::move(device)), script_(script) {}
 
     void launch(const Batch& batch, const Forward& forward) override {
       rows_.push_back(batch.sampling);
-      device_->launch(batch, forward);
+      ForwardingBackend::launch(batch, forward);
     }
 
     StepResult collect() override {
-      StepResult result = device_->collect();
+      StepResult result = ForwardingBackend::collect();
       script_.apply(rows_.front(), result);
       rows_.pop_front();
       return result;
     }
 
-    std::string description() const override { return device_->description(); }
-    bool is_gpu() const override { return device_->is_gpu(); }
-    DType activation_type() const override { return device_->activation_type(); }
-    MemoryInfo memory() const override { return device_->memory(); }
-    Buffer allocate(size_t bytes) override { return device_->allocate(bytes); }
-    void upload(void* to, const void* from, size_t bytes) override { device_->upload(to, from, bytes); }
-    void download(void* to, const void* from, size_t bytes) override { device_->download(to, from, bytes); }
-    std::unique_ptr<Weight> pack(const HostWeight& weight) override { return device_->pack(weight); }
-    size_t scratch_bytes(const Capacity& capacity) const override { return device_->scratch_bytes(capacity); }
-    void reserve(const Capacity& capacity) override { device_->reserve(capacity); }
-    void warm_up(const Forward& forward) override { device_->warm_up(forward); }
-    void run(const Embed& op) override { device_->run(op); }
-    void run(const AddNorm& op) override { device_->run(op); }
-    void run(const Linear& op) override { device_->run(op); }
-    void run(const Attention& op) override { device_->run(op); }
-    void run(const GatherLogitRows& op) override { device_->run(op); }
-    void run(const Sample& op) override { device_->run(op); }
-
    private:
-    std::unique_ptr<Backend> device_;
     DeviceScript& script_;
     std::deque<std::vector<SamplingRow>> rows_;
   };

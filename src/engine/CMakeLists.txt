@@ -1,0 +1,1 @@
+katydid_library(engine USES cache checkpoint cpu cuda models text)

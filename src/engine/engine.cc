@@ -1,0 +1,202 @@
+#include "katydid/engine.h"
+
+#include <atomic>
+#include <future>
+#include <random>
+#include <utility>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "engine/loaded_model.h"
+#include "engine/output_worker.h"
+#include "engine/seam.h"
+#include "engine/step_loop.h"
+
+namespace katydid {
+namespace {
+
+uint64_t fresh_seed() {
+  std::random_device source;
+  return (uint64_t{source()} << 32) | source();
+}
+
+// Runs `work`, laying any failure at the door of a request's field.
+template <typename Work>
+auto blaming(const char* field, const Work& work) {
+  try {
+    return work();
+  } catch (const InvalidRequest&) {
+    throw;
+  } catch (const Error& error) {
+    const std::string_view message = error.what();
+    throw InvalidRequest(field,
+                         message.starts_with(field) ? error.what() : formatted("{}: {}", field, message));
+  }
+}
+
+Json parse_field(const char* field, const std::string& text) {
+  return text.empty() ? Json() : blaming(field, [&] { return parse_json(text, field); });
+}
+
+}  // namespace
+
+struct Engine::Implementation {
+  Implementation(const EngineOptions& options, const EngineSeam::WrapBackend& wrap)
+      : loaded(options, wrap),
+        seed(options.seed.value_or(fresh_seed())),
+        stall_seconds(options.stall_seconds),
+        output(loaded.tokenizer, [this](SequenceId id) { loop.cancel(id); }),
+        // A CPU computes a step as it is launched, so launching early would only hold tokens back.
+        loop({loaded.plan.capacity, loaded.plan.pages, loaded.plan.prefill_tokens, options.prefix_cache},
+             options.overlap && (loaded.backend->is_gpu() || wrap), *loaded.backend, loaded.forward, output) {
+  }
+
+  // The two threads call each other, so both must stop before either is destroyed.
+  void finish() {
+    loop.finish();
+    output.finish();
+  }
+
+  const Tokenizer& tokenizer(const char* field) const {
+    if (!loaded.tokenizer)
+      reject(field, "{} needs a tokenizer, and none was loaded (--skip-tokenizer-init)", field);
+    return *loaded.tokenizer;
+  }
+
+  std::string render(const Json& messages, const ChatTemplateOptions& options) const {
+    tokenizer("messages");
+    if (!loaded.chat_template) {
+      reject("messages",
+             "messages need a chat template, and this model has none; give one with --chat-template");
+    }
+    return loaded.chat_template->render(messages, options);
+  }
+
+  std::vector<int32_t> tokenize_rendered(const std::string& prompt) const {
+    return blaming("messages",
+                   [&] { return tokenizer("messages").encode(prompt, /*add_special_tokens=*/false); });
+  }
+
+  LoadedModel loaded;
+  uint64_t seed;
+  double stall_seconds;
+  std::atomic<RequestId> next_id = 1;
+  OutputWorker output;
+  StepLoop loop;
+};
+
+Engine EngineSeam::start(const EngineOptions& options, const WrapBackend& wrap) {
+  return Engine(std::make_unique<Engine::Implementation>(options, wrap));
+}
+
+Engine::Engine(const EngineOptions& options) : Engine(EngineSeam::start(options, nullptr)) {}
+
+Engine::Engine(std::unique_ptr<Implementation> implementation) : implementation_(std::move(implementation)) {}
+
+Engine::~Engine() {
+  if (implementation_) implementation_->finish();
+}
+
+Engine::Engine(Engine&&) noexcept = default;
+
+Engine& Engine::operator=(Engine&& other) noexcept {
+  if (this == &other) return *this;
+  if (implementation_) implementation_->finish();
+  implementation_ = std::move(other.implementation_);
+  return *this;
+}
+
+void Engine::validate(const Request& request) const { validate_request(request, info()); }
+
+RequestId Engine::submit(Request request, EventCallback callback) {
+  Implementation& self = *implementation_;
+  validate(request);
+  if (!callback) fail("submit needs a callback");
+  if (const std::optional<std::string> failure = self.loop.failure()) throw Error(*failure);
+
+  const RequestId id = self.next_id++;
+  auto job = std::make_shared<Job>(make_job(id, std::move(request), info(), random_bits(self.seed, id)));
+  job->arrival_seconds = steady_seconds();
+  if (!self.output.open(job, std::move(callback))) fail("the engine is shutting down");
+  self.loop.add(std::move(job));
+  return id;
+}
+
+void Engine::abort(RequestId id) { implementation_->output.abort(id); }
+
+std::vector<Event> Engine::generate(Request request) {
+  if (implementation_->output.on_own_thread()) fail("generate cannot wait inside a callback; use submit");
+  struct Reply {
+    std::vector<Event> choices;
+    std::promise<void> done;
+  };
+  const auto reply = std::make_shared<Reply>();
+  std::future<void> done = reply->done.get_future();
+  submit(std::move(request), [reply](Event event) {
+    const bool last = event.last;
+    const size_t choice = event.choice;
+    reply->choices.resize(std::max(reply->choices.size(), choice + 1));
+    reply->choices[choice].append(std::move(event));
+    if (last) reply->done.set_value();
+  });
+  done.wait();
+  for (const Event& choice : reply->choices) {
+    if (choice.finish_reason == FinishReason::kError) throw Error(choice.error);
+  }
+  return std::move(reply->choices);
+}
+
+std::vector<int32_t> Engine::tokenize(std::string_view text, bool add_special_tokens) const {
+  return blaming("prompt",
+                 [&] { return implementation_->tokenizer("prompt").encode(text, add_special_tokens); });
+}
+
+std::string Engine::detokenize(std::span<const int32_t> tokens, bool skip_special_tokens) const {
+  return implementation_->tokenizer("tokens").decode(tokens, skip_special_tokens);
+}
+
+std::string Engine::token_bytes(int32_t token) const {
+  return std::string(implementation_->tokenizer("token").token_bytes(token));
+}
+
+std::string Engine::render_chat(const Conversation& conversation) const {
+  const Json tools = parse_field("tools", conversation.tools);
+  const Json variables = parse_field("chat_template_kwargs", conversation.variables);
+  return implementation_->render(
+      parse_field("messages", conversation.messages),
+      {.tools = &tools,
+       .variables = variables.is_null() ? nullptr : &variables,
+       .add_generation_prompt = conversation.add_generation_prompt && !conversation.continue_final_message,
+       .continue_final_message = conversation.continue_final_message});
+}
+
+std::vector<int32_t> Engine::tokenize_chat(const Conversation& conversation) const {
+  return implementation_->tokenize_rendered(render_chat(conversation));
+}
+
+std::vector<int32_t> Engine::tokenize_chat(const std::vector<ChatMessage>& messages) const {
+  Json list = Json::array();
+  for (const ChatMessage& message : messages) {
+    Json& object = list.emplace_back();
+    object["role"] = message.role;
+    object["content"] = message.content;
+  }
+  return implementation_->tokenize_rendered(implementation_->render(list, {}));
+}
+
+const EngineInfo& Engine::info() const { return implementation_->loaded.info; }
+
+Statistics Engine::statistics() const {
+  Statistics statistics = implementation_->loop.statistics();
+  statistics.generated_tokens = implementation_->output.generated_tokens();
+  return statistics;
+}
+
+bool Engine::healthy() const {
+  const StepLoop& loop = implementation_->loop;
+  return !loop.failure() && loop.stalled_seconds() < implementation_->stall_seconds;
+}
+
+void Engine::clear_prefix_cache() { implementation_->loop.clear_prefix_cache(); }
+
+}  // namespace katydid

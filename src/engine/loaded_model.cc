@@ -1,0 +1,158 @@
+#include "engine/loaded_model.h"
+
+#include <algorithm>
+#include <future>
+#include <utility>
+
+#include "backends/cpu/cpu_backend.h"
+#include "backends/cuda/cuda_backend.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "checkpoint/config.h"
+#include "checkpoint/generation_config.h"
+#include "checkpoint/hub.h"
+#include "checkpoint/safetensors.h"
+
+namespace katydid {
+namespace {
+
+std::unique_ptr<Backend> choose_backend(const EngineOptions& options) {
+  if (options.device != Device::kCpu) {
+    const std::optional<std::string> obstacle = cuda_obstacle(options.gpu_index);
+    if (!obstacle) {
+      CudaOptions cuda{.device_index = options.gpu_index};
+      cuda.max_graph_batch = options.max_graph_batch.value_or(cuda.max_graph_batch);
+      return make_cuda_backend(cuda);
+    }
+    // Whoever names a GPU does not want the CPU instead.
+    if (options.device == Device::kCuda || options.gpu_index != 0) {
+      fail("cannot use --device cuda (GPU {}): {}", options.gpu_index, *obstacle);
+    }
+    log_message(LogLevel::kInfo, "using the CPU: {}", *obstacle);
+  }
+  return make_cpu_backend({.threads = options.threads.value_or(0)});
+}
+
+std::filesystem::path text_folder(const EngineOptions& options, const std::filesystem::path& model_folder) {
+  if (options.tokenizer_path.empty() || options.tokenizer_path == options.model) return model_folder;
+  return resolve_checkpoint(
+      {.model = options.tokenizer_path, .weights = false, .download_dir = options.download_dir});
+}
+
+void load_weights(const EngineOptions& options, const std::filesystem::path& folder, LoadedModel& loaded) {
+  Backend& backend = *loaded.backend;
+  Model& model = *loaded.model;
+  const int32_t context = choose_context_length(options, model.facts());
+  const MemoryInfo before = backend.memory();
+  MemorySituation situation{
+      .on_gpu = backend.is_gpu(),
+      .total_bytes = before.total_bytes,
+      .usable_bytes = before.free_bytes,
+      .weight_bytes = model.weight_bytes(context),
+      .activation_bytes =
+          [&](const Capacity& capacity) {
+            return model.activation_bytes(capacity, backend.activation_type());
+          },
+      .scratch_bytes = [&](const Capacity& capacity) { return backend.scratch_bytes(capacity); },
+  };
+
+  std::optional<Safetensors> tensors;
+  if (options.load_format == LoadFormat::kSafetensors) tensors.emplace(folder);
+  // A plan that cannot work should not cost the wait for the weights.
+  plan_memory(options, model.facts(), situation);
+  model.load(tensors ? &*tensors : nullptr, backend, context);
+
+  // Padding and the allocator's rounding are only known now.
+  situation.weight_bytes = model.weight_bytes(context);
+  situation.usable_bytes = backend.memory().free_bytes + situation.weight_bytes;
+  loaded.plan = plan_memory(options, model.facts(), situation);
+}
+
+SamplingParameters recommended_sampling(const GenerationConfig& generation) {
+  SamplingParameters sampling;
+  sampling.temperature = generation.temperature.value_or(sampling.temperature);
+  sampling.top_k = generation.top_k.value_or(sampling.top_k);
+  sampling.top_p = generation.top_p.value_or(sampling.top_p);
+  sampling.min_p = generation.min_p.value_or(sampling.min_p);
+  sampling.repetition_penalty = generation.repetition_penalty.value_or(sampling.repetition_penalty);
+  sampling.frequency_penalty = generation.frequency_penalty.value_or(sampling.frequency_penalty);
+  sampling.presence_penalty = generation.presence_penalty.value_or(sampling.presence_penalty);
+  return sampling;
+}
+
+// Chat models often name the token that ends a turn in the tokenizer's files alone.
+std::vector<int32_t> end_tokens(const GenerationConfig& generation, const LoadedModel& loaded) {
+  std::vector<int32_t> tokens = generation.eos_token_ids;
+  const std::optional<int32_t> own = loaded.tokenizer ? loaded.tokenizer->eos_id() : std::nullopt;
+  if (own && std::find(tokens.begin(), tokens.end(), *own) == tokens.end()) tokens.push_back(*own);
+  std::erase_if(tokens,
+                [&](int32_t token) { return token < 0 || token >= loaded.model->facts().vocabulary; });
+  return tokens;
+}
+
+EngineInfo describe(const LoadedModel& loaded, const Config& config, const GenerationConfig& generation) {
+  const MemoryPlan& plan = loaded.plan;
+  return {.architecture = loaded.model->facts().architecture,
+          .model_type = config.get<std::string>("model_type", ""),
+          .device = loaded.backend->description(),
+          .on_gpu = loaded.backend->is_gpu(),
+          .has_tokenizer = loaded.tokenizer.has_value(),
+          .has_chat_template = loaded.chat_template.has_value(),
+          .vocabulary_size = plan.capacity.vocabulary,
+          .eos_tokens = end_tokens(generation, loaded),
+          .default_sampling = recommended_sampling(generation),
+          .context_length = plan.capacity.context,
+          .max_total_tokens = plan.cache_tokens(),
+          .max_running_requests = plan.capacity.slots,
+          .chunked_prefill_size = plan.prefill_tokens,
+          .page_size = plan.capacity.page_size};
+}
+
+void log_plan(const EngineInfo& info, const MemoryPlan& plan) {
+  log_message(LogLevel::kInfo, "{} on {}: context {}, up to {} running requests, prefill in chunks of {}",
+              info.architecture, info.device, info.context_length, info.max_running_requests,
+              info.chunked_prefill_size);
+  log_message(LogLevel::kInfo, "memory: {}", plan.summary());
+  if (info.max_total_tokens < info.context_length) {
+    log_message(LogLevel::kWarning,
+                "the KV cache is smaller than the context, so a request may have at most {} tokens; "
+                "--max-total-tokens and --mem-fraction-static set its size",
+                info.max_total_tokens);
+  }
+}
+
+}  // namespace
+
+LoadedModel::LoadedModel(const EngineOptions& options, const EngineSeam::WrapBackend& wrap) {
+  // What fails quickly comes before what takes long.
+  check_options(options);
+  backend = choose_backend(options);
+  if (wrap) backend = wrap(std::move(backend));
+  const std::filesystem::path folder =
+      resolve_checkpoint({.model = options.model,
+                          .revision = options.revision,
+                          .weights = options.load_format != LoadFormat::kDummy,
+                          .download_dir = options.download_dir});
+  const Config config = read_model_config(folder, options.json_model_override_args);
+  const GenerationConfig generation = read_generation_config(folder, config);
+  model.emplace(config);
+
+  // Should the weights fail, this future's destructor waits for the thread.
+  std::future<void> text;
+  if (!options.skip_tokenizer) {
+    const std::filesystem::path source = text_folder(options, folder);
+    chat_template = ChatTemplate::load(source, options.chat_template);
+    text = std::async(std::launch::async, [this, source] { tokenizer.emplace(source); });
+  }
+  load_weights(options, folder, *this);
+  if (text.valid()) text.get();
+  info = describe(*this, config, generation);
+  log_plan(info, plan);
+
+  backend->reserve(plan.capacity);
+  runner.emplace(*model, *backend, plan.capacity, plan.pages);
+  forward = [&model_runner = *runner](const StepShape& shape) { model_runner.forward(shape); };
+  backend->warm_up(forward);
+}
+
+}  // namespace katydid

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "engine/memory_plan.h"
+#include "engine/seam.h"
+#include "models/model.h"
+#include "text/chat_template.h"
+#include "text/tokenizer/tokenizer.h"
+
+namespace katydid {
+
+// Everything that start-up makes. Later members use earlier ones, and so are destroyed first.
+struct LoadedModel {
+  // `wrap` may be empty.
+  LoadedModel(const EngineOptions& options, const EngineSeam::WrapBackend& wrap);
+
+  std::unique_ptr<Backend> backend;
+  std::optional<Model> model;
+  MemoryPlan plan;
+  std::optional<ModelRunner> runner;
+  Forward forward;
+
+  std::optional<Tokenizer> tokenizer;
+  std::optional<ChatTemplate> chat_template;
+  EngineInfo info;
+};
+
+}  // namespace katydid

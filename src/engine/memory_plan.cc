@@ -1,0 +1,178 @@
+#include "engine/memory_plan.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "base/error.h"
+
+namespace katydid {
+namespace {
+
+constexpr size_t kMebibyte = size_t{1} << 20;
+constexpr size_t kGibibyte = size_t{1} << 30;
+
+struct DeviceDefaults {
+  int32_t page_size;
+  int32_t prefill_tokens;
+  int32_t slots;
+  int32_t logit_rows;  // at least, so that prompts are scored at a fair pace
+  size_t spare_bytes;  // left for the driver and the allocator's rounding, or for the rest of the process
+};
+constexpr DeviceDefaults kGpuDefaults{64, 8192, 512, 256, 512 * kMebibyte};
+constexpr DeviceDefaults kCpuDefaults{16, 256, 64, 64, 64 * kMebibyte};
+constexpr double kDefaultFraction = 0.9;
+
+// A CPU's memory is shared with everything else on the machine, and the prefix cache fills whatever it is
+// given. So it gets one full context, within these bounds.
+constexpr size_t kLeastCpuCacheBytes = 128 * kMebibyte;
+constexpr size_t kMostCpuCacheBytes = 4 * kGibibyte;
+
+// The host keeps books on every cached token, and a tiny model on a large GPU would have billions.
+constexpr int64_t kMostCacheTokens = int64_t{1} << 26;
+// A cache that the memory limits to less than this is of no use.
+constexpr int64_t kLeastCacheTokens = 256;
+constexpr int32_t kLeastDefaultPrefillTokens = 64;
+
+size_t remainder(size_t whole, size_t part) { return whole > part ? whole - part : 0; }
+
+template <typename Integer>
+void check_range(const char* flag, std::optional<Integer> value, int64_t least, int64_t most) {
+  if (value && (*value < least || *value > most)) {
+    fail("{} must be from {} to {}, but is {}", flag, least, most, *value);
+  }
+}
+
+// Sizes the steps. Limits that were left open shrink until their memory leaves most of `room` to the cache.
+MemoryPlan plan_steps(const EngineOptions& options, const ModelFacts& facts, const MemorySituation& situation,
+                      const DeviceDefaults& defaults, size_t room) {
+  MemoryPlan plan{.capacity = {.context = choose_context_length(options, facts),
+                               .page_size = options.page_size.value_or(defaults.page_size),
+                               .vocabulary = facts.vocabulary,
+                               .attention_shapes = facts.attention_shapes},
+                  .weight_bytes = situation.weight_bytes};
+  Capacity& capacity = plan.capacity;
+  for (int32_t divisor = 1;; divisor *= 2) {
+    plan.prefill_tokens = options.chunked_prefill_size.value_or(defaults.prefill_tokens / divisor);
+    capacity.slots = options.max_running_requests.value_or(defaults.slots / divisor);
+    capacity.tokens = std::max(plan.prefill_tokens, capacity.slots);
+    capacity.logit_rows = std::clamp(defaults.logit_rows / divisor, capacity.slots, capacity.tokens);
+    plan.activation_bytes = situation.activation_bytes(capacity);
+    plan.scratch_bytes = situation.scratch_bytes(capacity);
+    if (plan.activation_bytes + plan.scratch_bytes <= room / 4 ||
+        defaults.prefill_tokens / divisor <= kLeastDefaultPrefillTokens) {
+      return plan;
+    }
+  }
+}
+
+// How large the cache would be, were memory no object.
+int64_t wanted_cache_tokens(const EngineOptions& options, const Capacity& capacity, size_t token_bytes,
+                            bool on_gpu) {
+  const int64_t context = round_up(int64_t{capacity.context}, capacity.page_size);
+  const auto tokens_in = [&](size_t bytes) { return static_cast<int64_t>(bytes / token_bytes); };
+  // Enough for every slot at full length, and as much again for prefixes.
+  const int64_t ample =
+      std::min(kMostCacheTokens, 2 * context * std::max(capacity.slots, kCpuDefaults.slots));
+  if (on_gpu || options.mem_fraction) return ample;
+  const int64_t one = options.context_length ? context : std::min(context, tokens_in(kMostCpuCacheBytes));
+  return std::min(ample, std::max(one, tokens_in(kLeastCpuCacheBytes)));
+}
+
+}  // namespace
+
+void check_options(const EngineOptions& options) {
+  if (options.model.empty()) fail("no model was given: name a Hugging Face repository or a folder");
+  check_range("--threads", options.threads, 1, 4096);
+  check_range("--context-length", options.context_length, 1, kMostCacheTokens);
+  check_range("--max-total-tokens", options.max_total_tokens, 1, kMostCacheTokens);
+  check_range("--max-running-requests", options.max_running_requests, 1, 1 << 15);
+  check_range("--chunked-prefill-size", options.chunked_prefill_size, 1, 1 << 20);
+  check_range("--cuda-graph-max-bs", options.max_graph_batch, 0, 1 << 15);
+  check_range("--page-size", options.page_size, 1, 4096);
+  if (options.page_size && !std::has_single_bit(static_cast<uint32_t>(*options.page_size))) {
+    fail("--page-size must be a power of two, but is {}", *options.page_size);
+  }
+  if (options.mem_fraction && !(*options.mem_fraction > 0 && *options.mem_fraction <= 1)) {
+    fail("--mem-fraction-static must be above 0 and at most 1, but is {}", *options.mem_fraction);
+  }
+  if (!(options.stall_seconds > 0))
+    fail("--watchdog-timeout must be above 0, but is {}", options.stall_seconds);
+  if (options.skip_tokenizer && !(options.chat_template.empty() && options.tokenizer_path.empty())) {
+    fail("--skip-tokenizer-init cannot be combined with --chat-template or --tokenizer-path");
+  }
+}
+
+int32_t choose_context_length(const EngineOptions& options, const ModelFacts& facts) {
+  const int32_t length = options.context_length.value_or(facts.context_limit);
+  if (length > facts.context_limit) {
+    fail("--context-length is {}, but the model was made for at most {} tokens{}", length,
+         facts.context_limit,
+         facts.context_is_fixed ? ""
+                                : "; to go beyond that, set rope_scaling or max_position_embeddings with "
+                                  "--json-model-override-args");
+  }
+  return length;
+}
+
+MemoryPlan plan_memory(const EngineOptions& options, const ModelFacts& facts,
+                       const MemorySituation& situation) {
+  const DeviceDefaults& defaults = situation.on_gpu ? kGpuDefaults : kCpuDefaults;
+  const size_t room = remainder(situation.usable_bytes, situation.weight_bytes + defaults.spare_bytes);
+  if (room == 0) {
+    fail(
+        "too little memory: the weights need {} and only {} is free on the {}; free some, or choose another "
+        "--device or a smaller --model-path",
+        formatted_bytes(situation.weight_bytes), formatted_bytes(situation.usable_bytes),
+        situation.on_gpu ? "GPU" : "CPU");
+  }
+  MemoryPlan plan = plan_steps(options, facts, situation, defaults, room);
+  const int32_t page_size = plan.capacity.page_size;
+  const size_t token_bytes = std::max<size_t>(facts.state_bytes_per_token(), 1);
+  const size_t step_bytes = plan.activation_bytes + plan.scratch_bytes;
+
+  const double fraction = options.mem_fraction.value_or(kDefaultFraction);
+  const auto share = static_cast<size_t>(fraction * static_cast<double>(situation.total_bytes));
+  const size_t left_by_fraction = remainder(share, situation.weight_bytes);
+  const size_t left_by_steps = remainder(room, step_bytes);
+  const int64_t fitting = static_cast<int64_t>(std::min(left_by_fraction, left_by_steps) / token_bytes);
+  const int64_t fitting_pages = fitting / page_size;
+
+  const int64_t least = std::min<int64_t>(
+      {kLeastCacheTokens, plan.capacity.context, options.max_total_tokens.value_or(kLeastCacheTokens)});
+  if (fitting_pages * page_size < least) {
+    if (left_by_fraction < left_by_steps) {
+      fail(
+          "too little memory: --mem-fraction-static {} allows {} of {}, and the weights' {} leave too little "
+          "of "
+          "that for a KV cache; raise it",
+          fraction, formatted_bytes(share), formatted_bytes(situation.total_bytes),
+          formatted_bytes(situation.weight_bytes));
+    }
+    fail(
+        "too little memory: the weights leave {}, and steps need {}, which leaves too little for a KV cache; "
+        "lower --chunked-prefill-size ({}) or --max-running-requests ({})",
+        formatted_bytes(room), formatted_bytes(step_bytes), plan.prefill_tokens, plan.capacity.slots);
+  }
+
+  if (options.max_total_tokens) {
+    plan.pages = static_cast<int32_t>(divide_up(*options.max_total_tokens, page_size));
+    if (plan.pages > fitting_pages) {
+      fail("too little memory: --max-total-tokens {} needs {}, and there is room for {} tokens{}",
+           *options.max_total_tokens, formatted_bytes(plan.cache_tokens() * token_bytes),
+           fitting_pages * page_size, left_by_fraction < left_by_steps ? " under --mem-fraction-static" : "");
+    }
+  } else {
+    const int64_t wanted = wanted_cache_tokens(options, plan.capacity, token_bytes, situation.on_gpu);
+    plan.pages = static_cast<int32_t>(std::min(fitting_pages, divide_up(wanted, page_size)));
+  }
+  plan.cache_bytes = plan.cache_tokens() * token_bytes;
+  return plan;
+}
+
+std::string MemoryPlan::summary() const {
+  return formatted("weights {}, KV cache {} ({} tokens in pages of {}), activations {}, scratch {}",
+                   formatted_bytes(weight_bytes), formatted_bytes(cache_bytes), cache_tokens(),
+                   capacity.page_size, formatted_bytes(activation_bytes), formatted_bytes(scratch_bytes));
+}
+
+}  // namespace katydid

@@ -1,0 +1,282 @@
+#include "engine/scheduler.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "base/error.h"
+
+namespace katydid {
+namespace {
+
+// How many waiting sequences one step looks past, which keeps its cost apart from the length of the queue.
+constexpr int32_t kLookAhead = 256;
+// Admission leaves room for half of what each reply may yet add, counting no more than this many tokens.
+// Leaving room for all of it would idle the cache, as most replies stop early and they do not peak together;
+// leaving none would preempt at once.
+constexpr int32_t kGrowthHorizon = 1024;
+
+bool older(const Sequence* left, const Sequence* right) { return left->id() < right->id(); }
+
+PositionLogprobs read_row(const StepResult& result, size_t row) {
+  PositionLogprobs position{result.chosen[row].token, result.chosen[row].logprob};
+  position.top.reserve(result.top[row].size());
+  for (const ScoredToken& scored : result.top[row]) position.top.push_back({scored.token, scored.logprob});
+  return position;
+}
+
+}  // namespace
+
+Scheduler::Scheduler(const SchedulerOptions& options)
+    : options_(options),
+      cache_(options.pages, options.capacity.page_size, options.prefix_cache),
+      free_slots_(options.capacity.slots) {
+  std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
+}
+
+void Scheduler::add(const std::shared_ptr<const Job>& job) {
+  KATYDID_CHECK(cache_.pages_for(job->final_length) <= cache_.total_pages());
+  for (int32_t choice = 0; choice < job->request.n; ++choice) {
+    const auto [entry, added] = sequences_.try_emplace(sequence_id(job->id, choice), job, choice);
+    KATYDID_CHECK(added);
+    waiting_.emplace(entry->first, &entry->second);
+  }
+}
+
+void Scheduler::cancel(SequenceId id) {
+  const auto entry = sequences_.find(id);
+  if (entry == sequences_.end()) return;
+  if (entry->second.running()) stop(entry->second);
+  waiting_.erase(id);
+  sequences_.erase(entry);
+}
+
+const Batch* Scheduler::schedule(double now_seconds) {
+  KATYDID_CHECK(in_flight_.size() <= 1);
+  now_seconds_ = now_seconds;
+  batch_.sequences.clear();
+  batch_.tokens.clear();
+  batch_.pages.clear();
+  batch_.sampling.clear();
+  batch_.sampler_setups.clear();
+  granted_.clear();
+  prefilling_.clear();
+  growth_pages_.reset();
+
+  const bool may_admit = schedule_decoding();
+  const auto decoding = static_cast<int32_t>(granted_.size());
+  schedule_prefill({.tokens = std::min(options_.prefill_tokens, options_.capacity.tokens - decoding),
+                    .logit_rows = options_.capacity.logit_rows - decoding},
+                   may_admit);
+  if (granted_.empty()) return nullptr;
+
+  // Not sooner, as no sequence may read a page in the step in which another writes it.
+  for (Sequence* sequence : granted_) publish(*sequence);
+  in_flight_.push_back(std::exchange(expectations_, {}));
+  return &batch_;
+}
+
+bool Scheduler::schedule_decoding() {
+  bool preempted = false;
+  for (size_t index = 0; index < running_.size(); ++index) {
+    Sequence& sequence = *running_[index];
+    if (sequence.backlog() > 1) prefilling_.push_back(&sequence);
+    if (sequence.backlog() != 1) continue;
+    // The youngest give way, so the oldest always gets to finish.
+    while (sequence.running() && !cache_.grow(sequence.table(), sequence.length())) {
+      Sequence& victim = *running_.back();
+      if (victim.backlog() > 0) ++counters_.preemptions;
+      stop(victim);
+      waiting_.emplace(victim.id(), &victim);
+      preempted = true;
+    }
+    if (!sequence.running()) break;
+    sequence.advance(1, batch_, expectations_);
+    granted_.push_back(&sequence);
+  }
+  return !preempted;
+}
+
+// First come, first served, except that a prompt too long for one step shares it with shorter ones.
+void Scheduler::schedule_prefill(Budget budget, bool may_admit) {
+  bool first = true;
+  // Returns whether to go on. Never after sharing, which changes both of the lists being walked.
+  const auto serve = [&](Sequence& sequence) {
+    const bool too_long = budget.allowance(sequence) < sequence.backlog();
+    if (std::exchange(first, false) && too_long) schedule_shorter_than(sequence, budget, may_admit);
+    grant(sequence, budget);
+    return !too_long && !budget.spent();
+  };
+
+  if (budget.spent()) return;
+  for (Sequence* sequence : prefilling_) {
+    if (!serve(*sequence)) return;
+  }
+  int32_t deferred = 0;
+  for (auto next = waiting_.begin(); may_admit && next != waiting_.end() && deferred < kLookAhead;) {
+    Sequence& sequence = *(next++)->second;
+    const Admission admission = admit(sequence);
+    if (admission == Admission::kDeferred) {
+      ++deferred;
+    } else if (admission == Admission::kBlocked || !serve(sequence)) {
+      return;
+    }
+  }
+}
+
+// Spends up to half of the budget, on the shortest first.
+void Scheduler::schedule_shorter_than(const Sequence& longer, Budget& budget, bool may_admit) {
+  std::vector<std::pair<int32_t, SequenceId>> candidates;
+  const auto consider = [&](const Sequence& sequence, int32_t backlog) {
+    if (backlog < longer.backlog()) candidates.emplace_back(backlog, sequence.id());
+  };
+  for (const Sequence* sequence : prefilling_) consider(*sequence, sequence->backlog());
+  if (may_admit && !free_slots_.empty()) {
+    int32_t seen = 0;
+    for (auto next = waiting_.begin(); next != waiting_.end() && seen < kLookAhead; ++next, ++seen) {
+      const Sequence& sequence = *next->second;
+      const size_t cached_pages = cache_.match(sequence.space(), sequence.reusable_tokens()).pages.size();
+      consider(sequence,
+               sequence.length() - static_cast<int32_t>(cached_pages) * options_.capacity.page_size);
+    }
+  }
+  std::sort(candidates.begin(), candidates.end());
+
+  const Budget half{budget.tokens / 2, budget.logit_rows / 2};
+  Budget left = half;
+  for (const auto& [backlog, id] : candidates) {
+    if (left.spent()) break;
+    Sequence& sequence = sequences_.at(id);
+    if (sequence.running() || admit(sequence) == Admission::kStarted) grant(sequence, left);
+  }
+  budget.tokens -= half.tokens - left.tokens;
+  budget.logit_rows -= half.logit_rows - left.logit_rows;
+}
+
+int32_t Scheduler::Budget::allowance(const Sequence& sequence) const {
+  return std::min({sequence.backlog(), tokens, sequence.scoring() ? logit_rows : tokens});
+}
+
+void Scheduler::grant(Sequence& sequence, Budget& budget) {
+  const int32_t count = budget.allowance(sequence);
+  const size_t rows_before = batch_.sampling.size();
+  sequence.advance(count, batch_, expectations_);
+  granted_.push_back(&sequence);
+  budget.tokens -= count;
+  budget.logit_rows -= static_cast<int32_t>(batch_.sampling.size() - rows_before);
+}
+
+Scheduler::Admission Scheduler::admit(Sequence& sequence) {
+  if (free_slots_.empty() || sequence.awaits_draw()) return Admission::kBlocked;
+  PrefixMatch match = cache_.match(sequence.space(), sequence.reusable_tokens());
+  if (next_page_is_coming(sequence, match)) return Admission::kDeferred;
+
+  if (!growth_pages_) {
+    growth_pages_ = 0;
+    for (const Sequence* other : running_) *growth_pages_ += expected_growth(*other);
+  }
+  const auto cached_pages = static_cast<int32_t>(match.pages.size());
+  const int32_t needed = cache_.pages_for(sequence.length()) - cached_pages + match.idle;
+  const int32_t growth = expected_growth(sequence);
+  if (needed + growth + *growth_pages_ > cache_.available_pages()) return Admission::kBlocked;
+  *growth_pages_ += growth;
+
+  // Pages for the whole prompt are taken now, so that no prefill can run out of room half way.
+  PageTable table = cache_.take(std::move(match));
+  const bool grown = cache_.grow(table, sequence.length());
+  KATYDID_CHECK(grown);
+  const int32_t cached_tokens = cached_pages * options_.capacity.page_size;
+  if (!sequence.ever_started()) {
+    counters_.prompt_tokens += sequence.length();
+    counters_.cached_tokens += cached_tokens;
+  }
+  sequence.start(free_slots_.back(), std::move(table), cached_tokens, now_seconds_, batch_);
+  free_slots_.pop_back();
+  waiting_.erase(sequence.id());
+  running_.insert(std::upper_bound(running_.begin(), running_.end(), &sequence, older), &sequence);
+  prefilling_.push_back(&sequence);
+  return Admission::kStarted;
+}
+
+// Whether a running prompt is about to compute the first page that the cache lacks for this sequence.
+bool Scheduler::next_page_is_coming(const Sequence& sequence, const PrefixMatch& match) const {
+  const size_t page_size = options_.capacity.page_size;
+  const size_t begin = match.pages.size() * page_size;
+  if (!options_.prefix_cache || sequence.reusable_tokens().size() < begin + page_size) return false;
+  const std::span<const int32_t> wanted = sequence.tokens().subspan(begin, page_size);
+  return std::any_of(prefilling_.begin(), prefilling_.end(), [&](const Sequence* other) {
+    const PageTable& table = other->table();
+    return table.shared == std::ssize(match.pages) && other->tokens().size() >= begin + page_size &&
+           (begin == 0 ? other->space() == sequence.space()
+                       : table.pages[table.shared - 1] == match.pages.back()) &&
+           std::equal(wanted.begin(), wanted.end(), other->tokens().subspan(begin).begin());
+  });
+}
+
+int32_t Scheduler::expected_growth(const Sequence& sequence) const {
+  const int32_t tokens = std::min(sequence.job().final_length - sequence.length(), kGrowthHorizon) / 2;
+  return cache_.pages_for(sequence.length() + tokens) - cache_.pages_for(sequence.length());
+}
+
+void Scheduler::publish(Sequence& sequence) {
+  cache_.publish(sequence.table(), sequence.space(), sequence.written_tokens());
+}
+
+void Scheduler::stop(Sequence& sequence) {
+  publish(sequence);
+  cache_.release(sequence.table());
+  free_slots_.push_back(sequence.stop());
+  running_.erase(std::lower_bound(running_.begin(), running_.end(), &sequence, older));
+}
+
+std::vector<SequenceUpdate> Scheduler::complete(const StepResult& result) {
+  KATYDID_CHECK(!in_flight_.empty() && result.top.size() == result.chosen.size());
+  const std::vector<Expectation> expectations = std::move(in_flight_.front());
+  in_flight_.pop_front();
+  ++counters_.steps;
+
+  std::vector<SequenceUpdate> updates;
+  updates.reserve(expectations.size());
+  size_t rows = 0;
+  for (const auto [id, kind] : expectations) {
+    const size_t row = kind == Expectation::Kind::kEnd ? rows : rows++;
+    KATYDID_CHECK(rows <= result.chosen.size());
+    const auto entry = sequences_.find(id);
+    if (entry == sequences_.end()) continue;  // it ended while this step was in flight
+    Sequence& sequence = entry->second;
+    if (kind == Expectation::Kind::kEnd) {
+      updates.push_back(sequence.update(FinishReason::kLength));
+    } else if (result.chosen[row].token < 0) {
+      updates.push_back(sequence.update(FinishReason::kError));
+    } else if (kind == Expectation::Kind::kDraw) {
+      updates.push_back(sequence.take_draw(read_row(result, row)));
+    } else {
+      sequence.take_score(read_row(result, row));
+      continue;
+    }
+    if (updates.back().finish_reason != FinishReason::kNone) cancel(id);
+  }
+  return updates;
+}
+
+Statistics Scheduler::statistics() const {
+  const int64_t page_size = options_.capacity.page_size;
+  Statistics statistics = counters_;
+  statistics.running = std::ssize(running_);
+  statistics.queued = std::ssize(waiting_);
+  statistics.used_tokens = (cache_.total_pages() - cache_.available_pages()) * page_size;
+  statistics.evictable_tokens = cache_.idle_pages() * page_size;
+  statistics.total_tokens = cache_.total_pages() * page_size;
+  return statistics;
+}
+
+void Scheduler::check() const {
+  KATYDID_CHECK(running_.size() + waiting_.size() == sequences_.size());
+  KATYDID_CHECK(std::ssize(running_) + std::ssize(free_slots_) == options_.capacity.slots);
+  std::vector<const PageTable*> tables;
+  tables.reserve(running_.size());
+  for (const Sequence* sequence : running_) tables.push_back(&sequence->table());
+  cache_.check(tables);
+}
+
+}  // namespace katydid

@@ -1,0 +1,100 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <memory>
+#include <unordered_map>
+#include <vector>
+
+#include "cache/paged_cache.h"
+#include "engine/sequence.h"
+#include "ops/backend.h"
+
+namespace katydid {
+
+struct SchedulerOptions {
+  Capacity capacity;
+  int32_t pages = 0;
+  int32_t prefill_tokens = 0;  // in one step, beside the tokens being decoded
+  bool prefix_cache = true;
+};
+
+// Decides what each step does. It has no device, clock or thread: jobs and results go in, batches come out.
+//
+// Its books describe the device as it will be once every batch handed out has run. Since batches run in
+// order, a page or a slot can be given away while a step that uses it is still in flight, and a page can be
+// shared as soon as the batch that writes it has been made.
+class Scheduler {
+ public:
+  explicit Scheduler(const SchedulerOptions& options);
+
+  // The job must fit in the cache, and its id must be new.
+  void add(const std::shared_ptr<const Job>& job);
+  // Drops a sequence without an update. Does nothing for one that has ended.
+  void cancel(SequenceId id);
+  void clear_prefix_cache() { cache_.evict_idle_pages(); }
+
+  // The next step, which the caller must run; it is good until the next call. Null when nothing can be done
+  // before a step in flight completes or a job arrives. At most one step may be in flight at the call.
+  const Batch* schedule(double now_seconds);
+  // Takes the result of the oldest step in flight.
+  std::vector<SequenceUpdate> complete(const StepResult& result);
+
+  int32_t steps_in_flight() const { return static_cast<int32_t>(in_flight_.size()); }
+  bool idle() const { return sequences_.empty() && in_flight_.empty(); }
+  // All but generated_tokens, since stop strings are found elsewhere.
+  Statistics statistics() const;
+  // Throws unless every page and slot is accounted for. Visits them all.
+  void check() const;
+
+ private:
+  // What a step still has room for.
+  struct Budget {
+    int32_t tokens = 0;
+    int32_t logit_rows = 0;
+
+    bool spent() const { return tokens == 0 || logit_rows == 0; }
+    // How many tokens of a backlog fit.
+    int32_t allowance(const Sequence& sequence) const;
+  };
+
+  enum class Admission : uint8_t {
+    kStarted,
+    kDeferred,  // it will gain from waiting a step, and others may pass
+    kBlocked,   // there is no room, and nobody may pass lest it never get any
+  };
+
+  // Returns false if it had to preempt.
+  bool schedule_decoding();
+  void schedule_prefill(Budget budget, bool may_admit);
+  void schedule_shorter_than(const Sequence& longer, Budget& budget, bool may_admit);
+  void grant(Sequence& sequence, Budget& budget);
+
+  Admission admit(Sequence& sequence);
+  bool next_page_is_coming(const Sequence& sequence, const PrefixMatch& match) const;
+  int32_t expected_growth(const Sequence& sequence) const;
+  void publish(Sequence& sequence);
+  // Takes back a running sequence's pages and slot.
+  void stop(Sequence& sequence);
+
+  SchedulerOptions options_;
+  PagedCache cache_;
+  std::vector<int32_t> free_slots_;
+  std::unordered_map<SequenceId, Sequence> sequences_;
+  // Both oldest first.
+  std::vector<Sequence*> running_;
+  std::map<SequenceId, Sequence*> waiting_;
+  std::deque<std::vector<Expectation>> in_flight_;
+  Statistics counters_;
+
+  // Of the step being made.
+  Batch batch_;
+  std::vector<Expectation> expectations_;
+  std::vector<Sequence*> granted_;
+  std::vector<Sequence*> prefilling_;    // the running sequences that have more to do than decode
+  std::optional<int64_t> growth_pages_;  // that the running sequences are expected to need
+  double now_seconds_ = 0;
+};
+
+}  // namespace katydid

@@ -1,0 +1,96 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "cache/paged_cache.h"
+#include "engine/job.h"
+
+namespace katydid {
+
+// What a step did for one sequence.
+struct SequenceUpdate {
+  SequenceId id = 0;
+  std::optional<PositionLogprobs> drawn;          // the log-probabilities mean something only if asked for
+  std::vector<PositionLogprobs> prompt_logprobs;  // all in the first update
+  FinishReason finish_reason = FinishReason::kNone;
+  int32_t cached_tokens = 0;
+  double queue_seconds = 0;
+};
+
+// Something that a sequence is waiting to learn from a step.
+struct Expectation {
+  enum class Kind : uint8_t {
+    kDraw,   // the step's next sampling row is its next token
+    kScore,  // the step's next sampling row scores its next prompt token
+    kEnd,    // it wants no tokens, so the step's end is its own
+  };
+
+  SequenceId id = 0;
+  Kind kind = Kind::kDraw;
+};
+
+// One choice of a request: its tokens, and how far the steps launched so far will have taken it.
+class Sequence {
+ public:
+  Sequence(std::shared_ptr<const Job> job, int32_t choice);
+
+  SequenceId id() const { return id_; }
+  const Job& job() const { return *job_; }
+  const std::string& space() const { return job_->request.cache_salt; }
+
+  // Those whose values are known.
+  std::span<const int32_t> tokens() const { return tokens_.empty() ? job_->request.prompt : tokens_; }
+  // Includes a token that is still being drawn.
+  int32_t length() const { return static_cast<int32_t>(tokens().size()) + unread_draws_; }
+  bool awaits_draw() const { return unread_draws_ > 0; }
+  // The tokens to put through the model before the next can be drawn; 0 once no further step is needed.
+  int32_t backlog() const;
+  int32_t computed() const { return computed_; }
+  // The known tokens whose state has been computed.
+  std::span<const int32_t> written_tokens() const;
+  // The tokens that the cache may supply: those whose logits are not needed.
+  std::span<const int32_t> reusable_tokens() const;
+  // Whether every token computed from here on needs a row of logits.
+  bool scoring() const { return scored_ < job_->prompt_length() - 1; }
+  bool ever_started() const { return queue_seconds_.has_value(); }
+
+  // Starts, or resumes after `stop`, with the first `cached_tokens` already in `table`.
+  void start(int32_t slot, PageTable table, int32_t cached_tokens, double now_seconds, Batch& batch);
+  // Forgets its progress and returns its slot. The pages are the caller's to release.
+  int32_t stop();
+  bool running() const { return slot_ >= 0; }
+  PageTable& table() { return table_; }
+  const PageTable& table() const { return table_; }
+
+  // Adds its next `count` tokens to a batch, with their sampling rows.
+  void advance(int32_t count, Batch& batch, std::vector<Expectation>& expectations);
+
+  // Take what a step returned, in the order expected.
+  void take_score(PositionLogprobs score) { prompt_logprobs_.push_back(std::move(score)); }
+  SequenceUpdate take_draw(PositionLogprobs drawn);
+  SequenceUpdate update(FinishReason finish_reason);
+
+ private:
+  bool wants_tokens() const { return job_->final_length > job_->prompt_length(); }
+
+  std::shared_ptr<const Job> job_;
+  SequenceId id_;
+  uint64_t seed_;
+  std::vector<int32_t> tokens_;  // empty until the first draw, so that queued choices share one prompt
+  int32_t unread_draws_ = 0;
+  int32_t scored_;  // the prompt positions whose logits are not, or no longer, needed for scoring
+  std::vector<PositionLogprobs> prompt_logprobs_;
+  int32_t cached_tokens_ = 0;
+  std::optional<double> queue_seconds_;
+
+  // While running.
+  int32_t slot_ = -1;
+  int32_t computed_ = 0;
+  PageTable table_;
+};
+
+}  // namespace katydid

@@ -1,0 +1,129 @@
+#include "engine/step_loop.h"
+
+#include <chrono>
+#include <utility>
+
+#include "base/error.h"
+#include "base/log.h"
+
+namespace katydid {
+
+double steady_seconds() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+StepLoop::StepLoop(const SchedulerOptions& options, bool overlap, Backend& backend, Forward forward,
+                   OutputWorker& output)
+    : scheduler_(options),
+      overlap_(overlap),
+      backend_(backend),
+      forward_(std::move(forward)),
+      output_(output),
+      statistics_(scheduler_.statistics()),
+      thread_([this] { run(); }) {}
+
+StepLoop::~StepLoop() { finish(); }
+
+void StepLoop::add(std::shared_ptr<const Job> job) {
+  const std::lock_guard lock(mutex_);
+  if (failure_) return;
+  if (!waiting_since_) waiting_since_ = steady_seconds();
+  inbox_.jobs.push_back(std::move(job));
+  wake_.notify_one();
+}
+
+void StepLoop::cancel(SequenceId id) {
+  const std::lock_guard lock(mutex_);
+  inbox_.cancelled.push_back(id);
+  wake_.notify_one();
+}
+
+void StepLoop::clear_prefix_cache() {
+  const std::lock_guard lock(mutex_);
+  inbox_.clear_prefix_cache = true;
+  wake_.notify_one();
+}
+
+void StepLoop::finish() {
+  {
+    const std::lock_guard lock(mutex_);
+    finishing_ = true;
+    wake_.notify_one();
+  }
+  if (thread_.joinable()) thread_.join();
+}
+
+Statistics StepLoop::statistics() const {
+  const std::lock_guard lock(mutex_);
+  Statistics statistics = statistics_;
+  for (const auto& job : inbox_.jobs) statistics.queued += job->request.n;
+  return statistics;
+}
+
+std::optional<std::string> StepLoop::failure() const {
+  const std::lock_guard lock(mutex_);
+  return failure_;
+}
+
+double StepLoop::stalled_seconds() const {
+  const std::lock_guard lock(mutex_);
+  return waiting_since_ ? steady_seconds() - *waiting_since_ : 0;
+}
+
+void StepLoop::run() {
+  try {
+    while (read_inbox()) {
+      const Batch* batch = scheduler_.schedule(steady_seconds());
+      {
+        const std::lock_guard lock(mutex_);
+        note_state();
+      }
+      if (batch != nullptr) backend_.launch(*batch, forward_);
+      KATYDID_CHECK(scheduler_.steps_in_flight() > 0 || scheduler_.idle());
+      // The step just launched keeps the device busy while the host reads the one before and makes the next.
+      const int32_t left_in_flight = overlap_ && batch != nullptr ? 1 : 0;
+      while (scheduler_.steps_in_flight() > left_in_flight) collect_step();
+    }
+    while (scheduler_.steps_in_flight() > 0) collect_step();
+  } catch (const std::exception& exception) {
+    const std::string message = formatted("the engine has stopped: {}", exception.what());
+    log_line(LogLevel::kError, message);
+    const std::lock_guard lock(mutex_);
+    failure_ = message;
+    inbox_ = {};
+    statistics_.running = statistics_.queued = statistics_.used_tokens = 0;
+    output_.fail(message);
+  }
+}
+
+bool StepLoop::read_inbox() {
+  // Held throughout, so that the statistics never miss a job on its way from the inbox to the queue.
+  std::unique_lock lock(mutex_);
+  wake_.wait(lock, [this] {
+    return !scheduler_.idle() || finishing_ || !inbox_.jobs.empty() || inbox_.clear_prefix_cache;
+  });
+  const Inbox inbox = std::exchange(inbox_, {});
+  for (const auto& job : inbox.jobs) scheduler_.add(job);
+  for (const SequenceId id : inbox.cancelled) scheduler_.cancel(id);
+  if (inbox.clear_prefix_cache) scheduler_.clear_prefix_cache();
+  note_state();
+  return !finishing_;
+}
+
+void StepLoop::collect_step() {
+  std::vector<SequenceUpdate> updates = scheduler_.complete(backend_.collect());
+  {
+    // Before the events, so that whoever has seen a request end finds it gone from the statistics.
+    const std::lock_guard lock(mutex_);
+    waiting_since_ = steady_seconds();
+    note_state();
+  }
+  if (!updates.empty()) output_.deliver(std::move(updates));
+}
+
+void StepLoop::note_state() {
+  statistics_ = scheduler_.statistics();
+  if (scheduler_.idle() && inbox_.jobs.empty()) waiting_since_.reset();
+}
+
+}  // namespace katydid

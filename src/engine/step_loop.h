@@ -1,0 +1,67 @@
+#pragma once
+
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "engine/output_worker.h"
+#include "engine/scheduler.h"
+
+namespace katydid {
+
+double steady_seconds();
+
+// The one thread that owns the scheduler and drives the device. Calls are safe on any thread and never wait
+// for a step.
+class StepLoop {
+ public:
+  StepLoop(const SchedulerOptions& options, bool overlap, Backend& backend, Forward forward,
+           OutputWorker& output);
+  ~StepLoop();
+
+  void add(std::shared_ptr<const Job> job);
+  void cancel(SequenceId id);
+  void clear_prefix_cache();
+  // Waits for the steps in flight, and runs no more.
+  void finish();
+
+  Statistics statistics() const;
+  // Why the loop has given up, if it has.
+  std::optional<std::string> failure() const;
+  // How long work has waited without a step completing.
+  double stalled_seconds() const;
+
+ private:
+  struct Inbox {
+    std::vector<std::shared_ptr<const Job>> jobs;
+    std::vector<SequenceId> cancelled;
+    bool clear_prefix_cache = false;
+  };
+
+  void run();
+  // Waits while there is nothing to do. Returns false when it is time to finish.
+  bool read_inbox();
+  void collect_step();
+  void note_state();  // under the mutex
+
+  Scheduler scheduler_;
+  bool overlap_;
+  Backend& backend_;
+  Forward forward_;
+  OutputWorker& output_;
+
+  mutable std::mutex mutex_;
+  std::condition_variable wake_;
+  Inbox inbox_;
+  bool finishing_ = false;
+  Statistics statistics_;
+  std::optional<double> waiting_since_;  // the later of when work arrived and the last step completed
+  std::optional<std::string> failure_;
+  std::thread thread_;
+};
+
+}  // namespace katydid
