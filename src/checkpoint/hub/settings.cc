@@ -40,7 +40,7 @@ std::chrono::seconds timeout(const char* name) {
 
 // A container's settings reach us without a shell to expand their tildes.
 fs::path path_variable(std::initializer_list<const char*> names, const fs::path& fallback) {
-  const std::string value = variable(names, fallback);
+  std::string value = variable(names, fallback);
   if (value != "~" && !value.starts_with("~/")) return value;
   std::string home = variable({"HOME"});
   if (const passwd* user = home.empty() ? getpwuid(getuid()) : nullptr) home = user->pw_dir;

@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Builds stripped programs that run on another Linux machine, with or without a GPU.
+set -euo pipefail
+# shellcheck source=scripts/build.sh
+source "$(dirname "$0")/build.sh"
+cd "$root"
+
+(($# == 0)) || die "dist takes no arguments"
+nvcc=$(find_nvcc)
+[[ -n $nvcc ]] || die "dist needs $nvcc_advice."
+need_packages binutils:strip
+configure build/dist "$nvcc" "80-real;80-virtual;90a-real"
+build build/dist katydid katydid-tests
+
+mkdir -p dist
+for program in katydid katydid-tests; do
+  install --strip "build/dist/$program" dist/
+done
+du -h dist/katydid dist/katydid-tests

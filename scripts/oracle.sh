@@ -1,0 +1,8 @@
+#!/usr/bin/env bash
+# Runs the script that writes transformers' answers, in an environment of its own because torch is large.
+set -euo pipefail
+# shellcheck source=scripts/setup.sh
+source "$(dirname "$0")/setup.sh"
+
+need_python "$root/.cache/oracle" oracle.txt
+exec "$root/.cache/oracle/bin/python" "$root/tests/oracle/generate.py" "$@"
