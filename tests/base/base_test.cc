@@ -53,5 +53,11 @@ TEST(Json, KeepsKeyOrderAndNamesItsSource) {
   EXPECT_FAILS_WITH(parse_json(std::string(200, '['), "the body"), "the body nests deeper");
 }
 
+TEST(Json, ReadsEveryKindOfValueAndRepeatedKeysAsPythonDoes) {
+  const std::string text = R"([null,true,-1,18446744073709551615,0.5,"a",[],{},{"a":{"b":[[1]]}}])";
+  EXPECT_EQ(json_text(parse_json(text, "x")), text);
+  EXPECT_EQ(json_text(parse_json(R"({"a": 1, "b": 2, "a": [3]})", "x")), R"({"a":[3],"b":2})");
+}
+
 }  // namespace
 }  // namespace katydid
