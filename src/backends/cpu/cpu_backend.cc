@@ -1,16 +1,136 @@
 #include "backends/cpu/cpu_backend.h"
 
-#include "ops/reference/reference_backend.h"
+#include <algorithm>
+
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/packing.h"
+#include "backends/cpu/row_sampler.h"
+#include "backends/cpu/schedule.h"
+#include "base/error.h"
+#include "base/machine.h"
+#include "base/thread_pool.h"
+#include "ops/host/host_backend.h"
+#include "ops/host/host_memory.h"
 
 namespace katydid {
+namespace {
 
-std::string_view name_of(InstructionSet instructions) {
-  if (instructions == InstructionSet::kPortable) return "portable";
-  return instructions == InstructionSet::kAvx2 ? "AVX2" : "AVX-512";
+constexpr int32_t kMaxThreads = 1024;
+// Holds a Linear's rearranged inputs: some hundreds of rows of even the widest.
+constexpr size_t kTileBytes = size_t{16} << 20;
+
+// Null where this build or this processor lacks the instructions.
+const Kernels* kernels_for(InstructionSet instructions) {
+#if defined(__x86_64__)
+  // These tests also ask whether the operating system saves the wide registers.
+  const bool has_avx2 =
+      __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c");
+  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
+                          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                          __builtin_cpu_supports("avx512vl");
+  if (instructions == InstructionSet::kAvx2 && has_avx2) return &avx2::kKernels;
+  if (instructions == InstructionSet::kAvx512 && has_avx512) return &avx512::kKernels;
+#endif
+  return instructions == InstructionSet::kPortable ? &portable::kKernels : nullptr;
 }
 
-std::vector<InstructionSet> supported_instruction_sets() { return {InstructionSet::kPortable}; }
+class CpuBackend final : public HostBackend {
+ public:
+  CpuBackend(InstructionSet instructions, int32_t threads)
+      : instructions_(instructions), kernels_(*kernels_for(instructions)), pool_(threads) {}
 
-std::unique_ptr<Backend> make_cpu_backend(const CpuOptions& /*options*/) { return make_reference_backend(); }
+  std::string description() const override {
+    return formatted("CPU ({}, {} thread{})", name_of(instructions_), pool_.threads(),
+                     pool_.threads() == 1 ? "" : "s");
+  }
+
+  std::unique_ptr<Weight> pack(const HostWeight& source) override {
+    auto weight = std::make_unique<CpuWeight>();
+    describe(source, *weight);
+    pack_panels(source, kernels_, pool_, arena_, *weight);
+    return weight;
+  }
+
+  size_t scratch_bytes(const Capacity& capacity) const override {
+    return kTileBytes + pool_.threads() * RowSampler::scratch_bytes(capacity.vocabulary);
+  }
+
+  void reserve(const Capacity& capacity) override {
+    HostBackend::reserve(capacity);
+    scratch_ = allocate_host_memory(scratch_bytes(capacity));
+  }
+
+ private:
+  void compute(const Embed& op) override {
+    const int32_t hidden = op.out.columns;
+    // Each element of a row lies in another part of its panel, which makes it dearer than most.
+    for_each_row(pool_, op.out.rows, int64_t{8} * hidden, [&](int32_t row) {
+      float* out = op.out.as<float>() + int64_t{row} * hidden;
+      std::fill_n(out, hidden, 0.0F);
+      static_cast<const CpuWeight*>(op.table)->add_row_to(token_rows()[row].token, out);
+      if (op.position_table == nullptr) return;
+      static_cast<const CpuWeight*>(op.position_table)->add_row_to(token_rows()[row].position, out);
+    });
+  }
+
+  void compute(const AddNorm& op) override {
+    for_each_row(pool_, op.out.rows, op.out.columns, [&](int32_t row) { kernels_.add_norm(op, row); });
+  }
+
+  void compute(const Linear& op) override {
+    run_linear(op, kernels_, pool_, {static_cast<float*>(scratch_.get()), kTileBytes / sizeof(float)});
+  }
+
+  void compute(const Attention& op) override {
+    run_attention(op, batch(), token_rows(), capacity().page_size, kernels_, pool_);
+  }
+
+  void compute(const Sample& op, StepResult& result) override {
+    const int32_t vocabulary = op.logits.columns;
+    std::byte* scratch = static_cast<std::byte*>(scratch_.get()) + kTileBytes;
+    pool_.run(op.logits.rows, [&](int64_t index, int32_t thread) {
+      RowSampler sampler(kernels_, vocabulary, scratch + thread * RowSampler::scratch_bytes(vocabulary));
+      const SamplingRow& row = batch().sampling[index];
+      result.chosen[index] =
+          sampler.sample(row, slot_of(row), op.logits.as<float>() + index * vocabulary, result.top[index]);
+    });
+  }
+
+  InstructionSet instructions_;
+  const Kernels& kernels_;
+  WeightArena arena_;
+  Buffer scratch_{nullptr, nullptr};
+  ThreadPool pool_;
+};
+
+}  // namespace
+
+std::string_view name_of(InstructionSet instructions) {
+  switch (instructions) {
+    case InstructionSet::kPortable:
+      return "portable";
+    case InstructionSet::kAvx2:
+      return "AVX2";
+    case InstructionSet::kAvx512:
+      return "AVX-512";
+  }
+  return "unknown";
+}
+
+std::vector<InstructionSet> supported_instruction_sets() {
+  std::vector sets = {InstructionSet::kPortable, InstructionSet::kAvx2, InstructionSet::kAvx512};
+  std::erase_if(sets, [](InstructionSet instructions) { return kernels_for(instructions) == nullptr; });
+  return sets;
+}
+
+std::unique_ptr<Backend> make_cpu_backend(const CpuOptions& options) {
+  const InstructionSet instructions = options.instructions.value_or(supported_instruction_sets().back());
+  if (kernels_for(instructions) == nullptr) fail("this processor lacks {}", name_of(instructions));
+  if (options.threads < 0 || options.threads > kMaxThreads) {
+    fail("the number of threads must be from 1 to {}, or 0 for every core, not {}", kMaxThreads,
+         options.threads);
+  }
+  return std::make_unique<CpuBackend>(instructions, options.threads > 0 ? options.threads : usable_cores());
+}
 
 }  // namespace katydid

@@ -1,0 +1,92 @@
+#pragma once
+
+#include <cstdint>
+
+#include "base/dtype.h"
+#include "ops/ops.h"
+
+// The line between code that divides work among threads, compiled once, and code that does arithmetic,
+// compiled for each instruction set from kernels/.
+
+namespace katydid {
+
+// A weight is a run of panels, each [depth, 2 * lanes] in 16 bits: for every input channel, the weights of
+// two vectors' worth of outputs. In BF16 the two vectors are interleaved, so that a shift widens one and a
+// mask the other; in FP16 they lie side by side. A gated panel has a vector of gates and the matching vector
+// of ups. Depth is padded with zeros to a multiple of kDepthStep, and the panels to an even number.
+inline constexpr int32_t kDepthStep = 8;
+
+struct Panels {
+  const uint16_t* data = nullptr;
+  DType type = DType::kBFloat16;
+  int32_t depth = 0;
+  int32_t count = 0;
+};
+
+inline constexpr int32_t kMaxTaskRows = 96;
+inline constexpr int32_t kMaxTaskPanels = 8;
+
+// A rectangle of a Linear's output.
+struct LinearTask {
+  const Linear* op = nullptr;
+  Panels panels;
+  const float* tiles = nullptr;  // the task's input rows, from tile_input
+  int32_t tile_rows = 0;         // of every tile but perhaps the last
+  int32_t first_row = 0;
+  int32_t rows = 0;
+  int32_t first_panel = 0;
+  int32_t panel_count = 0;  // even
+};
+
+inline constexpr int32_t kMaxTaskQueries = 48;
+
+// Some of the queries of one sequence that share a key-value head. They are numbered by token and then by
+// head.
+struct AttentionTask {
+  const Attention* op = nullptr;
+  const int32_t* pages = nullptr;
+  int32_t page_size = 0;
+  int32_t first_row = 0;  // of the sequence in the batch
+  int32_t past_tokens = 0;
+  int32_t key_value_head = 0;
+  int32_t first_query = 0;
+  int32_t queries = 0;
+};
+
+struct Kernels {
+  int32_t lanes;          // floats in a vector
+  int32_t max_tile_rows;  // input rows whose sums fit in registers; divides kMaxTaskRows
+
+  // To FP16 or BF16. `count` is a multiple of 16.
+  void (*narrow)(const float* values, int32_t count, DType type, uint16_t* out);
+
+  // Rearranges [rows, columns] as [depth / kDepthStep, rows, kDepthStep], padded with zeros.
+  void (*tile_input)(const float* input, int32_t rows, int32_t columns, float* tile);
+  void (*multiply)(const LinearTask& task);
+
+  void (*add_norm)(const AddNorm& op, int32_t row);
+
+  // Steps 1 to 3 of Attention for one row, and step 4 for some queries.
+  void (*cache_token)(const Attention& op, int32_t row, int32_t position, const int32_t* pages,
+                      int32_t page_size);
+  void (*attend)(const AttentionTask& task);
+
+  // NaN if any value is.
+  float (*largest)(const float* values, int32_t count);
+  // Lists the indices of the values that reach `floor`, in order, and returns their number.
+  int32_t (*select_at_least)(const float* values, int32_t count, float floor, int32_t* indices);
+  // Writes each exp((value - largest) / temperature), and returns their sum.
+  double (*exponentiate)(const float* values, int32_t count, float largest, float temperature, float* out);
+};
+
+namespace portable {
+extern const Kernels kKernels;
+}
+namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace avx512 {
+extern const Kernels kKernels;
+}
+
+}  // namespace katydid

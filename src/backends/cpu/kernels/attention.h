@@ -1,0 +1,253 @@
+#pragma once
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/kernels/cache.h"
+#include "backends/cpu/kernels/rows.h"
+#include "backends/cpu/kernels/simd.h"
+
+// A running softmax over blocks of positions. Blocks start at multiples of their size, and a position that a
+// query cannot see adds an exact zero, so a query goes through the same roundings whichever others share its
+// task.
+
+namespace katydid::KATYDID_SIMD {
+
+inline constexpr int32_t kBlockPositions = 128;
+inline constexpr int32_t kBlockTiles = kBlockPositions / kTilePlaces;
+inline constexpr int32_t kScoreWidth = 2 * kLanes;
+inline constexpr int32_t kTilesAhead = 2;
+inline constexpr int32_t kMaxQueryRows = kMaxTileRows < 8 ? kMaxTileRows : 8;
+
+// A range of positions.
+struct Span {
+  int32_t begin;
+  int32_t end;
+
+  Span within(Span other) const { return {std::max(begin, other.begin), std::min(end, other.end)}; }
+  Span from(int32_t origin) const { return {begin - origin, end - origin}; }
+  Span widened(int32_t multiple) const { return {begin / multiple * multiple, round_up(end, multiple)}; }
+};
+
+// Where a block's keys and values are. Every tile pointer can be read, even beyond the positions asked for.
+struct Block {
+  const uint32_t* key_tiles[kBlockTiles];
+  const uint32_t* tiles_ahead[kBlockTiles];  // to be fetched while the same entry of key_tiles is in use
+  const uint32_t* values[kBlockPositions];
+  alignas(kCacheLine) uint32_t gathered_keys[kBlockPositions * kMaxHeadSize / 2];
+
+  void locate(const CacheView& cache, int32_t head_size, int32_t start, Span wanted) {
+    const Span here = wanted.within({start, start + kBlockPositions});
+    for (int32_t position = here.begin; position < here.end; ++position)
+      values[position - start] = cache.value(position);
+    if (cache.tile_places() < kTilePlaces) return gather_keys(cache, head_size / 2, start, here);
+    const auto nearest = [&](int32_t tile) {
+      return cache.tile(std::clamp(start + tile * kTilePlaces, wanted.begin, wanted.end - 1));
+    };
+    for (int32_t tile = 0; tile < kBlockTiles; ++tile) {
+      key_tiles[tile] = nearest(tile);
+      tiles_ahead[tile] = nearest(tile + kTilesAhead);
+    }
+  }
+
+  // Small pages are first copied into whole tiles.
+  void gather_keys(const CacheView& cache, int32_t words, int32_t start, Span here) {
+    const Span used = here.from(start).widened(kScoreWidth);
+    const Span whole = used.widened(kTilePlaces);
+    std::memset(gathered_keys + whole.begin * words, 0, sizeof(uint32_t) * (whole.end - whole.begin) * words);
+    for (int32_t tile = 0; tile < kBlockTiles; ++tile) {
+      key_tiles[tile] = tiles_ahead[tile] = gathered_keys + tile * kTilePlaces * words;
+    }
+    const int32_t stride = cache.tile_places();
+    for (int32_t place = here.begin - start; place < here.end - start; ++place) {
+      const uint32_t* key = cache.key(start + place);
+      uint32_t* out = gathered_keys + place / kTilePlaces * kTilePlaces * words + place % kTilePlaces;
+      for (int32_t word = 0; word < words; ++word) out[word * kTilePlaces] = key[word * stride];
+    }
+  }
+};
+
+// The scores of kRows queries for the kScoreWidth places of a block from `place` on. Queries are
+// [head_size / 2, kRows, 2].
+template <int32_t kRows>
+[[gnu::noinline]] void score(const float* queries, int32_t head_size, const Block& block, int32_t place,
+                             float* scores) {
+  const auto keys_at = [&](int32_t at) { return block.key_tiles[at / kTilePlaces] + at % kTilePlaces; };
+  const uint32_t* keys[2] = {keys_at(place), keys_at(place + kLanes)};
+  const uint32_t* const* ahead = block.tiles_ahead + place / kTilePlaces;
+  Floats sums[kRows][2] = {};
+  for (int64_t offset = 0; offset < head_size / 2 * kTilePlaces;
+       offset += kTilePlaces, queries += 2 * kRows) {
+    // A tile's values are as long as its keys, so two lines for each one used bring in both.
+    for (int32_t tile = 0; tile * kTilePlaces < kScoreWidth; ++tile) {
+      __builtin_prefetch(ahead[tile] + 2 * offset);
+      __builtin_prefetch(ahead[tile] + 2 * offset + kTilePlaces);
+    }
+#pragma GCC unroll 2
+    for (int32_t half = 0; half < 2; ++half) {
+      const auto widen = half == 0 ? widen_low : widen_high;
+      const Floats first = widen(load<Words>(keys[0] + offset));
+      const Floats second = widen(load<Words>(keys[1] + offset));
+#pragma GCC unroll 8
+      for (int32_t row = 0; row < kRows; ++row) {
+        const Floats query = broadcast(queries[2 * row + half]);
+        sums[row][0] = multiply_add(query, first, sums[row][0]);
+        sums[row][1] = multiply_add(query, second, sums[row][1]);
+      }
+      // Loading the keys again is cheaper than the two registers that would hold them meanwhile.
+      asm volatile("" ::: "memory");
+    }
+  }
+#pragma GCC unroll 16
+  for (int32_t i = 0; i < 2 * kRows; ++i) {
+    store(scores + i / 2 * kBlockPositions + place + i % 2 * kLanes, sums[i / 2][i % 2]);
+  }
+}
+
+// What a query has gathered so far, relative to exp(largest).
+struct Running {
+  Floats total;
+  // For each vector of a value's words, its even channels and then its odd ones.
+  Floats sums[kMaxHeadSize / kLanes];
+  float largest;
+  float decay;  // what the sums must still be multiplied by for the current block
+  Span visible;
+};
+
+// Turns a query's scores over `places` into weights.
+inline void weigh(Running& query, Span visible, Span places, float* scores) {
+  const bool partly_hidden = visible.begin > places.begin || visible.end < places.end;
+  Floats best = broadcast(query.largest);
+  for (int32_t place = places.begin; place < places.end; place += kLanes) {
+    if (partly_hidden) {
+      const Integers lanes = lane_numbers() + place;
+      const Integers seen = (lanes >= visible.begin) & (lanes < visible.end);
+      store(scores + place, seen ? load(scores + place) : broadcast(-INFINITY));
+    }
+    best = maximum(load(scores + place), best);
+  }
+  const float largest = largest_lane(best);
+  query.decay = largest == query.largest ? 1 : exp_nonpositive(broadcast(query.largest - largest))[0];
+  query.largest = largest;
+  Floats total = query.total * query.decay;
+  for (int32_t place = places.begin; place < places.end; place += kLanes) {
+    const Floats weights = exp_nonpositive(load(scores + place) - largest);
+    store(scores + place, weights);
+    total += weights;
+  }
+  query.total = total;
+}
+
+// Adds the weighted values to the sums of kRows queries, for `words` words of each value from `first_word`
+// on.
+template <int32_t kRows, bool kWholeVector>
+[[gnu::noinline]] void add_values(const float* weights, const Block& block, Span places, int32_t first_word,
+                                  int32_t words, Running* queries) {
+  const int32_t vector = 2 * (first_word / kLanes);
+  Floats sums[kRows][2];
+#pragma GCC unroll 16
+  for (int32_t i = 0; i < 2 * kRows; ++i)
+    sums[i / 2][i % 2] = queries[i / 2].sums[vector + i % 2] * queries[i / 2].decay;
+  for (int64_t place = places.begin; place < places.end; ++place) {
+    const uint32_t* value = block.values[place] + first_word;
+    const auto pairs = bits_as<Words>(kWholeVector ? load(value) : load_up_to(value, words));
+    const Floats even = widen_low(pairs);
+    const Floats odd = widen_high(pairs);
+#pragma GCC unroll 8
+    for (int32_t row = 0; row < kRows; ++row) {
+      const Floats weight = broadcast(weights[row * kBlockPositions + place]);
+      sums[row][0] = multiply_add(weight, even, sums[row][0]);
+      sums[row][1] = multiply_add(weight, odd, sums[row][1]);
+    }
+  }
+#pragma GCC unroll 16
+  for (int32_t i = 0; i < 2 * kRows; ++i) queries[i / 2].sums[vector + i % 2] = sums[i / 2][i % 2];
+}
+
+// Takes as many queries as fit in registers through the block that begins at position `start`.
+inline void attend_block(const float* tile, Running* queries, int32_t rows, int32_t head_size,
+                         const Block& block, int32_t start) {
+  const Span seen = {queries[0].visible.begin, queries[rows - 1].visible.end};
+  const Span places = seen.from(start).within({0, kBlockPositions});
+  if (places.begin >= places.end) return;
+  const Span scored = places.widened(kScoreWidth);
+  alignas(kCacheLine) float scores[kMaxQueryRows * kBlockPositions];
+  with_constant<kMaxQueryRows>(rows, [&]<int32_t kRows> {
+    for (int32_t place = scored.begin; place < scored.end; place += kScoreWidth) {
+      score<kRows>(tile, head_size, block, place, scores);
+    }
+  });
+  for (int32_t row = 0; row < rows; ++row) {
+    weigh(queries[row], queries[row].visible.from(start), scored, scores + row * kBlockPositions);
+  }
+  with_constant<kMaxQueryRows>(rows, [&]<int32_t kRows> {
+    const int32_t words = head_size / 2;
+    int32_t word = 0;
+    for (; word + kLanes <= words; word += kLanes)
+      add_values<kRows, true>(scores, block, places, word, kLanes, queries);
+    if (word < words) add_values<kRows, false>(scores, block, places, word, words - word, queries);
+  });
+}
+
+inline void write_result(const Running& query, int32_t head_size, float* out) {
+  const float total = sum_of_lanes(query.total);
+  float channels[kMaxHeadSize];
+  for (int32_t first = 0; first < head_size; first += 2 * kLanes) {
+    const Floats even = query.sums[first / kLanes] / total;
+    const Floats odd = query.sums[first / kLanes + 1] / total;
+    for (int32_t lane = 0; lane < kLanes; ++lane) {
+      channels[first + 2 * lane] = even[lane];
+      channels[first + 2 * lane + 1] = odd[lane];
+    }
+  }
+  std::memcpy(out, channels, sizeof(float) * head_size);
+}
+
+inline void attend(const AttentionTask& task) {
+  const Attention& op = *task.op;
+  const int32_t size = op.shape.head_size;
+  const int32_t group = op.shape.query_heads / op.shape.key_value_heads;
+  const int32_t tile_rows = divide_up(task.queries, divide_up(task.queries, kMaxQueryRows));
+  const auto head_in = [&](const Tensor& tensor, int32_t index) {
+    const int32_t query = task.first_query + index;
+    return row_of(tensor, task.first_row + query / group) +
+           (task.key_value_head * group + query % group) * size;
+  };
+
+  Running queries[kMaxTaskQueries];
+  float tiles[kMaxTaskQueries * kMaxHeadSize];
+  for (int32_t index = 0; index < task.queries; ++index) {
+    const int32_t end = task.past_tokens + (task.first_query + index) / group + 1;
+    Running& query = queries[index];
+    query.visible = {op.window > 0 && end > op.window ? end - op.window : 0, end};
+    query.largest = -FLT_MAX;  // finite, so that a block with nothing visible gives zeros and not NaN
+    query.total = Floats{};
+    std::memset(query.sums, 0, sizeof(float) * round_up(size, 2 * kLanes));
+
+    const int32_t tile_start = index - index % tile_rows;
+    const int32_t rows = std::min(tile_rows, task.queries - tile_start);
+    const float* head = head_in(op.qkv, index);
+    float* out = tiles + tile_start * size + 2 * (index - tile_start);
+    for (int32_t channel = 0; channel < size; channel += 2) {
+      out[channel * rows] = head[channel] * op.scale;
+      out[channel * rows + 1] = head[channel + 1] * op.scale;
+    }
+  }
+
+  const CacheView cache(op, task.pages, task.page_size, task.key_value_head);
+  const Span wanted = {queries[0].visible.begin, queries[task.queries - 1].visible.end};
+  Block block;
+  for (int32_t start = wanted.widened(kBlockPositions).begin; start < wanted.end; start += kBlockPositions) {
+    block.locate(cache, size, start, wanted);
+    for (int32_t index = 0; index < task.queries; index += tile_rows) {
+      attend_block(tiles + index * size, queries + index, std::min(tile_rows, task.queries - index), size,
+                   block, start);
+    }
+  }
+  for (int32_t index = 0; index < task.queries; ++index)
+    write_result(queries[index], size, head_in(op.out, index));
+}
+
+}  // namespace katydid::KATYDID_SIMD

@@ -1,0 +1,24 @@
+// Compiled once for each instruction set.
+
+#include "backends/cpu/kernels.h"
+
+#include "backends/cpu/kernels/attention.h"
+#include "backends/cpu/kernels/cache.h"
+#include "backends/cpu/kernels/linear.h"
+#include "backends/cpu/kernels/rows.h"
+
+namespace katydid::KATYDID_SIMD {
+
+constinit const Kernels kKernels = {.lanes = kLanes,
+                                    .max_tile_rows = kMaxTileRows,
+                                    .narrow = narrow,
+                                    .tile_input = tile_input,
+                                    .multiply = multiply,
+                                    .add_norm = add_norm,
+                                    .cache_token = cache_token,
+                                    .attend = attend,
+                                    .largest = largest,
+                                    .select_at_least = select_at_least,
+                                    .exponentiate = exponentiate};
+
+}  // namespace katydid::KATYDID_SIMD
