@@ -1,0 +1,303 @@
+#include "engine/scheduler.h"
+
+#include <gtest/gtest.h>
+
+#include <deque>
+
+#include "tests/engine/fake_device.h"
+
+namespace katydid {
+namespace {
+
+using testing::FakeDevice;
+
+struct Outcome {
+  std::vector<PositionLogprobs> drawn;
+  std::vector<PositionLogprobs> scores;
+  FinishReason finish_reason = FinishReason::kNone;
+  int32_t cached_tokens = 0;
+  int32_t last_step = 0;
+};
+
+// What a sequence gives when it is worked out alone, a token at a time, with no cache.
+Outcome expected_outcome(const Job& job, int32_t choice) {
+  const Request& request = job.request;
+  Outcome outcome{.finish_reason = FinishReason::kLength};
+  uint64_t hash = 0;
+  for (const int32_t& token : request.prompt) {
+    if (request.prompt_logprobs && &token != request.prompt.data()) {
+      outcome.scores.push_back({token, FakeDevice::logprob(hash, token)});
+    }
+    hash = FakeDevice::chain(hash, token);
+  }
+  const uint64_t seed = choice == 0 ? job.sampling.seed : random_bits(job.sampling.seed, choice);
+  for (int32_t position = job.prompt_length(); position < job.final_length; ++position) {
+    if (request.prompt.back() == FakeDevice::kPoison) return {{}, outcome.scores, FinishReason::kError};
+    const int32_t token = FakeDevice::draw(hash, seed, position, job.sampling.penalised() ? hash : 0,
+                                           job.edits.empty() ? 0 : job.edits.front().bias);
+    outcome.drawn.push_back({token, FakeDevice::logprob(hash, token)});
+    hash = FakeDevice::chain(hash, token);
+    if (std::count(job.stop_tokens.begin(), job.stop_tokens.end(), token) > 0) {
+      outcome.finish_reason = FinishReason::kStop;
+      break;
+    }
+  }
+  return outcome;
+}
+
+struct Limits {
+  int32_t pool_tokens = 4096;
+  int32_t page_size = 4;
+  int32_t chunk = 32;
+  int32_t slots = 8;
+  int32_t extra_logit_rows = 0;
+  bool prefix_cache = true;
+  bool overlap = true;
+};
+
+// Drives a scheduler and a fake device as the engine does, checking both after every move.
+class Simulation {
+ public:
+  explicit Simulation(const Limits& limits)
+      : overlap_(limits.overlap),
+        options_{{.tokens = std::max(limits.chunk, limits.slots),
+                  .slots = limits.slots,
+                  .logit_rows = limits.slots + limits.extra_logit_rows,
+                  .context = limits.pool_tokens,
+                  .page_size = limits.page_size,
+                  .vocabulary = FakeDevice::kVocabulary},
+                 limits.pool_tokens / limits.page_size,
+                 limits.chunk,
+                 limits.prefix_cache} {}
+
+  // Returns the id of its first choice.
+  SequenceId add(Request request) {
+    const EngineInfo info{.vocabulary_size = FakeDevice::kVocabulary,
+                          .context_length = options_.capacity.context,
+                          .max_total_tokens = options_.capacity.context};
+    validate_request(request, info);
+    const RequestId id = jobs_.size();
+    jobs_.push_back(std::make_shared<Job>(make_job(id, std::move(request), info, 1000 + id)));
+    scheduler.add(jobs_.back());
+    for (int32_t choice = 0; choice < jobs_.back()->request.n; ++choice)
+      outcomes[sequence_id(id, choice)] = {};
+    return sequence_id(id, 0);
+  }
+
+  void cancel(SequenceId id) {
+    scheduler.cancel(id);
+    if (!finished(id)) outcomes.at(id).finish_reason = FinishReason::kAbort;
+  }
+
+  void step() {
+    const Batch* batch = scheduler.schedule(0);
+    scheduler.check();
+    if (batch != nullptr) {
+      results_.push_back(device_.run(*batch));
+      ++launches;
+      computed_tokens += std::ssize(batch->tokens);
+    }
+    KATYDID_CHECK(!results_.empty() || scheduler.idle());
+    for (; results_.size() > (overlap_ && batch != nullptr ? 1U : 0U); results_.pop_front()) {
+      for (const SequenceUpdate& update : scheduler.complete(results_.front())) record(update);
+    }
+  }
+
+  // Runs to the end, and checks every sequence's outcome and that nothing is left held.
+  void finish() {
+    while (!scheduler.idle()) {
+      KATYDID_CHECK(launches < 100'000);
+      step();
+    }
+    scheduler.check();
+    EXPECT_EQ(scheduler.statistics().used_tokens, 0);
+    for (const auto& [id, outcome] : outcomes) {
+      Outcome expected = expected_outcome(*jobs_[request_of(id)], choice_of(id));
+      if (outcome.finish_reason == FinishReason::kAbort) {
+        expected.drawn.resize(std::min(expected.drawn.size(), outcome.drawn.size()));
+      } else {
+        ASSERT_EQ(outcome.finish_reason, expected.finish_reason) << "sequence " << id;
+        ASSERT_TRUE(outcome.scores == expected.scores) << "sequence " << id;
+      }
+      ASSERT_TRUE(outcome.drawn == expected.drawn) << "sequence " << id;
+    }
+  }
+
+  bool finished(SequenceId id) const { return outcomes.at(id).finish_reason != FinishReason::kNone; }
+
+ private:
+  void record(const SequenceUpdate& update) {
+    KATYDID_CHECK(!finished(update.id));
+    Outcome& outcome = outcomes.at(update.id);
+    if (outcome.drawn.empty()) outcome.scores = update.prompt_logprobs;
+    if (update.drawn) outcome.drawn.push_back(*update.drawn);
+    outcome.finish_reason = update.finish_reason;
+    outcome.cached_tokens = update.cached_tokens;
+    outcome.last_step = launches;
+  }
+
+  bool overlap_;
+  SchedulerOptions options_;
+  FakeDevice device_{options_};
+  std::deque<StepResult> results_;
+  std::vector<std::shared_ptr<const Job>> jobs_;
+
+ public:
+  Scheduler scheduler{options_};
+  std::map<SequenceId, Outcome> outcomes;
+  int32_t launches = 0;
+  int64_t computed_tokens = 0;
+};
+
+// Requests of one theme share their prompts as far as both go.
+Request themed(uint64_t theme, int32_t prompt_tokens, int32_t max_tokens) {
+  Request request{.sampling = {.max_tokens = max_tokens}};
+  for (int32_t index = 0; index < prompt_tokens; ++index) {
+    request.prompt.push_back(static_cast<int32_t>(random_bits(theme, index) % FakeDevice::kPoison));
+  }
+  return request;
+}
+
+class Dice {
+ public:
+  explicit Dice(uint64_t seed) : seed_(seed) {}
+  int32_t between(int32_t least, int32_t most) {
+    return least + static_cast<int32_t>(random_bits(seed_, counter_++) % (most - least + 1));
+  }
+  bool one_in(int32_t count) { return between(1, count) == 1; }
+
+ private:
+  uint64_t seed_;
+  uint64_t counter_ = 0;
+};
+
+Request random_request(Dice& dice, int32_t pool_tokens) {
+  const int32_t length = dice.between(1, dice.one_in(8) ? pool_tokens - 1 : pool_tokens / 5);
+  const int32_t room = pool_tokens - length;
+  Request request =
+      themed(dice.between(0, 2), length, dice.one_in(8) ? 0 : dice.between(1, std::min(room, 40)));
+  if (dice.one_in(2)) request.prompt[dice.between(0, length - 1)] = dice.between(0, 3);
+  if (dice.one_in(20)) request.prompt.back() = FakeDevice::kPoison;
+  if (dice.one_in(20)) request.sampling.max_tokens.reset();
+  if (dice.one_in(3)) request.sampling.stop_token_ids = {dice.between(0, 20), dice.between(21, 40)};
+  if (dice.one_in(3)) request.sampling.frequency_penalty = 1;
+  if (dice.one_in(3)) request.sampling.logit_bias = {{1, dice.between(1, 99)}};
+  if (dice.one_in(2)) request.sampling.seed = 7;  // so that some replies are the same too
+  if (dice.one_in(5)) request.n = dice.between(2, 4);
+  if (dice.one_in(5)) request.prompt_logprobs = 0;
+  if (dice.one_in(5)) request.cache_salt = "salt";
+  return request;
+}
+
+TEST(SchedulerTest, RandomWorkloadsGiveTheRightAnswersAndLeakNothing) {
+  Statistics totals;
+  for (uint64_t seed = 0; seed < 150 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    Dice dice(seed);
+    const Limits limits{.pool_tokens = 16 * dice.between(3, 12),
+                        .page_size = 1 << dice.between(0, 4),
+                        .chunk = dice.between(1, 48),
+                        .slots = dice.between(1, 12),
+                        .extra_logit_rows = dice.between(0, 8),
+                        .prefix_cache = !dice.one_in(5),
+                        .overlap = !dice.one_in(3)};
+    Simulation simulation(limits);
+    std::vector<SequenceId> ids;
+    while (ids.size() < 30) {
+      if (dice.one_in(3)) ids.push_back(simulation.add(random_request(dice, limits.pool_tokens)));
+      if (dice.one_in(12) && !ids.empty()) simulation.cancel(ids[dice.between(0, std::ssize(ids) - 1)]);
+      if (dice.one_in(100)) simulation.scheduler.clear_prefix_cache();
+      if (!dice.one_in(4)) simulation.step();
+    }
+    simulation.finish();
+    totals.preemptions += simulation.scheduler.statistics().preemptions;
+    totals.cached_tokens += simulation.scheduler.statistics().cached_tokens;
+  }
+  EXPECT_GT(totals.preemptions, 100);
+  EXPECT_GT(totals.cached_tokens, 10'000);
+}
+
+TEST(SchedulerTest, LaunchesNoStepBeyondAKnownLimit) {
+  Simulation simulation({});
+  simulation.add(themed(1, 10, 5));
+  simulation.finish();
+  EXPECT_EQ(simulation.launches, 5);
+  EXPECT_EQ(simulation.computed_tokens, 14);
+}
+
+TEST(SchedulerTest, AShortPromptPassesALongOneWhichStillFinishes) {
+  Simulation simulation({});
+  const SequenceId stream = simulation.add(themed(1, 4, 200));
+  simulation.step();
+  const SequenceId long_one = simulation.add(themed(2, 30 * 32, 1));
+  simulation.step();
+  for (int32_t round = 0; !simulation.finished(long_one); ++round) {
+    ASSERT_LT(round, 33) << "the long prompt gets at least half of each step";
+    const size_t streamed = simulation.outcomes[stream].drawn.size();
+    const SequenceId short_one = simulation.add(themed(10 + round, 10, 1));
+    simulation.add(themed(100 + round, 20, 1));
+    simulation.step();
+    simulation.step();
+    EXPECT_TRUE(simulation.finished(short_one) || simulation.finished(long_one));
+    EXPECT_EQ(simulation.outcomes[stream].drawn.size(), streamed + 2);
+  }
+  simulation.finish();
+}
+
+TEST(SchedulerTest, PromptsOfOneLengthGoInOrder) {
+  Simulation simulation({.overlap = false});
+  const SequenceId first = simulation.add(themed(1, 320, 1));
+  const SequenceId second = simulation.add(themed(2, 320, 1));
+  simulation.finish();
+  EXPECT_EQ(simulation.outcomes[first].last_step, 10);
+  EXPECT_EQ(simulation.outcomes[second].last_step, 20);
+}
+
+TEST(SchedulerTest, SmallRequestsDoNotStarveOneThatNeedsTheWholePool) {
+  Simulation simulation({.pool_tokens = 128});
+  simulation.add(themed(1, 8, 8));
+  const SequenceId large = simulation.add(themed(2, 120, 8));
+  for (int32_t round = 0; round < 30; ++round) {
+    simulation.add(themed(10 + round, 8, 8));
+    simulation.step();
+  }
+  EXPECT_TRUE(simulation.finished(large));
+  simulation.finish();
+}
+
+TEST(SchedulerTest, ConcurrentRequestsAndChoicesComputeASharedPrefixOnce) {
+  Simulation simulation({});
+  Request request = themed(1, 101, 1);
+  request.n = 4;
+  const SequenceId first = simulation.add(request);
+  const SequenceId shorter = simulation.add(themed(1, 70, 1));
+  simulation.finish();
+  EXPECT_EQ(simulation.outcomes[first + 3].cached_tokens, 100);
+  EXPECT_EQ(simulation.outcomes[shorter].cached_tokens, 68);
+  EXPECT_EQ(simulation.computed_tokens, 101 + 3 + 2);
+}
+
+TEST(SchedulerTest, AFullPoolPreemptsWithoutThrashing) {
+  Simulation simulation(
+      {.pool_tokens = 1024, .page_size = 16, .chunk = 256, .slots = 32, .prefix_cache = false});
+  for (int32_t index = 0; index < 32; ++index) simulation.add(themed(index, 100, 300));
+  simulation.finish();
+  EXPECT_GT(simulation.scheduler.statistics().preemptions, 0);
+  EXPECT_LE(simulation.scheduler.statistics().preemptions, 32);
+  EXPECT_LT(simulation.computed_tokens, 32 * 400 * 3 / 2);
+}
+
+TEST(SchedulerTest, CancellingFreesEverythingEvenWithAStepInFlight) {
+  Simulation simulation({});
+  for (int32_t index = 0; index < 20; ++index) simulation.add(themed(index, 20, 1000));
+  for (int32_t step = 0; step < 3; ++step) simulation.step();
+  ASSERT_EQ(simulation.scheduler.steps_in_flight(), 1);
+  for (const auto& entry : simulation.outcomes) simulation.cancel(entry.first);
+  const Statistics statistics = simulation.scheduler.statistics();
+  EXPECT_EQ(statistics.running + statistics.queued + statistics.used_tokens, 0);
+  simulation.finish();
+  EXPECT_EQ(simulation.launches, 3);
+}
+
+}  // namespace
+}  // namespace katydid
