@@ -9,9 +9,10 @@ namespace katydid {
 namespace {
 
 constexpr int32_t kMaxPanelWidth = 32;
-// Columns converted at a time: few enough that a transposed source's lines stay cached from one row to the
-// next.
+// Columns converted at a time. In a transposed source each is a cache line that the next row needs too, and
+// the lines of a wide matrix crowd into few of the cache's sets.
 constexpr int32_t kStretch = 256;
+constexpr int32_t kTransposedStretch = 32;
 
 // Where in a panel's input channel the output of a lane lies.
 int32_t place_in_channel(DType type, int32_t lanes, int32_t vector, int32_t lane) {
@@ -149,8 +150,9 @@ void pack_panel(const HostWeight& source, const Kernels& kernels, DType type, in
         source_row(source, lanes, panel, i / lanes, i % lanes);
   }
   uint16_t staged[kMaxPanelWidth][kStretch];
-  for (int32_t column = 0; column < source.columns(); column += kStretch) {
-    const int32_t count = std::min(kStretch, source.columns() - column);
+  const int32_t stretch = source.parts.front().column_stride == 1 ? kStretch : kTransposedStretch;
+  for (int32_t column = 0; column < source.columns(); column += stretch) {
+    const int32_t count = std::min(stretch, source.columns() - column);
     for (int32_t place = 0; place < width; ++place) {
       if (rows[place].part == nullptr) {
         std::ranges::fill(staged[place], 0);

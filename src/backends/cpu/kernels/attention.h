@@ -77,7 +77,9 @@ template <int32_t kRows>
   const auto keys_at = [&](int32_t at) { return block.key_tiles[at / kTilePlaces] + at % kTilePlaces; };
   const uint32_t* keys[2] = {keys_at(place), keys_at(place + kLanes)};
   const uint32_t* const* ahead = block.tiles_ahead + place / kTilePlaces;
-  Floats sums[kRows][2] = {};
+  Floats sums[kRows][2];
+#pragma GCC unroll 16
+  for (int32_t i = 0; i < 2 * kRows; ++i) sums[i / 2][i % 2] = Floats{};
   for (int64_t offset = 0; offset < head_size / 2 * kTilePlaces;
        offset += kTilePlaces, queries += 2 * kRows) {
     // A tile's values are as long as its keys, so two lines for each one used bring in both.
@@ -87,7 +89,7 @@ template <int32_t kRows>
     }
 #pragma GCC unroll 2
     for (int32_t half = 0; half < 2; ++half) {
-      const auto widen = half == 0 ? widen_low : widen_high;
+      const auto widen = [half](Words pairs) { return half == 0 ? widen_low(pairs) : widen_high(pairs); };
       const Floats first = widen(load<Words>(keys[0] + offset));
       const Floats second = widen(load<Words>(keys[1] + offset));
 #pragma GCC unroll 8
@@ -96,8 +98,8 @@ template <int32_t kRows>
         sums[row][0] = multiply_add(query, first, sums[row][0]);
         sums[row][1] = multiply_add(query, second, sums[row][1]);
       }
-      // Loading the keys again is cheaper than the two registers that would hold them meanwhile.
-      asm volatile("" ::: "memory");
+      // Makes the compiler load the keys again, which is cheaper than two registers to hold them meanwhile.
+      asm("" : "+r"(offset));
     }
   }
 #pragma GCC unroll 16

@@ -1,0 +1,170 @@
+// What the CPU backend promises beyond conformance.
+
+#include <gmock/gmock.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <functional>
+
+#include "tests/backends/conformance.h"
+#include "tests/backends/small_model.h"
+#include "tests/support/errors.h"
+
+namespace katydid::testing {
+namespace {
+
+struct Arrangement {
+  const char* name;
+  int32_t threads = 1;
+  int32_t page_size = 16;
+  std::vector<int32_t> chunks;  // sizes, used in turn
+  int32_t batch_mates = 0;
+};
+
+// The logits of every token of one long sequence.
+Matrix logits_under(const Arrangement& arrangement, CpuOptions options, int32_t window) {
+  constexpr int32_t kLength = 300;
+  options.threads = arrangement.threads;
+  const std::unique_ptr<Backend> backend = make_cpu_backend(options);
+  SmallModel model(*backend, arrangement.page_size, window);
+  const auto tables = SmallModel::shuffled_tables(arrangement.page_size, arrangement.threads);
+  const std::vector<int32_t> text = random_indices(kLength, SmallModel::kVocabulary, 1);
+
+  Matrix logits{kLength, SmallModel::kVocabulary, {}};
+  std::vector<int32_t> past(SmallModel::kSlots);
+  for (size_t step = 0; past[0] < kLength; ++step) {
+    const int32_t chunk = std::min(arrangement.chunks[step % arrangement.chunks.size()], kLength - past[0]);
+    Batch batch;
+    for (const int32_t slot : shuffled_indices(arrangement.batch_mates + 1, step)) {
+      std::vector<int32_t> tokens = random_indices(1 + slot % 3, SmallModel::kVocabulary, step + slot);
+      if (slot == 0) {
+        tokens.assign(text.begin() + past[0], text.begin() + past[0] + chunk);
+        const auto first_row = static_cast<int32_t>(batch.tokens.size());
+        for (int32_t i = 0; i < chunk; ++i)
+          batch.sampling.push_back({.token_row = first_row + i, .scored_token = 0});
+      }
+      add_sequence(batch, past[slot], tokens, tables[slot], arrangement.page_size);
+      past[slot] += static_cast<int32_t>(tokens.size());
+    }
+    Rig(*backend).step(batch, model.forward());
+    const Matrix rows = model.logits(chunk);
+    logits.values.insert(logits.values.end(), rows.values.begin(), rows.values.end());
+  }
+  return logits;
+}
+
+using CpuKernels = Conformance;
+KATYDID_ON_BACKENDS(CpuKernels, cpu_backends());
+
+TEST_P(CpuKernels, LogitsAreTheSameHoweverTheWorkIsArranged) {
+  for (const int32_t window : {0, 77}) {
+    const Matrix whole = logits_under({.chunks = {300}}, *GetParam().cpu, window);
+    for (const Arrangement& arrangement : std::vector<Arrangement>{
+             {.name = "token by token", .chunks = {1}},
+             {.name = "uneven chunks on many threads", .threads = 7, .chunks = {2, 127, 1, 5, 13, 1, 31}},
+             {.name = "one-token pages", .threads = 2, .page_size = 1, .chunks = {64, 1, 3}},
+             {.name = "among others",
+              .threads = 3,
+              .page_size = 64,
+              .chunks = {1, 50, 7},
+              .batch_mates = 15}}) {
+      EXPECT_TRUE(agrees(logits_under(arrangement, *GetParam().cpu, window), whole))
+          << arrangement.name << ", window " << window;
+    }
+  }
+}
+
+TEST_P(CpuKernels, InputsLargerThanTheScratchGoThroughInSlabs) {
+  constexpr int32_t kRows = 150;
+  constexpr int32_t kColumns = 65537;
+  reserve(plain_capacity(kRows));
+  Rig rig(*backend_);
+  const Weight* weight = rig.pack(RandomWeight({{5}, kColumns}, 1, 1));
+  const auto multiply = [&](const Matrix& input) {
+    const Linear op{.input = rig.input(input), .weight = weight, .out = rig.output(input.rows, 5)};
+    rig.run(plain_batch(input.rows), op);
+    return rig.read(op.out);
+  };
+  const Matrix distinct = random_matrix(7, kColumns, 2);
+  const std::vector<int32_t> order = random_indices(kRows, 7, 3);
+  EXPECT_TRUE(agrees(multiply(select_rows(distinct, order)), select_rows(multiply(distinct), order)));
+}
+
+TEST_P(CpuKernels, Float16WeightsStayExact) {
+  std::vector<uint16_t> every_finite;
+  Matrix expected{1, 0, {}};
+  for (uint32_t bits = 0; bits <= 0xFFFF; ++bits) {
+    if ((bits & 0x7C00) == 0x7C00) continue;
+    every_finite.push_back(bits);
+    expected.values.push_back(widen_float16(bits));
+    ++expected.columns;
+  }
+  reserve(plain_capacity(1));
+  Rig rig(*backend_);
+  for (const DType type : {DType::kFloat16, DType::kFloat32}) {
+    const void* data =
+        type == DType::kFloat16 ? static_cast<void*>(every_finite.data()) : expected.values.data();
+    const std::unique_ptr<Weight> weight = backend_->pack({{{data, type, expected.columns, 1, 1}}});
+    const Linear op{
+        .input = rig.input({1, 1, {1}}), .weight = weight.get(), .out = rig.output(1, expected.columns)};
+    rig.run(plain_batch(1), op);
+    EXPECT_TRUE(agrees(rig.read(op.out), expected)) << name_of(type);
+  }
+}
+
+TEST(CpuBackend, DescribesItselfAndRefusesBadOptions) {
+  EXPECT_EQ(make_cpu_backend({.threads = 3, .instructions = InstructionSet::kPortable})->description(),
+            "CPU (portable, 3 threads)");
+  EXPECT_THAT(make_cpu_backend()->description(),
+              ::testing::HasSubstr(std::string(name_of(supported_instruction_sets().back()))));
+  EXPECT_FAILS_WITH(make_cpu_backend({.threads = -1}), "threads");
+  EXPECT_FAILS_WITH(make_cpu_backend({.threads = 1'000'000}), "threads");
+}
+
+TEST(CpuBackend, AnAllocationTakesMemoryOnlyWhenWritten) {
+  constexpr size_t kBytes = size_t{256} << 20;
+  const Buffer buffer = make_cpu_backend()->allocate(kBytes);
+  const auto page_bytes = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  auto* start =
+      static_cast<std::byte*>(buffer.get()) - reinterpret_cast<uintptr_t>(buffer.get()) % page_bytes;
+  std::vector<unsigned char> resident(kBytes / page_bytes);
+  ASSERT_EQ(mincore(start, kBytes, resident.data()), 0);
+  EXPECT_LT(std::count(resident.begin(), resident.end(), 1), std::ssize(resident) / 16);
+}
+
+TEST(CpuBackend, RefusesABatchThatBreaksItsCapacityAndCarriesOn) {
+  const std::unique_ptr<Backend> backend = make_cpu_backend({.threads = 1});
+  backend->reserve(plain_capacity(32, 2, 10));
+  const std::vector<std::pair<const char*, std::function<void(Batch&)>>> faults = {
+      {"number of sequences", [](Batch& batch) { batch.sequences.resize(3); }},
+      {"number of tokens", [](Batch& batch) { batch = plain_batch(33); }},
+      {"sum of new_tokens", [](Batch& batch) { batch.tokens.push_back(0); }},
+      {"new_tokens is 20", [](Batch& batch) { batch.sequences[0].past_tokens = 13; }},
+      {"first_page", [](Batch& batch) { batch.pages.pop_back(); }},
+      {"a page", [](Batch& batch) { batch.pages[1] = -1; }},
+      {"a token is 10", [](Batch& batch) { batch.tokens[3] = 10; }},
+      {"a token is -3", [](Batch& batch) { batch.tokens[3] = last_token_of(2); }},
+      {"token_row", [](Batch& batch) { batch.sampling = {{.token_row = 20}}; }},
+      {"slot", [](Batch& batch) { batch.sampling = {{.slot = 2}}; }},
+      {"draws for a slot", [](Batch& batch) { batch.sampling = {{.token_row = 0}, {.token_row = 1}}; }},
+      {"top_logprobs", [](Batch& batch) { batch.sampling = {{.top_logprobs = kMaxTopLogprobs + 1}}; }},
+      {"setup's token", [](Batch& batch) { batch.sampler_setups = {{.edits = {{.token = 10}}}}; }},
+  };
+  const Forward nothing = [](const StepShape& /*shape*/) {};
+  for (const auto& fault : faults) {
+    Batch batch = plain_batch(20);
+    fault.second(batch);
+    EXPECT_FAILS_WITH(backend->launch(batch, nothing), fault.first);
+  }
+  EXPECT_TRUE(Rig(*backend).step(plain_batch(20), nothing).chosen.empty());
+
+  Capacity capacity = plain_capacity(32);
+  capacity.attention_shapes[0].head_size = 100;
+  EXPECT_FAILS_WITH(backend->reserve(capacity), "head size");
+  capacity.page_size = 24;
+  EXPECT_FAILS_WITH(backend->reserve(capacity), "power of two");
+}
+
+}  // namespace
+}  // namespace katydid::testing
