@@ -1,0 +1,1 @@
+katydid_library(bench USES checkpoint engine server)

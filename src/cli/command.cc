@@ -1,0 +1,136 @@
+#include "cli/command.h"
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <cstdio>
+#include <string_view>
+
+#include "base/error.h"
+
+namespace katydid::cli {
+namespace {
+
+constexpr int kFailed = 1;
+constexpr int kMisused = 2;
+
+// Launch scripts write --max_model_len for --max-model-len, and vLLM's -tp for --tp.
+void normalize_spellings(std::vector<std::string>& arguments) {
+  for (std::string& argument : arguments) {
+    if (argument == "--") return;
+    const std::string name = argument.substr(0, argument.find('='));
+    if (name.starts_with("--")) std::replace(argument.begin(), argument.begin() + std::ssize(name), '_', '-');
+    if (name == "-tp" || name == "-pp" || name == "-dp") argument.insert(0, "-");
+  }
+}
+
+int report(const std::string& message, int status) {
+  std::fprintf(stderr, "katydid: %s\n", message.c_str());
+  return status;
+}
+
+int64_t multiplier(std::string_view suffix) {
+  if (suffix.empty()) return 1;
+  if (suffix == "k") return 1'000;
+  if (suffix == "K") return 1 << 10;
+  if (suffix == "m") return 1'000'000;
+  return suffix == "M" ? 1 << 20 : 0;
+}
+
+}  // namespace
+
+int64_t Argument::integer(int64_t least, int64_t most) const {
+  int64_t value = 0;
+  const char* end = text.data() + text.size();
+  const auto [suffix, error] = std::from_chars(text.data(), end, value);
+  const int64_t factor = multiplier({suffix, end});
+  if (error != std::errc() || factor == 0 || __builtin_mul_overflow(value, factor, &value) || value < least ||
+      value > most) {
+    fail("{} must be an integer from {} to {}, not \"{}\"", flag, least, most, text);
+  }
+  return value;
+}
+
+double Argument::number() const {
+  double value = 0;
+  const char* end = text.data() + text.size();
+  const auto [rest, error] = std::from_chars(text.data(), end, value);
+  if (error != std::errc() || rest != end || !std::isfinite(value)) {
+    fail("{} must be a number, not \"{}\"", flag, text);
+  }
+  return value;
+}
+
+void Argument::require_one_of(const std::vector<std::string>& supported) const {
+  if (std::find(supported.begin(), supported.end(), text) != supported.end()) return;
+  std::string advice;
+  for (const std::string& value : supported) advice += (advice.empty() ? "; use " : " or ") + value;
+  fail("{} {} is not supported{}", flag, text, advice);
+}
+
+Command Command::add_command(const std::string& name, const std::string& description) {
+  app_->require_subcommand(0, 1);
+  return Command(app_->add_subcommand(name, description));
+}
+
+void Command::add_value(const std::string& names, const std::string& placeholder, const std::string& help,
+                        Reader read) {
+  std::string flag = names;
+  std::replace(flag.begin(), flag.end(), ',', '/');
+  const CLI::callback_t callback = [flag, read = std::move(read)](const CLI::results_t& values) {
+    for (const std::string& value : values) read({flag, value});
+    return true;
+  };
+  CLI::Option* option = app_->add_option(names, callback, help)->type_name(placeholder);
+  if (names.starts_with('-')) {
+    option->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)->group(help.empty() ? "" : group_);
+  }
+}
+
+void Command::add_text(const std::string& names, const std::string& placeholder, const std::string& help,
+                       std::string& target) {
+  add_value(names, placeholder, help, [&target](const Argument& argument) { target = argument.text; });
+}
+
+void Command::add_count(const std::string& names, const std::string& help, std::optional<int32_t>& target,
+                        int32_t least) {
+  add_value(names, "N", help,
+            [&target, least](const Argument& argument) { target = argument.integer(least); });
+}
+
+void Command::add_switch(const std::string& names, const std::string& help, std::function<void()> set) {
+  app_->add_flag_callback(names, std::move(set), help)->group(help.empty() ? "" : group_);
+}
+
+void Command::add_switch(const std::string& names, const std::string& help, bool& target, bool value) {
+  add_switch(names, help, [&target, value] { target = value; });
+}
+
+void Command::set_action(std::function<void()> action) { app_->callback(std::move(action)); }
+
+int Command::run(std::vector<std::string> arguments, const std::function<void(Command)>& declare) {
+  CLI::App app("Katydid serves large language models.", "katydid");
+  app.set_version_flag("--version", std::string("katydid " KATYDID_VERSION));
+  declare(Command(&app));
+  normalize_spellings(arguments);
+  std::reverse(arguments.begin(), arguments.end());
+  try {
+    app.parse(arguments);
+  } catch (const CLI::ParseError& error) {
+    if (error.get_exit_code() == 0) return app.exit(error);
+    return report(std::string(error.what()) + " (see --help)", kMisused);
+  } catch (const std::bad_alloc&) {
+    return report("out of memory", kFailed);
+  } catch (const std::exception& error) {
+    return report(error.what(), kFailed);
+  }
+  const CLI::App* chosen = &app;
+  while (!chosen->get_subcommands().empty()) chosen = chosen->get_subcommands().front();
+  if (chosen->get_subcommands(nullptr).empty()) return 0;
+  // Only a group of commands was named.
+  std::fputs(app.help().c_str(), stderr);
+  return kMisused;
+}
+
+}  // namespace katydid::cli

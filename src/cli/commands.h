@@ -1,0 +1,13 @@
+#pragma once
+
+#include "cli/command.h"
+
+namespace katydid::cli {
+
+// Each adds one command under `parent`.
+void add_serve(Command parent);
+void add_chat(Command parent);
+void add_generate(Command parent);
+void add_bench_throughput(Command parent);
+
+}  // namespace katydid::cli

@@ -1,0 +1,178 @@
+#include "cli/engine_flags.h"
+
+#include <utility>
+#include <vector>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "checkpoint/config.h"
+
+namespace katydid::cli {
+namespace {
+
+// Flags of SGLang and vLLM that ask for what always happens here, or that tune machinery of their own.
+constexpr const char* kHarmlessSwitches =
+    "--trust-remote-code,--enable-metrics,--enable-cache-report,--enable-prompt-tokens-details,"
+    "--enable-prefix-caching,--enable-chunked-prefill,--enable-mixed-chunk,--async-scheduling,"
+    "--enable-torch-compile,--skip-server-warmup,--disable-custom-all-reduce,--enable-p2p-check,"
+    "--disable-log-requests,--no-enable-log-requests,--disable-log-stats,--disable-uvicorn-access-log";
+constexpr const char* kHarmlessValues =
+    "--attention-backend,--prefill-attention-backend,--decode-attention-backend,--sampling-backend,"
+    "--grammar-backend,--moe-runner-backend,--schedule-policy,--schedule-conservativeness,--max-prefill-"
+    "tokens,"
+    "--stream-interval,--tokenizer-worker-num,--tokenizer-mode,--swap-space,--log-level-http,"
+    "--uvicorn-log-level,--decode-log-interval";
+
+// Flags that would change results or placement with any value but these.
+void add_restricted_flags(Command command) {
+  const std::pair<const char*, std::vector<std::string>> restricted[] = {
+      {"--tp-size,--tensor-parallel-size,--tp", {"1"}},
+      {"--dp-size,--data-parallel-size,--dp", {"1"}},
+      {"--pp-size,--pipeline-parallel-size,--pp", {"1"}},
+      {"--ep-size,--expert-parallel-size,--ep", {"1"}},
+      {"--nnodes", {"1"}},
+      {"--node-rank", {"0"}},
+      {"--dtype", {"auto", "bfloat16", "bf16"}},
+      {"--kv-cache-dtype", {"auto", "bfloat16", "bf16"}},
+      {"--disaggregation-mode", {"null"}},
+      {"--quantization,-q", {}},
+      {"--speculative-algorithm", {}},
+      {"--speculative-config", {}},
+      {"--lora-paths,--lora-modules", {}},
+      {"--tool-call-parser", {}},
+      {"--reasoning-parser", {}},
+  };
+  for (const auto& flag : restricted) {
+    command.add_value(flag.first, "", "",
+                      [supported = flag.second](const Argument& value) { value.require_one_of(supported); });
+  }
+  for (const char* name :
+       {"--enable-lora", "--is-embedding", "--allow-auto-truncate", "--enable-auto-tool-choice"}) {
+    command.add_switch(name, "", [name] { fail("{} is not supported", name); });
+  }
+}
+
+// -1 and auto are how launch scripts ask for no particular limit.
+Command::Reader count_or_automatic(std::optional<int32_t>& target) {
+  return [&target](const Argument& value) {
+    target.reset();
+    if (value.text != "-1" && value.text != "auto") target = value.integer(1);
+  };
+}
+
+}  // namespace
+
+void EngineFlags::add_to(Command command) {
+  command.add_value("MODEL", "", "A Hugging Face repository, or a folder",
+                    [this](const Argument& value) { positional_model_ = value.text; });
+  command.add_value("--log-level", "LEVEL", "debug, info (default), warning or error",
+                    [](const Argument& value) { set_log_level(value.text); });
+  add_model_flags(command);
+  add_device_flags(command);
+  add_scheduling_flags(command);
+  add_restricted_flags(command);
+  command.add_switch(kHarmlessSwitches, "", [] {});
+  command.add_value(kHarmlessValues, "", "", [](const Argument&) {});
+}
+
+void EngineFlags::add_model_flags(Command command) {
+  command.begin_group("Model");
+  command.add_text("--model-path,--model", "MODEL", "In place of the positional argument", options_.model);
+  command.add_text("--revision", "NAME", "A branch, tag or commit of the repository", options_.revision);
+  command.add_text("--download-dir", "FOLDER", "In place of the Hugging Face cache", options_.download_dir);
+  command.add_value("--load-format", "FORMAT", "auto (default), safetensors, or dummy for random weights",
+                    [this](const Argument& value) {
+                      value.require_one_of({"auto", "safetensors", "dummy"});
+                      options_.load_format =
+                          value.text == "dummy" ? LoadFormat::kDummy : LoadFormat::kSafetensors;
+                    });
+  command.add_text("--json-model-override-args,--hf-overrides", "JSON", "Replaces members of config.json",
+                   options_.json_model_override_args);
+  command.add_text("--tokenizer-path,--tokenizer", "MODEL",
+                   "Where to take the tokenizer and chat template from", options_.tokenizer_path);
+  command.add_text("--chat-template", "FILE", "A Jinja template that replaces the model's",
+                   options_.chat_template);
+  command.add_switch("--skip-tokenizer-init", "Take and give token ids only", options_.skip_tokenizer);
+  command.add_value("--context-length,--max-model-len", "N",
+                    "The most tokens in a sequence (default: the model's)",
+                    count_or_automatic(options_.context_length));
+  command.add_value("--random-seed,--seed", "N", "Makes sampling repeatable",
+                    [this](const Argument& value) { options_.seed = value.integer(INT64_MIN, INT64_MAX); });
+}
+
+void EngineFlags::add_device_flags(Command command) {
+  command.begin_group("Device and memory");
+  command.add_value("--device", "DEVICE", "auto (default), cpu or cuda", [this](const Argument& value) {
+    value.require_one_of({"auto", "cpu", "cuda"});
+    options_.device = value.text == "cpu"    ? Device::kCpu
+                      : value.text == "cuda" ? Device::kCuda
+                                             : Device::kAuto;
+  });
+  command.add_value("--base-gpu-id", "N", "Which GPU to use (default 0)", [this](const Argument& value) {
+    options_.gpu_index = static_cast<int32_t>(value.integer(0));
+  });
+  command.add_count("--threads", "Threads that compute on the CPU (default: one a core)", options_.threads);
+  command.add_value("--mem-fraction-static,--gpu-memory-utilization,--mem-fraction", "SHARE",
+                    "The share of memory for the weights and the KV cache",
+                    [this](const Argument& value) { options_.mem_fraction = value.number(); });
+  command.add_value("--max-total-tokens", "N", "The size of the KV cache",
+                    [this](const Argument& value) { options_.max_total_tokens = value.integer(1); });
+  command.add_count("--page-size,--block-size", "Tokens in a page of the KV cache", options_.page_size);
+  command.add_count("--cuda-graph-max-bs,--cuda-graph-max-bs-decode",
+                    "The largest batch to replay as a CUDA graph", options_.max_graph_batch, 0);
+  command.add_switch("--disable-cuda-graph,--enforce-eager", "Use no CUDA graphs",
+                     [this] { options_.max_graph_batch = 0; });
+  command.add_switch("--enable-deterministic-inference", "", deterministic_);
+}
+
+void EngineFlags::add_scheduling_flags(Command command) {
+  command.begin_group("Scheduling");
+  command.add_count("--max-running-requests,--max-num-seqs", "The most sequences in a step",
+                    options_.max_running_requests);
+  command.add_value("--chunked-prefill-size,--max-num-batched-tokens", "N",
+                    "The most prompt tokens in a step", count_or_automatic(options_.chunked_prefill_size));
+  command.add_switch("--disable-radix-cache,--no-enable-prefix-caching", "Reuse no prefixes",
+                     options_.prefix_cache, false);
+  command.add_switch("--disable-overlap-schedule,--no-async-scheduling",
+                     "Read each step's tokens before launching the next", options_.overlap, false);
+  command.add_value("--watchdog-timeout", "SECONDS",
+                    "How long a step may take before /health fails (default 20)",
+                    [this](const Argument& value) {
+                      options_.stall_seconds = value.number();
+                      if (options_.stall_seconds <= 0)
+                        fail("{} must be above 0, not {}", value.flag, value.text);
+                    });
+}
+
+std::optional<std::string> EngineFlags::take_spare_positional() {
+  return options_.model.empty() ? std::nullopt : std::exchange(positional_model_, std::nullopt);
+}
+
+EngineOptions EngineFlags::options() const {
+  EngineOptions options = options_;
+  if (positional_model_ && !options.model.empty() && options.model != *positional_model_) {
+    fail("two models were named: {}, and --model-path {}", *positional_model_, options.model);
+  }
+  options.model = positional_model_.value_or(options.model);
+  if (options.model.empty()) fail("name a model, as the first argument or with --model-path");
+  return options;
+}
+
+Engine EngineFlags::start() const {
+  Engine engine(options());
+  if (deterministic_ && engine.info().on_gpu) {
+    fail("--enable-deterministic-inference is not supported on a GPU; the CPU is always deterministic");
+  }
+  return engine;
+}
+
+void add_template_variables_flag(Command command, std::string& target) {
+  command.add_value("--default-chat-template-kwargs", "JSON",
+                    R"(Template variables, such as {"enable_thinking":false})",
+                    [&target](const Argument& value) {
+                      Config::from_text(value.text, value.flag);  // refuses all but a JSON object
+                      target = value.text;
+                    });
+}
+
+}  // namespace katydid::cli

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "cli/command.h"
+#include "katydid/engine.h"
+
+namespace katydid::cli {
+
+// The flags of every command that loads a model.
+class EngineFlags {
+ public:
+  // The model becomes the command's first positional argument.
+  void add_to(Command command);
+
+  // When a flag names the model, what was taken for it belongs to the command's next positional argument.
+  std::optional<std::string> take_spare_positional();
+
+  EngineOptions options() const;
+  Engine start() const;
+
+ private:
+  void add_model_flags(Command command);
+  void add_device_flags(Command command);
+  void add_scheduling_flags(Command command);
+
+  EngineOptions options_;
+  std::optional<std::string> positional_model_;
+  bool deterministic_ = false;
+};
+
+// For the commands that apply a chat template. `target` gets a JSON object.
+void add_template_variables_flag(Command command, std::string& target);
+
+}  // namespace katydid::cli

@@ -1,0 +1,12 @@
+#include "cli/commands.h"
+
+int main(int count, char** arguments) {
+  using namespace katydid::cli;
+  return Command::run({arguments + 1, arguments + count}, [](Command program) {
+    add_serve(program);
+    add_chat(program);
+    add_generate(program);
+    const Command bench = program.add_command("bench", "Measure speed");
+    add_bench_throughput(bench);
+  });
+}

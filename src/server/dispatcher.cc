@@ -1,0 +1,265 @@
+#include "server/dispatcher.h"
+
+#include <algorithm>
+#include <atomic>
+#include <utility>
+#include <vector>
+
+#include "base/json.h"
+#include "base/log.h"
+
+namespace katydid::server {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using Outcome = Metrics::Outcome;
+
+double seconds_between(Clock::time_point start, Clock::time_point end) {
+  return std::chrono::duration<double>(end - start).count();
+}
+
+// Several even on a small machine, so that one long prompt does not hold up the short ones behind it.
+int worker_count() { return std::clamp(static_cast<int>(std::thread::hardware_concurrency()) / 2, 4, 16); }
+
+Json parse_body(const std::string& body) {
+  try {
+    return parse_json(body, "the request's body");
+  } catch (const Error& error) {
+    throw InvalidRequest("", error.what());
+  }
+}
+
+}  // namespace
+
+// One HTTP request, from its body to the end of its answer.
+class Dispatcher::Generation : public std::enable_shared_from_this<Generation> {
+ public:
+  Generation(Dispatcher& dispatcher, const Protocol& protocol, std::shared_ptr<HttpReply> reply)
+      : dispatcher_(dispatcher), protocol_(protocol), reply_(std::move(reply)) {}
+
+  // On a worker.
+  void start(const std::string& body) {
+    if (ended_) return;
+    try {
+      Job job = protocol_.read(parse_body(body), dispatcher_.engine_, dispatcher_.options_);
+      const std::optional<int64_t>& limit = dispatcher_.max_queued_requests_;
+      if (limit && dispatcher_.engine_.statistics().queued >= *limit) {
+        return fail({503, formatted("the queue is full (--max-queued-requests {})", *limit)});
+      }
+      submit(std::move(job));
+    } catch (const InvalidRequest& error) {
+      fail({400, error.what(), error.field()});
+    } catch (const std::exception& error) {
+      fail({500, error.what()});
+    }
+  }
+
+  void fail(const Failure& failure) {
+    const std::lock_guard lock(writing_);
+    write_failure(failure);
+  }
+
+  // On the I/O thread, so it does not wait for `writing_`.
+  void abandon() { end(Outcome::kAborted); }
+
+ private:
+  struct Choice {
+    bool counts_prompt = false;  // true of the first choice of each prompt
+    bool started = false;
+    Clock::time_point last_tokens;
+  };
+
+  struct Arrival {
+    Event event;
+    Clock::time_point time;
+  };
+
+  void submit(Job job) {
+    {
+      const std::lock_guard lock(writing_);
+      stream_ = job.stream;
+      responder_ = std::move(job.responder);
+      for (const Request& request : job.requests) {
+        for (int32_t index = 0; index < request.n; ++index) choices_.push_back({.counts_prompt = index == 0});
+        costly_ = costly_ || request.logprobs || request.prompt_logprobs;
+      }
+      unfinished_ = choices_.size();
+      if (!stream_) wholes_.resize(choices_.size());
+    }
+    accepted_ = true;
+    int32_t first_choice = 0;
+    for (Request& request : job.requests) {
+      if (ended_) break;
+      const int32_t count = request.n;
+      const RequestId id = dispatcher_.engine_.submit(std::move(request),
+                                                      [self = shared_from_this(), first_choice](Event event) {
+                                                        event.choice += first_choice;
+                                                        self->receive(std::move(event));
+                                                      });
+      first_choice += count;
+      const std::lock_guard lock(mutex_);
+      ids_.push_back(id);
+    }
+    if (ended_) abort_requests();
+  }
+
+  // On the engine's thread. Plain text is written there and then; log-probabilities can run to megabytes, and
+  // go to a worker.
+  void receive(Event event) {
+    if (ended_) return;
+    {
+      const std::lock_guard lock(mutex_);
+      inbox_.push_back({std::move(event), Clock::now()});
+      if (std::exchange(draining_, true)) return;
+    }
+    if (costly_) {
+      dispatcher_.workers_.post([self = shared_from_this()] { self->drain(); });
+    } else {
+      drain();
+    }
+  }
+
+  std::vector<Arrival> take_inbox() {
+    const std::lock_guard lock(mutex_);
+    draining_ = !inbox_.empty();
+    return std::exchange(inbox_, {});
+  }
+
+  void drain() {
+    for (std::vector<Arrival> arrivals; !(arrivals = take_inbox()).empty();) {
+      const std::lock_guard lock(writing_);
+      try {
+        for (Arrival& arrival : arrivals) {
+          if (!ended_) write(std::move(arrival.event), arrival.time);
+        }
+      } catch (const std::exception& error) {
+        write_failure({500, error.what()});
+      }
+    }
+  }
+
+  void write(Event event, Clock::time_point time) {
+    if (event.finish_reason == FinishReason::kError) return write_failure({500, event.error});
+    const bool first = !choices_[event.choice].started;
+    account(event, time);
+    if (stream_) {
+      const std::string events = responder_->stream(event, usage_);
+      if (!events.empty()) reply_->stream(events);
+      streaming_ = streaming_ || !events.empty();
+    } else if (Event& whole = wholes_[event.choice]; first) {
+      whole = std::move(event);
+    } else {
+      whole.append(std::move(event));
+    }
+    if (unfinished_ > 0) return;
+    std::string ending = stream_ ? responder_->end_stream(usage_) : responder_->whole(wholes_, usage_);
+    if (!end(Outcome::kCompleted)) return;
+    if (stream_) {
+      reply_->end_stream(ending);
+    } else {
+      reply_->send({.body = std::move(ending)});
+    }
+  }
+
+  void account(const Event& event, Clock::time_point time) {
+    Choice& choice = choices_[event.choice];
+    const int64_t count = std::ssize(event.tokens);
+    if (!choice.started) {
+      dispatcher_.metrics_.record_first_tokens(count, seconds_between(arrived_, time), event.queue_seconds);
+      if (choice.counts_prompt) {
+        usage_.prompt_tokens += event.prompt_tokens;
+        usage_.cached_tokens += event.cached_tokens;
+      }
+    } else if (count > 0) {
+      dispatcher_.metrics_.record_later_tokens(count, seconds_between(choice.last_tokens, time));
+    }
+    choice.started = true;
+    choice.last_tokens = time;
+    usage_.completion_tokens += count;
+    if (event.finish_reason != FinishReason::kNone) --unfinished_;
+  }
+
+  void write_failure(const Failure& failure) {
+    if (!end(Outcome::kFailed)) return;
+    log_message(failure.status == 500 ? LogLevel::kError : LogLevel::kDebug, "answered {}: {}",
+                failure.status, failure.message);
+    if (streaming_) {
+      reply_->end_stream(responder_->fail_stream(failure));
+    } else {
+      reply_->send(protocol_.refuse(failure));
+    }
+  }
+
+  // True for the one caller that ends the generation.
+  bool end(Outcome outcome) {
+    if (ended_.exchange(true)) return false;
+    if (outcome != Outcome::kCompleted) abort_requests();
+    if (accepted_) dispatcher_.metrics_.record_request(outcome, seconds_between(arrived_, Clock::now()));
+    const std::lock_guard lock(dispatcher_.mutex_);
+    dispatcher_.open_.erase(shared_from_this());
+    return true;
+  }
+
+  void abort_requests() {
+    std::unique_lock lock(mutex_);
+    const std::vector<RequestId> ids = std::exchange(ids_, {});
+    lock.unlock();
+    for (const RequestId id : ids) dispatcher_.engine_.abort(id);
+  }
+
+  Dispatcher& dispatcher_;
+  const Protocol& protocol_;
+  const std::shared_ptr<HttpReply> reply_;
+  const Clock::time_point arrived_ = Clock::now();
+  std::atomic<bool> accepted_ = false;
+  std::atomic<bool> ended_ = false;
+  bool costly_ = false;  // settled before the first event
+
+  std::mutex mutex_;  // only ever held for a moment
+  std::vector<RequestId> ids_;
+  std::vector<Arrival> inbox_;
+  bool draining_ = false;
+
+  std::mutex writing_;  // guards the rest
+  std::unique_ptr<Responder> responder_;
+  bool stream_ = false;
+  bool streaming_ = false;  // the 200 has left, so a failure can only be told inside the stream
+  std::vector<Choice> choices_;
+  std::vector<Event> wholes_;
+  size_t unfinished_ = 0;
+  Usage usage_;
+};
+
+Dispatcher::Dispatcher(Engine engine, ServingOptions options, std::optional<int64_t> max_queued_requests)
+    : options_(std::move(options)),
+      max_queued_requests_(max_queued_requests),
+      workers_(worker_count()),
+      engine_(std::move(engine)) {}
+
+Dispatcher::~Dispatcher() { workers_.stop(); }
+
+void Dispatcher::dispatch(const Protocol& protocol, std::string body, std::shared_ptr<HttpReply> reply) {
+  const auto generation = std::make_shared<Generation>(*this, protocol, reply);
+  {
+    const std::lock_guard lock(mutex_);
+    open_.insert(generation);
+  }
+  reply->on_disconnect([weak = std::weak_ptr(generation)] {
+    if (const auto abandoned = weak.lock()) abandoned->abandon();
+  });
+  workers_.post([generation, body = std::move(body)] { generation->start(body); });
+}
+
+bool Dispatcher::idle() const {
+  const std::lock_guard lock(mutex_);
+  return open_.empty();
+}
+
+void Dispatcher::fail_all(const Failure& failure) {
+  std::unique_lock lock(mutex_);
+  const auto open = open_;
+  lock.unlock();
+  for (const auto& generation : open) generation->fail(failure);
+}
+
+}  // namespace katydid::server

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "server/http.h"
+#include "server/protocol.h"
+
+// OpenAI's API, with the extensions that SGLang and vLLM add to it.
+namespace katydid::server::openai {
+
+extern const Protocol kChat;
+extern const Protocol kCompletions;
+
+struct ServedModel {
+  std::string name;
+  int64_t created = 0;
+  int32_t context_length = 0;
+};
+
+HttpResponse model_list(const ServedModel& model);
+// A 404 unless `wanted` is the model's name.
+HttpResponse model_card(const ServedModel& model, const std::string& wanted);
+
+HttpResponse error_response(const Failure& failure);
+
+}  // namespace katydid::server::openai

@@ -1,0 +1,307 @@
+#include <algorithm>
+#include <charconv>
+#include <span>
+#include <string_view>
+#include <utility>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "server/fields.h"
+#include "server/openai/openai.h"
+#include "server/openai/responders.h"
+
+namespace katydid::server::openai {
+namespace {
+
+constexpr int32_t kDefaultCompletionTokens = 16;
+constexpr int64_t kMaxChoices = 4096;
+// Far above any real text's average, so that a hopeless prompt is refused without the cost of tokenizing it.
+constexpr size_t kMaxBytesPerToken = 256;
+
+// Fields that would change the answer, and so cannot be ignored like unknown ones.
+constexpr std::string_view kUnsupportedFields[] = {
+    // Constrained output.
+    "regex", "ebnf", "json_schema", "structural_tag", "grammar", "structured_outputs", "guided_json",
+    "guided_regex", "guided_choice", "guided_grammar", "bad_words", "allowed_token_ids", "stop_regex",
+    // Other ways to decode.
+    "use_beam_search", "custom_logit_processor", "logits_processors", "thinking_token_budget",
+    "max_thinking_tokens", "lora_path",
+    // Other inputs.
+    "suffix", "truncate_prompt_tokens", "chat_template", "functions", "prompt_embeds", "input_embeds",
+    "image_data", "audio_data", "video_data", "web_search_options",
+    // Other outputs.
+    "audio", "prompt_logprobs", "return_hidden_states", "return_routed_experts", "return_meta_info"};
+
+void refuse_unsupported(const Field& body, const ServingOptions& options) {
+  for (const std::string_view name : kUnsupportedFields) {
+    if (!body[name].is_blank()) reject(std::string(name), "{} is not supported", name);
+  }
+  if (const Field format = body["response_format"]; !format.is_blank()) {
+    const std::optional<std::string> type = format["type"].string();
+    if (!type) format["type"].reject_as_not("a string");
+    if (type != "text") reject(format.name(), "response_format {} is not supported; only text is", *type);
+  }
+  for (const std::string& modality : body["modalities"].strings()) {
+    if (modality != "text") reject("modalities", "modalities other than text are not supported");
+  }
+  if (body["best_of"].integer().value_or(1) > std::max(1, body["n"].integer().value_or(1))) {
+    reject("best_of", "best_of greater than n is not supported");
+  }
+  if (body["model"].string().value_or("").starts_with(options.model_name + ":")) {
+    reject("model", "model names a LoRA adapter, and adapters are not supported");
+  }
+}
+
+std::map<int32_t, float> read_logit_bias(const Field& field) {
+  std::map<int32_t, float> biases;
+  if (field.object() == nullptr) return biases;
+  for (const auto& [key, value] : field.json().get_ref<const Json::object_t&>()) {
+    int32_t token = 0;
+    const auto [end, error] = std::from_chars(key.data(), key.data() + key.size(), token);
+    if (error != std::errc() || end != key.data() + key.size()) {
+      reject(field.name(), "logit_bias must have token ids as keys, not \"{}\"", key.substr(0, 40));
+    }
+    if (!value.is_number()) reject(field.name(), "logit_bias must give a number for token {}", token);
+    biases[token] = value.get<float>();
+  }
+  return biases;
+}
+
+// Reads what the two routes share. Ranges are the engine's to check.
+class RequestReader {
+ public:
+  RequestReader(const Json& body, const Engine& engine, const ServingOptions& options,
+                const SamplingParameters& defaults)
+      : body_(body), engine_(engine) {
+    refuse_unsupported(body_, options);
+    read_sampling(defaults);
+    request_.n = body_["n"].integer().value_or(1);
+    request_.cache_salt = body_["cache_salt"].string().value_or("");
+    if (const auto key = body_["extra_key"].string()) {
+      request_.cache_salt = json_text(Json::array({request_.cache_salt, *key}));
+    }
+    format_ = {
+        .id = body_.first_of({"rid", "request_id"}).string().value_or(""),
+        .model = body_["model"].string().value_or(options.model_name),
+        .choices_per_prompt = request_.n,
+        .return_token_ids = body_["return_token_ids"].boolean().value_or(false),
+        .tokens_as_ids =
+            body_["return_tokens_as_token_ids"].boolean().value_or(false) || !engine.info().has_tokenizer,
+        .skip_special_tokens = request_.sampling.skip_special_tokens,
+        .include_usage = body_["stream_options"]["include_usage"].boolean().value_or(false),
+        .continuous_usage = body_["stream_options"]["continuous_usage_stats"].boolean().value_or(false)};
+    job_.stream = body_["stream"].boolean().value_or(false);
+  }
+
+  const Field& body() const { return body_; }
+
+  // `name` is the field that the count came from.
+  void ask_for_logprobs(int32_t alternatives, const std::string& name) {
+    format_.logprobs = true;
+    request_.logprobs = alternatives;
+    if (format_.echo) request_.prompt_logprobs = alternatives;
+    for (const char* ours : {"logprobs", "top_logprobs", "prompt_logprobs"}) client_names_[ours] = name;
+  }
+
+  void ask_for_echo() { format_.echo = true; }
+
+  void add_text(const std::string& text, const std::string& name, bool add_special_tokens) {
+    client_names_["prompt"] = name;
+    const int32_t context = engine_.info().context_length;
+    if (text.size() > static_cast<size_t>(context) * kMaxBytesPerToken) {
+      reject(name, "{} is {} of text, which cannot fit the context length of {} tokens", name,
+             formatted_bytes(text.size()), context);
+    }
+    add(engine_.tokenize(text, add_special_tokens));
+    if (format_.echo) format_.prompts.back().text = text;
+  }
+
+  void add_tokens(const Field& field) {
+    client_names_["prompt"] = field.name();
+    add(field.integers());
+    if (format_.echo && engine_.info().has_tokenizer) {
+      AnswerFormat::Prompt& prompt = format_.prompts.back();
+      prompt.text = engine_.detokenize(prompt.tokens, format_.skip_special_tokens);
+    }
+  }
+
+  Job finish(std::unique_ptr<Responder> (*make_responder)(AnswerFormat, const Engine&)) {
+    job_.responder = make_responder(std::move(format_), engine_);
+    return std::move(job_);
+  }
+
+ private:
+  // The first present of `spellings`, remembered as the client's name for the engine's field `ours`.
+  Field spelled(const char* ours, std::initializer_list<std::string_view> spellings) {
+    Field field = body_.first_of(spellings);
+    if (field) client_names_[ours] = field.name();
+    return field;
+  }
+
+  void read_sampling(const SamplingParameters& defaults) {
+    SamplingParameters& sampling = request_.sampling = defaults;
+    const auto read_number = [&](std::string_view name, float& value) {
+      value = body_[name].number().value_or(value);
+    };
+    read_number("temperature", sampling.temperature);
+    read_number("top_p", sampling.top_p);
+    read_number("min_p", sampling.min_p);
+    read_number("repetition_penalty", sampling.repetition_penalty);
+    read_number("frequency_penalty", sampling.frequency_penalty);
+    read_number("presence_penalty", sampling.presence_penalty);
+    sampling.top_k = body_["top_k"].integer().value_or(sampling.top_k);
+    sampling.logit_bias = read_logit_bias(body_["logit_bias"]);
+
+    if (const Field limit = spelled("max_tokens", {"max_completion_tokens", "max_tokens"})) {
+      sampling.max_tokens = limit.integer();
+    }
+    sampling.min_tokens = body_["min_tokens"].integer().value_or(0);
+    sampling.seed = body_.first_of({"seed", "sampling_seed"}).bits();
+    // Many clients send -1 to mean that there is no seed.
+    if (sampling.seed == ~uint64_t{0}) sampling.seed.reset();
+
+    sampling.stop = body_["stop"].strings();
+    std::erase(sampling.stop, "");
+    sampling.stop_token_ids = body_["stop_token_ids"].integers();
+    sampling.ignore_eos = body_["ignore_eos"].boolean().value_or(false);
+    sampling.keep_stop_text = body_["no_stop_trim"].boolean().value_or(false) ||
+                              body_["include_stop_str_in_output"].boolean().value_or(false);
+    sampling.skip_special_tokens = body_["skip_special_tokens"].boolean().value_or(true);
+  }
+
+  void add(std::vector<int32_t> tokens) {
+    Request& request = job_.requests.emplace_back(request_);
+    request.prompt = std::move(tokens);
+    validate(request);
+    if (std::ssize(job_.requests) * request.n > kMaxChoices) {
+      reject(request.n > 1 ? "n" : "prompt", "the number of prompts times n must be at most {}", kMaxChoices);
+    }
+    if (format_.echo || format_.return_token_ids) format_.prompts.push_back({.tokens = request.prompt});
+  }
+
+  // Tells of a fault under the name that the client used.
+  void validate(const Request& request) const {
+    try {
+      engine_.validate(request);
+    } catch (const InvalidRequest& error) {
+      const auto found = client_names_.find(error.field());
+      if (found == client_names_.end() || found->second == error.field()) throw;
+      const std::string_view message = error.what();
+      const std::string& name = found->second;
+      if (error.field() != "prompt" && message.starts_with(error.field() + " ")) {
+        reject(name, "{}{}", name, message.substr(error.field().size()));
+      }
+      reject(name, "{}: {}", name, message);
+    }
+  }
+
+  const Field body_;
+  const Engine& engine_;
+  Request request_;  // everything but the prompt
+  AnswerFormat format_;
+  Job job_;
+  std::map<std::string, std::string> client_names_;
+};
+
+// The tools that the template is to show, as JSON text.
+std::string read_tools(const Field& body) {
+  for (const Field& tool : body["tools"].elements()) {
+    if (!tool) tool.reject_as_not("an object");
+    tool["function"]["parameters"].object();
+    if (const Field name = tool["function"]["name"]; !name.string()) name.reject_as_not("a string");
+  }
+  const Field choice = body.first_of({"tool_choice", "function_call"});
+  if (choice && choice.json() == "none") return "";
+  if (choice && choice.json() != "auto") {
+    reject(choice.name(), "{} must be auto or none: forcing a call is not supported", choice.name());
+  }
+  return body["tools"].is_blank() ? "" : json_text(body["tools"].json());
+}
+
+// The server's defaults, then the request's general fields, then its chat_template_kwargs.
+Json read_template_variables(const Field& body, const ServingOptions& options) {
+  Json variables =
+      parse_json(options.default_template_variables.empty() ? "{}" : options.default_template_variables,
+                 "--default-chat-template-kwargs");
+  const Field effort = body["reasoning_effort"] ? body["reasoning_effort"] : body["reasoning"]["effort"];
+  if (const std::optional<std::string> level = effort.string()) {
+    constexpr std::string_view kLevels[] = {"none", "minimal", "low", "medium", "high", "xhigh", "max"};
+    if (std::find(std::begin(kLevels), std::end(kLevels), *level) == std::end(kLevels)) {
+      effort.reject_as_not("none, minimal, low, medium, high, xhigh or max");
+    }
+    variables["reasoning_effort"] = *level;
+    variables["thinking"] = *level != "none";
+    variables["enable_thinking"] = *level != "none";
+  }
+  if (const Json* documents = body["documents"].array()) variables["documents"] = *documents;
+  if (const Json* own = body["chat_template_kwargs"].object()) variables.update(*own);
+  return variables;
+}
+
+Conversation read_conversation(const Field& body, const ServingOptions& options) {
+  const Field messages = body["messages"];
+  if (messages.array() == nullptr || messages.is_blank()) messages.reject_as_not("an array of messages");
+  return {.messages = json_text(messages.json()),
+          .tools = read_tools(body),
+          .variables = json_text(read_template_variables(body, options)),
+          .add_generation_prompt = body["add_generation_prompt"].boolean().value_or(true),
+          .continue_final_message = body["continue_final_message"].boolean().value_or(false)};
+}
+
+Job read_chat(const Json& json, const Engine& engine, const ServingOptions& options) {
+  RequestReader reader(
+      json, engine, options,
+      options.model_sampling_defaults ? engine.info().default_sampling : SamplingParameters());
+  const Field& body = reader.body();
+  if (!body["echo"].is_blank()) reject("echo", "echo is supported only by /v1/completions");
+
+  const int32_t alternatives = body["top_logprobs"].integer().value_or(0);
+  if (body["logprobs"].boolean().value_or(false)) {
+    reader.ask_for_logprobs(alternatives, "top_logprobs");
+  } else if (alternatives != 0) {
+    reject("top_logprobs", "top_logprobs needs logprobs to be true");
+  }
+
+  if (const Field tokens = body["input_ids"]) {
+    reader.add_tokens(tokens);
+  } else {
+    reader.add_text(engine.render_chat(read_conversation(body, options)), "messages",
+                    body["add_special_tokens"].boolean().value_or(false));
+  }
+  return reader.finish(chat_responder);
+}
+
+Job read_completion(const Json& json, const Engine& engine, const ServingOptions& options) {
+  RequestReader reader(json, engine, options, {.max_tokens = kDefaultCompletionTokens});
+  const Field& body = reader.body();
+  if (body["echo"].boolean().value_or(false)) reader.ask_for_echo();
+  // Clients that share code with chat send false for none.
+  if (const Field logprobs = body["logprobs"]; logprobs && logprobs.json() != false) {
+    reader.ask_for_logprobs(*logprobs.integer(), "logprobs");
+  }
+
+  const bool add_special_tokens = body["add_special_tokens"].boolean().value_or(true);
+  const auto add_prompt = [&](const Field& prompt) {
+    if (prompt && prompt.json().is_string()) {
+      reader.add_text(*prompt.string(), prompt.name(), add_special_tokens);
+    } else if (prompt && prompt.json().is_array()) {
+      reader.add_tokens(prompt);
+    } else {
+      prompt.reject_as_not("a string or an array of token ids");
+    }
+  };
+  const Field prompt = body["prompt"];
+  if (!prompt.is_blank() && prompt.json().is_array() && !prompt.json().front().is_number()) {
+    for (const Field& element : prompt.elements()) add_prompt(element);
+  } else {
+    add_prompt(prompt);
+  }
+  return reader.finish(completion_responder);
+}
+
+}  // namespace
+
+const Protocol kChat = {.read = read_chat, .refuse = error_response};
+const Protocol kCompletions = {.read = read_completion, .refuse = error_response};
+
+}  // namespace katydid::server::openai
