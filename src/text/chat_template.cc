@@ -1,6 +1,7 @@
 #include "text/chat_template.h"
 
 #include <algorithm>
+#include <cstring>
 #include <map>
 
 #include "base/error.h"
@@ -219,8 +220,10 @@ std::string mark_end(Value& message) {
 
 std::string cut_at_mark(const std::string& prompt, std::string_view final_text) {
   const size_t mark = prompt.rfind(jinja::strip(kEndMark, jinja::Side::kRight));
+  final_text = jinja::strip(final_text, jinja::Side::kBoth);
+  // memmem takes linear time; find() could take quadratic time on two long, repetitive texts.
   if (mark == std::string::npos ||
-      prompt.find(jinja::strip(final_text, jinja::Side::kBoth)) == std::string::npos) {
+      memmem(prompt.data(), prompt.size(), final_text.data(), final_text.size()) == nullptr) {
     reject("continue_final_message",
            "continue_final_message is set, but the chat template drops or rewrites the last message");
   }

@@ -135,7 +135,12 @@ class Lexer {
   void read_code(const std::string& closer) {
     // Within brackets "}}" is two braces, as in {{ {'a': {}} }}.
     int open_brackets = 0;
-    for (skip_space(); open_brackets > 0 || !accept_closer(closer); skip_space()) {
+    while (true) {
+      skip_space();
+      // Noted first, because a closer takes the line breaks that follow it.
+      const int line = line_;
+      if (open_brackets == 0 && accept_closer(closer))
+        return tokens_.push_back({Type::kSymbol, line, closer});
       if (rest_.empty()) fail("a tag is never closed with '{}'", closer);
       if (starts_with_digit(rest_)) {
         read_number();
@@ -149,7 +154,6 @@ class Lexer {
         if (has_word(") ] }", symbol) && --open_brackets < 0) fail("unexpected '{}'", symbol);
       }
     }
-    add(Type::kSymbol, closer);
   }
 
   size_t name_size() const {

@@ -75,7 +75,7 @@ Value floor_divide(const Value& left, const Value& right) {
   const bool integral = check_division("//", left, right);
   const Value rest = modulo(left, right);
   if (integral) return (left.integer() - rest.integer()) / right.integer();
-  return std::round((left.real() - rest.real()) / right.real());
+  return std::copysign(std::round((left.real() - rest.real()) / right.real()), left.real() / right.real());
 }
 
 Value power(const Value& left, const Value& right) {

@@ -27,6 +27,30 @@ void check_names(const Node& node, bool under_condition) {
   }
 }
 
+// Marks the variables that a statement reads or writes in the scope where it stands.
+void mark_mentions(const Node& node, std::vector<bool>& mentioned) {
+  if (node.type == Type::kVariable || node.type == Type::kMacro) mentioned[node.symbol] = true;
+  if (node.type == Type::kMacro) return;
+  if (node.type == Type::kFor || node.type == Type::kRecursiveFor) return mark_mentions(node[1], mentioned);
+  for (const Node& child : node.children) {
+    if (child.type != Type::kBody || node.type == Type::kIf) mark_mentions(child, mentioned);
+  }
+}
+
+std::vector<bool> find_set_before_use(const Node& body, size_t symbol_count) {
+  std::vector<bool> mentioned(symbol_count);
+  std::vector<bool> result(symbol_count);
+  for (const Node& statement : body.children) {
+    if (statement.type == Type::kSet || statement.type == Type::kSetBlock) {
+      mark_mentions(statement[1], mentioned);
+      const Node& target = statement[0];
+      if (target.type == Type::kVariable && !mentioned[target.symbol]) result[target.symbol] = true;
+    }
+    mark_mentions(statement, mentioned);
+  }
+  return result;
+}
+
 class StatementParser : ExpressionParser {
  public:
   using ExpressionParser::ExpressionParser;
@@ -34,7 +58,8 @@ class StatementParser : ExpressionParser {
   Program run() {
     Node body = parse_body("");
     check_names(body, false);
-    return {std::move(body), std::move(symbol_names_)};
+    std::vector<bool> set_before_use = find_set_before_use(body, symbol_names_.size());
+    return {std::move(body), std::move(symbol_names_), std::move(set_before_use)};
   }
 
  private:

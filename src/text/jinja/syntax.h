@@ -77,6 +77,9 @@ enum ReservedSymbol : uint8_t { kLoopSymbol, kCallerSymbol, kVarargsSymbol, kKwa
 struct Program {
   Node body;
   List symbol_names;
+  // By symbol: whether the top level sets it before any use there. Jinja then hides the caller's value even
+  // from loops and macros that run earlier.
+  std::vector<bool> set_before_use;
 };
 
 // For a filter or test whose `builtin` is null.

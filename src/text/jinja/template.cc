@@ -44,7 +44,8 @@ class Evaluator {
   Evaluator(const Program& program, const Dict& variables) {
     for (const Value& name : program.symbol_names) {
       const Value* given = find_member(variables, name);
-      globals_.push_back(given != nullptr ? *given : find_function(name));
+      const bool hidden = program.set_before_use[globals_.size()];
+      globals_.push_back(hidden ? Value::undefined(name) : given != nullptr ? *given : find_function(name));
     }
   }
 
