@@ -23,7 +23,10 @@ namespace fs = std::filesystem;
 using Piece = ModelDriver::Piece;
 
 constexpr double kAllowance = 2;
-constexpr float kPerturbation = 1.25F;
+constexpr float kWrongGain = 1.25F;
+constexpr double kSlightlyWrongTheta = 1.25;
+// On a short prompt, a trained model minds a slightly wrong theta less than it minds BF16.
+constexpr double kWrongTheta = 0.1;
 
 enum class Feeding : uint8_t { kWhole, kChunksThenDecode };
 
@@ -128,7 +131,8 @@ bool agrees(std::string_view what, const LogitError& error, const Expected& expe
   return typical <= kAllowance && worst <= kAllowance;
 }
 
-void check_agreement(const BackendChoice& backend, const fs::path& folder, const fs::path& expected_file) {
+void check_agreement(const BackendChoice& backend, const fs::path& folder, const fs::path& expected_file,
+                     double theta_factor) {
   SCOPED_TRACE(expected_file.string());
   const Expected expected = read_expected(expected_file);
   std::cout << formatted("{:<22}", expected_file.stem().string());
@@ -140,14 +144,16 @@ void check_agreement(const BackendChoice& backend, const fs::path& folder, const
     const std::vector<float> leads = trial.leads_where_greedy_differs();
     for (const float lead : leads) EXPECT_LE(lead, kAllowance * expected.bfloat16_lead_error);
     std::cout << formatted("  greedy differences {}", leads.size());
+    if (!leads.empty())
+      std::cout << formatted(" (largest lead {})", *std::max_element(leads.begin(), leads.end()));
   }
   if (expected.rope_theta) {
     Trial trial(backend, folder, expected,
-                formatted(R"({{"rope_theta": {}}})", *expected.rope_theta * kPerturbation));
+                formatted(R"({{"rope_theta": {}}})", *expected.rope_theta * theta_factor));
     EXPECT_FALSE(agrees("wrong theta", trial.error(Feeding::kWhole), expected));
   }
   const TemporaryFolder perturbed;
-  copy_with_scaled_tensor(folder, perturbed.path(), expected.norm_gain, kPerturbation);
+  copy_with_scaled_tensor(folder, perturbed.path(), expected.norm_gain, kWrongGain);
   EXPECT_FALSE(
       agrees("wrong gain", Trial(backend, perturbed.path(), expected).error(Feeding::kWhole), expected));
   std::cout << '\n';
@@ -168,18 +174,27 @@ TEST_P(SeededModels, AgreeWithTransformers) {
   for (const fs::path& file : files) {
     const TemporaryFolder folder;
     read_seeded_checkpoint(file).write(folder.path());
-    check_agreement(GetParam(), folder.path(), file);
+    check_agreement(GetParam(), folder.path(), file, kSlightlyWrongTheta);
   }
 }
 
+// The checkpoint may be large, so the CPU runs it once, at its fastest.
+std::vector<BackendChoice> with_one_cpu() {
+  std::vector<BackendChoice> choices = every_backend();
+  std::erase_if(choices, [](const BackendChoice& choice) { return choice.cpu.has_value(); });
+  choices.push_back({.name = "cpu", .cpu = CpuOptions{}});
+  return choices;
+}
+
 using GivenCheckpoint = BackendTest;
-KATYDID_ON_EVERY_BACKEND(GivenCheckpoint);
+KATYDID_ON_BACKENDS(GivenCheckpoint, with_one_cpu());
 
 TEST_P(GivenCheckpoint, AgreesWithTransformers) {
   const char* folder = std::getenv("KATYDID_CHECKPOINT");
   const char* expected = std::getenv("KATYDID_EXPECTED");
   if (folder == nullptr) GTEST_SKIP() << "KATYDID_CHECKPOINT is not set; see docs/models.md";
-  check_agreement(GetParam(), folder, expected != nullptr ? expected : fs::path(folder) / "expected.json");
+  check_agreement(GetParam(), folder, expected != nullptr ? expected : fs::path(folder) / "expected.json",
+                  kWrongTheta);
 }
 
 }  // namespace

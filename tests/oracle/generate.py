@@ -118,16 +118,20 @@ def rounded(values: Any) -> list[float]:
 def expected_values(folder: Path, prompts: list[list[int]], new_tokens: int) -> dict[str, Any]:
     exact, coarse = load(folder, torch.float32), load(folder, torch.bfloat16)
     sequences, errors, lead_errors = [], [], []
+    greedy_differences = 0
     for seed, prompt in enumerate(prompts):
         tokens = continue_greedily(exact, prompt, new_tokens)
         logits = logits_of(exact, tokens)
-        error = logits_of(coarse, tokens) - logits
+        coarse_logits = logits_of(coarse, tokens)
+        error = coarse_logits - logits
         columns = random_tokens(seed, len(tokens) * SAMPLES_PER_POSITION, logits.shape[1])
         sample = torch.tensor(columns, device=DEVICE).view(len(tokens), -1)
         errors.append(error.gather(1, sample).flatten())
         best = logits.topk(2)
         lead_errors.append(error.gather(1, best.indices).diff())
-        leads = rounded(-best.values.diff()[len(prompt) - 1 : -1])
+        choosing = slice(len(prompt) - 1, -1)
+        leads = rounded(-best.values.diff()[choosing])
+        greedy_differences += int((coarse_logits.argmax(1) != logits.argmax(1))[choosing].sum())
         sequences.append({"tokens": tokens, "leads": leads, "logits": rounded(logits.gather(1, sample))})
 
     all_errors = torch.cat(errors)
@@ -140,6 +144,7 @@ def expected_values(folder: Path, prompts: list[list[int]], new_tokens: int) -> 
             "root_mean_square": float(all_errors.square().mean().sqrt()),
             "largest": float(all_errors.abs().max()),
             "largest_in_lead": float(torch.cat(lead_errors).abs().max()),
+            "greedy_differences": greedy_differences,
         },
         "norm_gain": gains[0].removeprefix(f"{exact.base_model_prefix}."),
         "rope_theta": (getattr(exact.config, "rope_parameters", None) or {}).get("rope_theta"),
