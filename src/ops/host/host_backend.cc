@@ -27,6 +27,7 @@ void HostBackend::download(void* destination, const void* source, size_t bytes) 
 
 void HostBackend::describe(const HostWeight& source, Weight& packed) {
   KATYDID_CHECK(!source.parts.empty());
+  if (source.float8() || source.experts != 1) fail("FP8 and expert weights are not supported on the CPU");
   for (const HostMatrix& part : source.parts) {
     KATYDID_CHECK(part.rows > 0 && part.columns > 0 && part.columns == source.columns());
   }

@@ -18,7 +18,6 @@ namespace katydid::KATYDID_SIMD {
 inline constexpr int32_t kBlockPositions = 128;
 inline constexpr int32_t kBlockTiles = kBlockPositions / kTilePlaces;
 inline constexpr int32_t kScoreWidth = 2 * kLanes;
-inline constexpr int32_t kTilesAhead = 2;
 inline constexpr int32_t kMaxQueryRows = kMaxTileRows < 8 ? kMaxTileRows : 8;
 
 // A range of positions.
@@ -31,24 +30,30 @@ struct Span {
   Span widened(int32_t multiple) const { return {begin / multiple * multiple, round_up(end, multiple)}; }
 };
 
-// Where a block's keys and values are. Every tile pointer can be read, even beyond the positions asked for.
+// Where a block's keys and values are. Decoding waits on memory, so scoring fetches the block's values, and
+// adding those up fetches the next block's keys.
 struct Block {
-  const uint32_t* key_tiles[kBlockTiles];
-  const uint32_t* tiles_ahead[kBlockTiles];  // to be fetched while the same entry of key_tiles is in use
+  const uint32_t* key_tiles[kBlockTiles];  // each can be read, even beyond the positions asked for
   const uint32_t* values[kBlockPositions];
+  const uint32_t* next_keys[kBlockPositions];  // in pieces as long as a value
   alignas(kCacheLine) uint32_t gathered_keys[kBlockPositions * kMaxHeadSize / 2];
 
   void locate(const CacheView& cache, int32_t head_size, int32_t start, Span wanted) {
+    const int32_t words = head_size / 2;
+    const int32_t places = cache.tile_places();
     const Span here = wanted.within({start, start + kBlockPositions});
-    for (int32_t position = here.begin; position < here.end; ++position)
-      values[position - start] = cache.value(position);
-    if (cache.tile_places() < kTilePlaces) return gather_keys(cache, head_size / 2, start, here);
-    const auto nearest = [&](int32_t tile) {
-      return cache.tile(std::clamp(start + tile * kTilePlaces, wanted.begin, wanted.end - 1));
-    };
+    for (int32_t position = here.begin & -places; position < here.end; position += places) {
+      const uint32_t* value = cache.value(position);
+      const uint32_t* next = cache.tile(std::min(position + kBlockPositions, wanted.end - 1));
+      for (int32_t place = position - start; place < position - start + places;
+           ++place, value += words, next += words) {
+        values[place] = value;
+        next_keys[place] = next;
+      }
+    }
+    if (places < kTilePlaces) return gather_keys(cache, words, start, here);
     for (int32_t tile = 0; tile < kBlockTiles; ++tile) {
-      key_tiles[tile] = nearest(tile);
-      tiles_ahead[tile] = nearest(tile + kTilesAhead);
+      key_tiles[tile] = cache.tile(std::clamp(start + tile * kTilePlaces, here.begin, here.end - 1));
     }
   }
 
@@ -58,7 +63,7 @@ struct Block {
     const Span whole = used.widened(kTilePlaces);
     std::memset(gathered_keys + whole.begin * words, 0, sizeof(uint32_t) * (whole.end - whole.begin) * words);
     for (int32_t tile = 0; tile < kBlockTiles; ++tile) {
-      key_tiles[tile] = tiles_ahead[tile] = gathered_keys + tile * kTilePlaces * words;
+      key_tiles[tile] = gathered_keys + tile * kTilePlaces * words;
     }
     const int32_t stride = cache.tile_places();
     for (int32_t place = here.begin - start; place < here.end - start; ++place) {
@@ -76,17 +81,13 @@ template <int32_t kRows>
                              float* scores) {
   const auto keys_at = [&](int32_t at) { return block.key_tiles[at / kTilePlaces] + at % kTilePlaces; };
   const uint32_t* keys[2] = {keys_at(place), keys_at(place + kLanes)};
-  const uint32_t* const* ahead = block.tiles_ahead + place / kTilePlaces;
+  const int64_t key_words = int64_t{head_size} / 2 * kTilePlaces;
   Floats sums[kRows][2];
 #pragma GCC unroll 16
   for (int32_t i = 0; i < 2 * kRows; ++i) sums[i / 2][i % 2] = Floats{};
-  for (int64_t offset = 0; offset < head_size / 2 * kTilePlaces;
-       offset += kTilePlaces, queries += 2 * kRows) {
-    // A tile's values are as long as its keys, so two lines for each one used bring in both.
-    for (int32_t tile = 0; tile * kTilePlaces < kScoreWidth; ++tile) {
-      __builtin_prefetch(ahead[tile] + 2 * offset);
-      __builtin_prefetch(ahead[tile] + 2 * offset + kTilePlaces);
-    }
+  for (int64_t offset = 0; offset < key_words; offset += kTilePlaces, queries += 2 * kRows) {
+    __builtin_prefetch(keys[0] + key_words + offset);
+    if (kLanes == kTilePlaces) __builtin_prefetch(keys[1] + key_words + offset);
 #pragma GCC unroll 2
     for (int32_t half = 0; half < 2; ++half) {
       const auto widen = [half](Words pairs) { return half == 0 ? widen_low(pairs) : widen_high(pairs); };
@@ -95,8 +96,8 @@ template <int32_t kRows>
 #pragma GCC unroll 8
       for (int32_t row = 0; row < kRows; ++row) {
         const Floats query = broadcast(queries[2 * row + half]);
-        sums[row][0] = multiply_add(query, first, sums[row][0]);
-        sums[row][1] = multiply_add(query, second, sums[row][1]);
+        add_product(sums[row][0], query, first);
+        add_product(sums[row][1], query, second);
       }
       // Makes the compiler load the keys again, which is cheaper than two registers to hold them meanwhile.
       asm("" : "+r"(offset));
@@ -153,6 +154,7 @@ template <int32_t kRows, bool kWholeVector>
   for (int32_t i = 0; i < 2 * kRows; ++i)
     sums[i / 2][i % 2] = queries[i / 2].sums[vector + i % 2] * queries[i / 2].decay;
   for (int64_t place = places.begin; place < places.end; ++place) {
+    __builtin_prefetch(block.next_keys[place] + first_word);
     const uint32_t* value = block.values[place] + first_word;
     const auto pairs = bits_as<Words>(kWholeVector ? load(value) : load_up_to(value, words));
     const Floats even = widen_low(pairs);
@@ -160,8 +162,8 @@ template <int32_t kRows, bool kWholeVector>
 #pragma GCC unroll 8
     for (int32_t row = 0; row < kRows; ++row) {
       const Floats weight = broadcast(weights[row * kBlockPositions + place]);
-      sums[row][0] = multiply_add(weight, even, sums[row][0]);
-      sums[row][1] = multiply_add(weight, odd, sums[row][1]);
+      add_product(sums[row][0], weight, even);
+      add_product(sums[row][1], weight, odd);
     }
   }
 #pragma GCC unroll 16

@@ -81,8 +81,8 @@ template <typename Format, int32_t kRows, int32_t kPanels>
 #pragma GCC unroll 12
         for (int32_t row = 0; row < kRows; ++row) {
           const Floats input = broadcast(tile[row * kDepthStep + channel]);
-          sums[row][2 * panel] = multiply_add(input, first, sums[row][2 * panel]);
-          sums[row][2 * panel + 1] = multiply_add(input, second, sums[row][2 * panel + 1]);
+          add_product(sums[row][2 * panel], input, first);
+          add_product(sums[row][2 * panel + 1], input, second);
         }
       }
       if (new_line) ahead += pass.ahead_step;

@@ -88,6 +88,18 @@ inline Floats multiply_add(Floats left, Floats right, Floats addend) {
 #endif
 }
 
+// sum += left * right, for register tiles. Left to choose, GCC puts some results in the register of a factor,
+// and then runs out of registers.
+inline void add_product(Floats& sum, Floats left, Floats right) {
+#if defined(KATYDID_AVX512) || defined(KATYDID_AVX2)
+  Floats held = sum;
+  asm("vfmadd231ps %2, %1, %0" : "+v"(held) : "v"(left), "v"(right));
+  sum = held;
+#else
+  sum = multiply_add(left, right, sum);
+#endif
+}
+
 // Ignores a NaN in `candidate`.
 inline Floats maximum(Floats candidate, Floats best) { return candidate > best ? candidate : best; }
 
