@@ -38,12 +38,21 @@ struct AddNorm {
   Tensor out;  // [rows, hidden]
 };
 
+// Brings each run of kScaleBlock columns of a row to FP8 with its own BlockScale (ops/quantization_math.h).
+//
+// A weight with float8_input takes its input in this form. To save this op, AddNorm, Attention and a gated
+// Linear on such a weight can each write it themselves: give them an FP8 `out`.
+struct Quantize {
+  Tensor input;  // [rows, columns]
+  Tensor out;    // [rows, columns], FP8
+};
+
 enum class Activation : uint8_t { kNone, kSilu, kGeluTanh, kGeluErf, kRelu };
 
 // y = input * weight^T + bias. Then out = activation(y), or for a gated weight
 // out = activation(y's first half) * y's second half.
 struct Linear {
-  Tensor input;  // [rows, weight.columns]
+  Tensor input;  // [rows, weight.columns], FP8 if the weight has float8_input
   const Weight* weight = nullptr;
   const float* bias = nullptr;  // [weight.rows], optional
   Activation activation = Activation::kNone;
