@@ -105,7 +105,9 @@ struct GatherLogitRows {
 //    token when fewer than k have a larger logit; top-p keeps one when those with a larger logit hold less
 //    than top_p of the mass, exp(x), that top-k kept; min-p keeps one when exp(x) >= min_p. Among those kept
 //    the largest x + gumbel_noise wins (ops/sampling_math.h). Ties go to the lower id.
+//    The best token is always kept, and one that a penalty has made infinite wins.
 // 5. The slot remembers the token, and counts it as output if the row is penalised.
+// A row that fails (see StepResult), scored or drawing, lists no top tokens and counts nothing.
 struct Sample {
   Tensor logits;  // [logit_rows, vocabulary], FP32; may be overwritten
 };
