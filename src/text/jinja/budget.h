@@ -6,7 +6,7 @@ namespace katydid::jinja {
 
 struct Limits {
   // A step is about one evaluated expression, one list item made, or 64 bytes of text handled.
-  size_t steps = 50'000'000;
+  size_t steps = 20'000'000;
   size_t text_bytes = size_t{64} << 20;
   // Of expressions and statements under evaluation; one macro call takes a handful.
   size_t depth = 1500;
