@@ -399,8 +399,9 @@ TEST_F(EngineTest, ShuttingDownEndsEveryOpenChoice) {
 // Start-up
 
 TEST_F(EngineTest, ServesTokenIdsFromAConfigAlone) {
-  std::filesystem::remove(folder_.path() / "tokenizer.json");
+  const std::filesystem::path tokenizer = folder_.write("tokenizer.json", R"({"model": )");
   EXPECT_FAILS_WITH(Engine{options_}, "tokenizer.json");
+  std::filesystem::remove(tokenizer);
   options_.skip_tokenizer = true;
   Engine engine(options_);
   const Event reply = engine.generate(seeded_request(1, 5, 5)).front();
