@@ -35,4 +35,7 @@ find_package(Threads REQUIRED)
 if(KATYDID_CUDA)
   set(CMAKE_CUDA_ARCHITECTURES "90a-real" CACHE STRING "GPU generations to compile for")
   enable_language(CUDA)
+  # CMake knows nvcc's flag for C++20 only from version 3.25.2.
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 endif()

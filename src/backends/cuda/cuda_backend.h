@@ -15,6 +15,8 @@ struct CudaOptions {
   int32_t max_graph_batch = 512;
   // Keeps to the kernels that every supported GPU has, so that a newer one can test them.
   bool portable_only = false;
+  // Splits no GEMM along K, so that a row's sums never depend on the size of its batch.
+  bool repeatable_gemm = false;
 };
 
 // Why no CUDA backend can be made (no CUDA in this build, no driver, no GPU, too old a GPU), if none can.

@@ -1,0 +1,245 @@
+#include "backends/cuda/cuda_backend.h"
+
+#include <algorithm>
+#include <map>
+#include <vector>
+
+#include "backends/cuda/carver.h"
+#include "backends/cuda/device.h"
+#include "backends/cuda/gemm.h"
+#include "backends/cuda/graph.h"
+#include "backends/cuda/mixture.h"
+#include "backends/cuda/packed_weight.h"
+#include "backends/cuda/portable/attention.h"
+#include "backends/cuda/portable/rows.h"
+#include "backends/cuda/sampler.h"
+#include "backends/cuda/step_plan.h"
+#include "base/error.h"
+#include "ops/batch_check.h"
+#include "ops/op_check.h"
+
+namespace katydid {
+namespace cuda {
+namespace {
+
+// The driver's own memory for kernels, which it loads on first use, and for each graph.
+constexpr size_t kKernelAllowance = size_t{64} << 20;
+constexpr size_t kGraphAllowance = size_t{8} << 20;
+
+// A decode step is padded to the next of these sizes. Small steps are bound by the weights, so their padding
+// is free.
+std::vector<int32_t> graph_sizes(int32_t largest) {
+  std::vector<int32_t> sizes;
+  for (int32_t size = 1; size < largest; size += std::min(size, size < 64 ? 8 : size < 256 ? 16 : 32)) {
+    sizes.push_back(size);
+  }
+  if (largest > 0) sizes.push_back(largest);
+  return sizes;
+}
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(const CudaOptions& options)
+      : options_(options),
+        device_(options.device_index, options.portable_only),
+        packer_(device_),
+        gemm_(device_, options.repeatable_gemm),
+        mixture_(device_, gemm_) {}
+
+  ~CudaBackend() override { cudaStreamSynchronize(device_.stream()); }
+
+  std::string description() const override { return device_.name(); }
+  bool is_gpu() const override { return true; }
+  DType activation_type() const override { return DType::kBFloat16; }
+
+  MemoryInfo memory() const override {
+    device_.make_current();
+    MemoryInfo info;
+    check(cudaMemGetInfo(&info.free_bytes, &info.total_bytes), "measuring memory");
+    return info;
+  }
+
+  Buffer allocate(size_t bytes) override {
+    device_.make_current();
+    return allocate_device(bytes);
+  }
+
+  void upload(void* destination, const void* source, size_t bytes) override {
+    device_.make_current();
+    device_.copy(destination, source, bytes);
+    device_.synchronize();
+  }
+
+  void download(void* destination, const void* source, size_t bytes) override {
+    upload(destination, source, bytes);
+  }
+
+  std::unique_ptr<Weight> pack(const HostWeight& weight) override {
+    device_.make_current();
+    check_weight(weight);
+    return packer_.pack(weight);
+  }
+
+  size_t scratch_bytes(const Capacity& capacity) const override {
+    Carver carver;
+    lay_out_attention(carver, capacity);
+    return carver.used() + StepPlanner::plan_bytes(device_, capacity) + Sampler::device_bytes(capacity) +
+           kKernelAllowance +
+           kGraphAllowance * graph_sizes(std::min(options_.max_graph_batch, capacity.slots)).size();
+  }
+
+  size_t scratch_bytes(const MixtureOfExperts& op) const override { return MixtureRunner::scratch_bytes(op); }
+
+  void reserve(const Capacity& capacity) override {
+    device_.make_current();
+    device_.synchronize();
+    check_capacity(capacity);
+    capacity_ = capacity;
+    graphs_.clear();
+    planner_.emplace(device_, capacity);
+    sampler_.emplace(device_, capacity);
+    Carver measure;
+    lay_out_attention(measure, capacity);
+    attention_memory_ = device_.allocate_zeroed(measure.used());
+    Carver carver(attention_memory_.get());
+    attention_workspace_ = lay_out_attention(carver, capacity);
+  }
+
+  void warm_up(const Forward& forward) override {
+    device_.make_current();
+    graphs_.clear();
+    for (const int32_t size : graph_sizes(std::min(options_.max_graph_batch, capacity_.slots))) {
+      plan_ = planner_->plan({}, {size, size});
+      graphs_.emplace(size, Graph(device_, [&] { forward(plan_.shape); }));
+      device_.synchronize();
+    }
+  }
+
+  void launch(const Batch& batch, const Forward& forward) override {
+    KATYDID_CHECK(sampler_.has_value() && sampler_->uncollected_steps() < 2);
+    check_batch(batch, capacity_);
+    device_.make_current();
+    for (const SamplerSetup& setup : batch.sampler_setups) sampler_->set_up(setup);
+
+    const StepShape shape{static_cast<int32_t>(batch.tokens.size()),
+                          static_cast<int32_t>(batch.sampling.size())};
+    const bool decoding =
+        batch.sequences.size() == batch.tokens.size() && shape.logit_rows <= shape.token_rows;
+    if (const auto graph = graphs_.lower_bound(shape.token_rows); decoding && graph != graphs_.end()) {
+      plan_ = planner_->plan(batch, {graph->first, graph->first});
+      graph->second.replay(device_);
+    } else {
+      plan_ = planner_->plan(batch, shape);
+      forward(shape);
+    }
+    sampler_->send_results(batch);
+  }
+
+  StepResult collect() override { return sampler_->collect(); }
+
+  void run(const Embed& op) override {
+    portable::run_embed(device_, op, plan_, sampler_->memory().last_tokens);
+  }
+
+  void run(const AddNorm& op) override {
+    check_op(op, activation_type());
+    portable::run_add_norm(device_, op);
+  }
+
+  void run(const Quantize& op) override {
+    check_op(op, activation_type());
+    portable::run_convert(device_, op.input, op.out);
+  }
+
+  void run(const Linear& op) override {
+    check_op(op, activation_type());
+    multiply(op, {});
+  }
+
+  void run(const GroupedLinear& op) override {
+    check_op(op, activation_type());
+    multiply(op.linear, op.grouping);
+  }
+
+  void run(const MixtureOfExperts& op) override {
+    check_op(op, activation_type());
+    KATYDID_CHECK(op.input.rows == plan_.shape.token_rows);
+    mixture_.run(op, plan_.places);
+  }
+
+  void run(const Attention& op) override {
+    check_op(op, activation_type());
+    KATYDID_CHECK(op.scale > 0 && op.qkv.rows == plan_.shape.token_rows);
+    // A block sees one head of a token, and so can quantise only where no scale spans two.
+    const bool quantize_after = op.out.type == DType::kFloat8 && op.shape.head_size % kScaleBlock != 0;
+    Attention attention = op;
+    if (quantize_after) attention.out = op.qkv;
+    portable::rotate_and_store(device_, attention, plan_);
+    portable::attend_decodes(device_, attention, plan_, attention_workspace_);
+    portable::attend_prefills(device_, attention, plan_);
+    if (quantize_after) portable::run_convert(device_, op.qkv, op.out);
+  }
+
+  void run(const GatherLogitRows& op) override { portable::run_gather(device_, op, plan_); }
+  void run(const Sample& op) override { portable::run_sample(device_, op, plan_, sampler_->memory()); }
+
+ private:
+  void multiply(const Linear& op, const Grouping& grouping) {
+    gemm_.run({op.input, PackedWeight::of(*op.weight), op.bias, op.activation, op.out, grouping});
+  }
+
+  portable::AttentionWorkspace lay_out_attention(Carver& carver, const Capacity& capacity) const {
+    size_t heads = 0;
+    size_t floats = 0;
+    for (const AttentionShape& shape : capacity.attention_shapes) {
+      heads = std::max<size_t>(heads, shape.query_heads);
+      floats = std::max(floats, size_t{1} * shape.query_heads * (shape.head_size + portable::kPartialExtra));
+    }
+    const size_t partials = StepPlanner::most_partials(device_, capacity);
+    return {carver.take<uint32_t>(partials * heads), carver.take<float>(partials * floats)};
+  }
+
+  CudaOptions options_;
+  Device device_;
+  WeightPacker packer_;
+  GemmRunner gemm_;
+  MixtureRunner mixture_;
+  Capacity capacity_;
+  std::optional<StepPlanner> planner_;
+  std::optional<Sampler> sampler_;
+  Buffer attention_memory_{nullptr, nullptr};
+  portable::AttentionWorkspace attention_workspace_;
+  std::map<int32_t, Graph> graphs_;
+  StepPlan plan_;
+};
+
+}  // namespace
+}  // namespace cuda
+
+std::optional<std::string> cuda_obstacle(int32_t device_index) {
+  int driver = 0;
+  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) return "no NVIDIA driver is installed";
+  int devices = 0;
+  if (const cudaError_t status = cudaGetDeviceCount(&devices); status != cudaSuccess) {
+    cudaGetLastError();
+    if (status != cudaErrorInsufficientDriver) return cudaGetErrorString(status);
+    return formatted("the NVIDIA driver supports CUDA {}, and this binary needs {}", driver / 1000,
+                     CUDART_VERSION / 1000);
+  }
+  if (device_index < 0 || device_index >= devices) {
+    return formatted("there is no GPU {}; this machine has {}", device_index, devices);
+  }
+  int major = 0;
+  int minor = 0;
+  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device_index);
+  cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device_index);
+  if (major < 8) return formatted("the GPU has compute capability {}.{}, and 8.0 is the least", major, minor);
+  return std::nullopt;
+}
+
+std::unique_ptr<Backend> make_cuda_backend(const CudaOptions& options) {
+  if (const auto obstacle = cuda_obstacle(options.device_index)) fail("cannot use a GPU: {}", *obstacle);
+  return std::make_unique<cuda::CudaBackend>(options);
+}
+
+}  // namespace katydid

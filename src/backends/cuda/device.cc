@@ -1,0 +1,111 @@
+#include "backends/cuda/device.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "base/error.h"
+
+namespace katydid::cuda {
+namespace {
+
+// A kernel gets more than 48 KiB of shared memory only after asking, once on each device.
+void allow_shared_memory(const void* kernel, size_t bytes) {
+  if (bytes <= size_t{48} * 1024) return;
+  static std::mutex mutex;
+  static std::map<std::pair<int, const void*>, size_t> allowed;
+  int device = 0;
+  check(cudaGetDevice(&device), "finding the current GPU");
+  const std::lock_guard lock(mutex);
+  size_t& limit = allowed[{device, kernel}];
+  if (bytes <= limit) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(bytes)),
+        "raising a kernel's shared memory");
+  limit = bytes;
+}
+
+}  // namespace
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  fail("CUDA failed while {}: {}", action, cudaGetErrorString(status));
+}
+
+void require(bool condition, const char* message) {
+  if (!condition) throw Error(message);
+}
+
+Buffer allocate_device(size_t bytes) {
+  void* data = nullptr;
+  const cudaError_t status = cudaMalloc(&data, std::max<size_t>(bytes, 1));
+  if (status == cudaErrorMemoryAllocation) {
+    cudaGetLastError();
+    fail("the GPU has no room for another {}", formatted_bytes(bytes));
+  }
+  check(status, "allocating memory");
+  return {data, [](void* address) { cudaFree(address); }};
+}
+
+Buffer allocate_pinned(size_t bytes) {
+  void* data = nullptr;
+  check(cudaMallocHost(&data, std::max<size_t>(bytes, 1)), "allocating pinned host memory");
+  return {data, [](void* address) { cudaFreeHost(address); }};
+}
+
+Device::Device(int32_t index, bool portable_only) : index_(index) {
+  make_current();
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, index), "reading the GPU's properties");
+  name_ = properties.name;
+  multiprocessors_ = properties.multiProcessorCount;
+  // Only Hopper has machine code of its own. Later GPUs run sm_80's PTX, which holds no waits for
+  // predecessors.
+  hopper_ = KATYDID_HOPPER && properties.major == 9 && properties.minor == 0 && !portable_only;
+  dependent_launch_ = hopper_;
+  check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "creating a stream");
+  // Blocks of two kernels can share a multiprocessor only if both split its memory the same way.
+  check(cudaDeviceSetCacheConfig(cudaFuncCachePreferShared), "configuring shared memory");
+}
+
+Device::~Device() { cudaStreamDestroy(stream_); }
+
+void Device::make_current() const { check(cudaSetDevice(index_), "selecting the GPU"); }
+
+void Device::synchronize() const { check(cudaStreamSynchronize(stream_), "waiting for the GPU"); }
+
+Buffer Device::allocate_zeroed(size_t bytes) const {
+  Buffer buffer = allocate_device(bytes);
+  check(cudaMemsetAsync(buffer.get(), 0, bytes, stream_), "clearing memory");
+  return buffer;
+}
+
+void Device::copy(void* destination, const void* source, size_t bytes) const {
+  if (bytes > 0) check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault, stream_), "copying");
+}
+
+void launch_kernel(const Device& device, const void* kernel, const LaunchShape& shape, void** arguments) {
+  if (shape.grid.x == 0) return;
+  allow_shared_memory(kernel, shape.shared_bytes);
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  cudaLaunchConfig_t config{.gridDim = shape.grid,
+                            .blockDim = dim3(shape.threads),
+                            .dynamicSmemBytes = shape.shared_bytes,
+                            .stream = device.stream(),
+                            .attrs = attributes.data()};
+  if (device.dependent_launch()) {
+    cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
+    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attribute.val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.cluster > 1) {
+    cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
+    attribute.id = cudaLaunchAttributeClusterDimension;
+    attribute.val.clusterDim = {shape.cluster, 1, 1};
+  }
+  check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
+}
+
+}  // namespace katydid::cuda

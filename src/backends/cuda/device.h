@@ -1,0 +1,72 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "ops/backend.h"
+
+namespace katydid::cuda {
+
+// Throws an Error that says what was being done.
+void check(cudaError_t status, const char* action);
+
+// Throws an Error with the message unless the condition holds. For .cu files, as nvcc cannot compile older
+// fmt.
+void require(bool condition, const char* message);
+
+Buffer allocate_device(size_t bytes);
+Buffer allocate_pinned(size_t bytes);
+
+// A GPU and the stream that all of our work on it goes through.
+class Device {
+ public:
+  Device(int32_t index, bool portable_only);
+  ~Device();
+  Device(const Device&) = delete;
+  Device& operator=(const Device&) = delete;
+
+  // CUDA's current device belongs to a thread, and the calling thread may change.
+  void make_current() const;
+  void synchronize() const;
+  Buffer allocate_zeroed(size_t bytes) const;
+  // Queues a copy in any direction. Pageable host memory may be reused as soon as this returns.
+  void copy(void* destination, const void* source, size_t bytes) const;
+
+  const std::string& name() const { return name_; }
+  cudaStream_t stream() const { return stream_; }
+  int32_t multiprocessors() const { return multiprocessors_; }
+  // Whether the sm_90a kernels may be used.
+  bool hopper() const { return hopper_; }
+  // Whether a kernel may start while its predecessor is still running.
+  bool dependent_launch() const { return dependent_launch_; }
+
+ private:
+  int32_t index_;
+  std::string name_;
+  cudaStream_t stream_ = nullptr;
+  int32_t multiprocessors_ = 0;
+  bool hopper_ = false;
+  bool dependent_launch_ = false;
+};
+
+struct LaunchShape {
+  dim3 grid;
+  uint32_t threads = 0;
+  size_t shared_bytes = 0;
+  uint32_t cluster = 1;  // blocks along x
+};
+
+// Every kernel launched here must call wait_for_predecessor before it touches what earlier kernels read or
+// write, and must not end without having called it: order is only kept from one kernel to the next.
+void launch_kernel(const Device& device, const void* kernel, const LaunchShape& shape, void** arguments);
+
+template <typename Arguments>
+void launch(const Device& device, void (*kernel)(Arguments), const LaunchShape& shape, Arguments arguments) {
+  void* address = &arguments;
+  launch_kernel(device, reinterpret_cast<const void*>(kernel), shape, &address);
+}
+
+}  // namespace katydid::cuda

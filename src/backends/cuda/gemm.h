@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+
+#include "backends/cuda/device.h"
+#include "backends/cuda/packed_weight.h"
+#include "base/tensor.h"
+#include "ops/expert_ops.h"
+#include "ops/ops.h"
+
+namespace katydid::cuda {
+
+// Linear, for one matrix or for groups. The input has the weights' type. The output is BF16 or FP32, or FP8
+// for gated FP8 weights.
+struct Gemm {
+  Tensor input;
+  PackedMatrices weights;
+  const float* bias = nullptr;  // [matrix][row]
+  Activation activation = Activation::kNone;
+  Tensor out;
+  Grouping grouping;  // without groups, one matrix multiplies every row
+
+  bool grouped() const { return grouping.groups != nullptr; }
+
+  // The outputs that a tile of so many weight rows yields.
+  KATYDID_SHARED int32_t tile_outputs(int32_t tile_rows) const {
+    return weights.gated ? tile_rows / 2 : tile_rows;
+  }
+  KATYDID_SHARED int32_t column_tiles(int32_t tile_rows) const {
+    return divide_up(weights.rows, tile_outputs(tile_rows));
+  }
+
+  int32_t typical_group_rows() const {
+    return grouped() ? divide_up(grouping.total_rows, grouping.count) : input.rows;
+  }
+
+  // No division of the rows among the groups needs more tiles than this.
+  int32_t most_token_tiles(int32_t tile_tokens) const {
+    if (!grouped()) return divide_up(input.rows, tile_tokens);
+    const int32_t used = grouping.count < grouping.total_rows ? grouping.count : grouping.total_rows;
+    return used + (grouping.total_rows - used) / tile_tokens;
+  }
+};
+
+// Runs GEMMs on the best kernel that the device has for each.
+class GemmRunner {
+ public:
+  // With `repeatable`, no sum is split along K, so a row's result never depends on the other rows.
+  GemmRunner(const Device& device, bool repeatable);
+
+  void run(const Gemm& gemm) const;
+
+ private:
+  const Device& device_;
+  bool repeatable_;
+  Buffer workspace_;
+};
+
+}  // namespace katydid::cuda

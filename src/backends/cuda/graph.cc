@@ -1,0 +1,47 @@
+#include "backends/cuda/graph.h"
+
+namespace katydid::cuda {
+
+Graph::Graph(const Device& device, const std::function<void()>& work) {
+  check(cudaStreamBeginCapture(device.stream(), cudaStreamCaptureModeRelaxed), "starting a graph");
+  cudaGraph_t graph = nullptr;
+  try {
+    work();
+  } catch (...) {
+    // The stream stays unusable until its capture ends.
+    if (cudaStreamEndCapture(device.stream(), &graph) == cudaSuccess) cudaGraphDestroy(graph);
+    throw;
+  }
+  check(cudaStreamEndCapture(device.stream(), &graph), "recording a graph");
+  cudaGraphExec_t executable = nullptr;
+  const cudaError_t status = cudaGraphInstantiate(&executable, graph, 0);
+  cudaGraphDestroy(graph);
+  check(status, "building a graph");
+  executable_.reset(executable);
+  check(cudaGraphUpload(executable, device.stream()), "uploading a graph");
+}
+
+void Graph::replay(const Device& device) const {
+  check(cudaGraphLaunch(executable_.get(), device.stream()), "replaying a graph");
+}
+
+Event::Event(bool timed) {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, timed ? cudaEventDefault : cudaEventDisableTiming),
+        "creating an event");
+  event_.reset(event);
+}
+
+void Event::record(const Device& device) const {
+  check(cudaEventRecord(event_.get(), device.stream()), "recording an event");
+}
+
+void Event::wait() const { check(cudaEventSynchronize(event_.get()), "running a step"); }
+
+float Event::milliseconds_since(const Event& earlier) const {
+  float milliseconds = 0;
+  check(cudaEventElapsedTime(&milliseconds, earlier.event_.get(), event_.get()), "reading a timer");
+  return milliseconds;
+}
+
+}  // namespace katydid::cuda

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cuda.h>
+
+#include "backends/cuda/hopper/gemm.h"
+
+namespace katydid::cuda::hopper {
+
+struct GemmArguments {
+  CUtensorMap weights;
+  CUtensorMap tokens;
+  CUtensorMap out;  // only when storing directly
+  Gemm gemm;
+  Tiling tiling;
+  SharedLayout layout;
+  bool direct;
+  bool weights_read_once;
+  bool release_early;
+};
+
+struct GemmKernel {
+  void (*function)(GemmArguments) = nullptr;
+  uint32_t threads = 0;
+};
+
+// Each is compiled in a file of its own, so that they build in parallel.
+GemmKernel narrow_kernel(bool float8, int32_t tokens, int32_t rows);
+GemmKernel wide_kernel(bool float8, int32_t rows);
+
+}  // namespace katydid::cuda::hopper

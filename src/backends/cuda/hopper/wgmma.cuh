@@ -1,0 +1,89 @@
+#pragma once
+
+// Warpgroup matrix multiplication on slabs in shared memory: rows of 128 bytes in the 128-byte swizzle.
+//
+// Of the sums of a 64 x N product, register i of lane l in warp w holds row 16w + l / 4 + 8 * (i / 2 % 2) and
+// column 8 * (i / 4) + 2 * (l % 4) + i % 2.
+
+#include <boost/preprocessor/arithmetic/add.hpp>
+#include <boost/preprocessor/arithmetic/inc.hpp>
+#include <boost/preprocessor/control/expr_if.hpp>
+#include <boost/preprocessor/repetition/enum.hpp>
+#include <boost/preprocessor/repetition/repeat.hpp>
+#include <boost/preprocessor/stringize.hpp>
+#include <cstdint>
+
+namespace katydid::cuda::hopper {
+
+// sums = left * right^T, added to the old sums if `keep`, over 32 bytes of K. The array's size chooses N.
+#define KATYDID_NAME(number) "%" BOOST_PP_STRINGIZE(number)
+#define KATYDID_LIST_NAME(unused, index, data) BOOST_PP_EXPR_IF(index, ", ") KATYDID_NAME(index)
+#define KATYDID_BIND(unused, index, data) "+f"(sums[index])
+#define KATYDID_WGMMA(count, shape_and_types, flags)                                      \
+  asm volatile("{ .reg .pred keep; setp.ne.b32 keep, " KATYDID_NAME(BOOST_PP_ADD(         \
+      count, 2)) ", 0;"                                                                   \
+                 "wgmma.mma_async.sync.aligned.m64n" shape_and_types                      \
+                 " {" BOOST_PP_REPEAT(count, KATYDID_LIST_NAME, ) "}, " KATYDID_NAME(     \
+                     count) ", " KATYDID_NAME(BOOST_PP_INC(count)) ", keep, " flags "; }" \
+               : BOOST_PP_ENUM(count, KATYDID_BIND, )                                     \
+               : "l"(left), "l"(right), "r"(static_cast<int>(keep)))
+#define KATYDID_DEFINE_WGMMA(columns, count)                                                              \
+  template <bool kFloat8>                                                                                 \
+  __device__ __forceinline__ void wgmma(float (&sums)[count], uint64_t left, uint64_t right, bool keep) { \
+    if constexpr (kFloat8) {                                                                              \
+      KATYDID_WGMMA(count, #columns "k32.f32.e4m3.e4m3", "1, 1");                                         \
+    } else {                                                                                              \
+      KATYDID_WGMMA(count, #columns "k16.f32.bf16.bf16", "1, 1, 0, 0");                                   \
+    }                                                                                                     \
+  }
+KATYDID_DEFINE_WGMMA(16, 8)
+KATYDID_DEFINE_WGMMA(32, 16)
+KATYDID_DEFINE_WGMMA(64, 32)
+KATYDID_DEFINE_WGMMA(96, 48)
+KATYDID_DEFINE_WGMMA(112, 56)
+KATYDID_DEFINE_WGMMA(128, 64)
+KATYDID_DEFINE_WGMMA(160, 80)
+KATYDID_DEFINE_WGMMA(192, 96)
+KATYDID_DEFINE_WGMMA(224, 112)
+KATYDID_DEFINE_WGMMA(256, 128)
+#undef KATYDID_DEFINE_WGMMA
+#undef KATYDID_WGMMA
+#undef KATYDID_BIND
+#undef KATYDID_LIST_NAME
+#undef KATYDID_NAME
+
+// The address is a multiple of 1024, where the swizzle's pattern starts.
+__device__ __forceinline__ uint64_t slab_descriptor(uint32_t address) {
+  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+  constexpr uint64_t kEightRowStride = uint64_t{1024 / 16} << 32;
+  return kSwizzle128 | kEightRowStride | (address & 0x3FFFF) / 16;
+}
+
+// Stops the compiler from moving uses of the sums across the point where the hardware takes or returns them.
+template <int kCount>
+__device__ __forceinline__ void pin(float (&sums)[kCount]) {
+#pragma unroll
+  for (int index = 0; index < kCount; ++index) asm volatile("" : "+f"(sums[index])::"memory");
+}
+
+// Starts the product of a whole slab of 64 left rows and one of 2 * kCount right rows, as one group.
+template <bool kFloat8, int kCount>
+__device__ __forceinline__ void multiply_slabs(float (&sums)[kCount], uint32_t left, uint32_t right,
+                                               bool keep) {
+  const uint64_t left_descriptor = slab_descriptor(left);
+  const uint64_t right_descriptor = slab_descriptor(right);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    wgmma<kFloat8>(sums, left_descriptor + 2 * step, right_descriptor + 2 * step, keep || step > 0);
+  }
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Returns when all but the latest kPending groups have ended.
+template <int kPending>
+__device__ __forceinline__ void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace katydid::cuda::hopper

@@ -1,0 +1,63 @@
+#include "backends/cuda/mixture.h"
+
+#include <algorithm>
+
+#include "backends/cuda/carver.h"
+#include "backends/cuda/portable/routing.h"
+#include "base/error.h"
+
+namespace katydid::cuda {
+namespace {
+
+struct Scratch {
+  portable::Dispatch dispatch;
+  Tensor activated;
+};
+
+Scratch lay_out(Carver& carver, const MixtureOfExperts& op) {
+  const int32_t choices = op.input.rows * op.routing.experts_per_token;
+  const int32_t groups = std::min(choices, op.gate_up->experts);
+  const int32_t rows = round_up(choices + groups * (kGroupAlignment - 1), kGroupAlignment);
+  const DType type = op.gate_up->float8_input ? DType::kFloat8 : DType::kBFloat16;
+  Scratch scratch;
+  scratch.dispatch.experts = op.gate_up->experts;
+  scratch.dispatch.choices = carver.take<portable::Choice>(choices);
+  scratch.dispatch.groups = carver.take<RowGroup>(groups);
+  scratch.dispatch.group_count = groups;
+  scratch.activated = carver.take_tensor(type, rows, op.down->columns);
+  // The grouped inputs are spent by the time that the experts' outputs, which are no smaller, are written.
+  const Tensor inputs{nullptr, type, rows, op.input.columns};
+  const Tensor outputs{nullptr, DType::kBFloat16, rows, op.input.columns};
+  void* memory = carver.take<std::byte>(std::max(inputs.bytes(), outputs.bytes()));
+  scratch.dispatch.inputs = inputs;
+  scratch.dispatch.outputs = outputs;
+  scratch.dispatch.inputs.data = scratch.dispatch.outputs.data = memory;
+  return scratch;
+}
+
+}  // namespace
+
+MixtureRunner::MixtureRunner(const Device& device, const GemmRunner& gemm)
+    : device_(device), gemm_(gemm), counts_(device.allocate_zeroed(kMaxExperts * sizeof(int32_t))) {}
+
+size_t MixtureRunner::scratch_bytes(const MixtureOfExperts& op) {
+  Carver carver;
+  lay_out(carver, op);
+  return carver.used();
+}
+
+void MixtureRunner::run(const MixtureOfExperts& op, const TokenPlace* places) const {
+  Carver carver(op.scratch);
+  auto [dispatch, activated] = lay_out(carver, op);
+  dispatch.counts = static_cast<int32_t*>(counts_.get());
+  dispatch.places = places;
+  const Grouping grouping{dispatch.groups, dispatch.group_count,
+                          op.input.rows * op.routing.experts_per_token};
+
+  portable::route_and_group(device_, op, dispatch);
+  gemm_.run({dispatch.inputs, PackedWeight::of(*op.gate_up), nullptr, op.activation, activated, grouping});
+  gemm_.run({activated, PackedWeight::of(*op.down), nullptr, Activation::kNone, dispatch.outputs, grouping});
+  portable::combine_experts(device_, op, dispatch);
+}
+
+}  // namespace katydid::cuda

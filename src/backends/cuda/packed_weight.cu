@@ -1,0 +1,187 @@
+#include <algorithm>
+#include <vector>
+
+#include "backends/cuda/packed_weight.h"
+#include "backends/cuda/primitives.cuh"
+
+namespace katydid::cuda {
+namespace {
+
+constexpr size_t kStagingBytes = size_t{64} << 20;
+constexpr int kThreads = 256;
+constexpr int kChunk = 8;  // elements that a thread stores at once
+
+struct Arguments {
+  HostMatrix source;  // with its data on the device
+  PackedMatrices destination;
+  int matrix;
+  int first_row;
+  int first_column;
+};
+
+__device__ float source_element(const HostMatrix& source, int row, int column) {
+  if (row >= source.rows || column >= source.columns) return 0;
+  if (source.data == nullptr) return source.dummy_element(row, column);
+  const int64_t index = row * source.row_stride + column * source.column_stride;
+  switch (source.type) {
+    case DType::kFloat32:
+      return static_cast<const float*>(source.data)[index];
+    case DType::kFloat16:
+      return static_cast<float>(static_cast<const __half*>(source.data)[index]);
+    case DType::kFloat8:
+      return static_cast<float>(static_cast<const __nv_fp8_e4m3*>(source.data)[index]);
+    default:
+      return static_cast<float>(static_cast<const BFloat16*>(source.data)[index]);
+  }
+}
+
+// A thread block packs one scale block's worth of the source: 128 x 128.
+__global__ __launch_bounds__(kThreads) void pack_kernel(const __grid_constant__ Arguments arguments) {
+  wait_for_predecessor();
+  const HostMatrix& source = arguments.source;
+  const PackedMatrices& destination = arguments.destination;
+  constexpr int kRowsAtOnce = kThreads / (kScaleBlock / kChunk);
+  const int first_row = blockIdx.x * kScaleBlock + threadIdx.x / (kScaleBlock / kChunk);
+  const int end_row = min(source.rows, static_cast<int>(blockIdx.x + 1) * kScaleBlock);
+  const int column = blockIdx.y * kScaleBlock + threadIdx.x % (kScaleBlock / kChunk) * kChunk;
+  const int slab = (arguments.first_column + column) / destination.slab_columns();
+  const bool quantizing =
+      destination.type == DType::kFloat8 && (source.type != DType::kFloat8 || !source.data);
+
+  float largest = 0;
+  if (quantizing) {
+    for (int row = first_row; row < end_row; row += kRowsAtOnce) {
+      for (int index = 0; index < kChunk; ++index) {
+        largest = fmaxf(largest, fabsf(source_element(source, row, column + index)));
+      }
+    }
+    largest = block_reduce(largest, Largest{});
+  }
+  const BlockScale block(largest);
+  if (slab >= destination.slabs) return;
+
+  for (int row = first_row; row < end_row; row += kRowsAtOnce) {
+    Floats<kChunk> values;
+#pragma unroll
+    for (int index = 0; index < kChunk; ++index) {
+      values[index] = source_element(source, row, column + index) * (quantizing ? block.multiplier : 1.0F);
+    }
+    std::byte* packed = destination.slab_row(arguments.matrix, slab, arguments.first_row + row);
+    const int offset = column % destination.slab_columns();
+    if (destination.type == DType::kFloat8) {
+      store_floats(reinterpret_cast<__nv_fp8_e4m3*>(packed) + offset, values);
+    } else {
+      store_floats(reinterpret_cast<BFloat16*>(packed) + offset, values);
+    }
+    if (quantizing && offset == 0 && row % kScaleRows == 0) {
+      destination.scales_of_row(arguments.matrix, arguments.first_row + row)[slab] = block.scale;
+    }
+  }
+}
+
+// Halves the piece until the host memory that it spans fits the staging buffer.
+void pack_piece(const Device& device, void* staging, Arguments piece) {
+  HostMatrix& source = piece.source;
+  if (source.data != nullptr) {
+    const int64_t row_span = (source.rows - 1) * source.row_stride;
+    const int64_t column_span = (source.columns - 1) * source.column_stride;
+    const size_t bytes = (row_span + column_span + 1) * size_of(source.type);
+    if (bytes > kStagingBytes) {
+      const bool by_rows = row_span >= column_span;
+      int32_t HostMatrix::* const extent = by_rows ? &HostMatrix::rows : &HostMatrix::columns;
+      const int32_t half = round_up(source.*extent / 2, kScaleBlock);
+      require(half < source.*extent, "a weight has rows too long for the GPU to load");
+      Arguments second = piece;
+      source.*extent = half;
+      second.source.*extent -= half;
+      (by_rows ? second.first_row : second.first_column) += half;
+      second.source.data = static_cast<const std::byte*>(source.data) +
+                           half * (by_rows ? source.row_stride : source.column_stride) * size_of(source.type);
+      pack_piece(device, staging, piece);
+      pack_piece(device, staging, second);
+      return;
+    }
+    device.copy(staging, source.data, bytes);
+    source.data = staging;
+  }
+  launch(device, pack_kernel,
+         {dim3(divide_up(source.rows, kScaleBlock), divide_up(source.columns, kScaleBlock)), kThreads},
+         piece);
+}
+
+// A stored part's scales, in host copies of the packed tables.
+void spread_scales(const HostMatrix& part, const PackedMatrices& tables, int32_t matrix, int32_t first_row) {
+  const HostScales& scales = part.scales;
+  if (scales.block_rows == 1) {
+    for (int32_t row = 0; row < part.rows; ++row) {
+      tables.channel_scales[int64_t{matrix} * tables.rows + first_row + row] = scales.at(row, 0);
+    }
+    return;
+  }
+  for (int32_t row = 0; row < part.rows; row += kScaleRows) {
+    float* slabs = tables.scales_of_row(matrix, first_row + row);
+    for (int32_t slab = 0; slab < tables.slabs; ++slab) slabs[slab] = scales.at(row, slab * kScaleBlock);
+  }
+}
+
+}  // namespace
+
+WeightPacker::WeightPacker(const Device& device)
+    : device_(device), staging_(allocate_device(kStagingBytes)) {}
+
+std::unique_ptr<PackedWeight> WeightPacker::pack(const HostWeight& weight) {
+  auto packed = std::make_unique<PackedWeight>();
+  packed->rows = weight.rows();
+  packed->columns = weight.columns();
+  packed->gated = weight.gated;
+  packed->experts = weight.experts;
+  packed->float8_input = weight.float8();
+
+  PackedMatrices& matrices = packed->matrices;
+  matrices.type = weight.float8() ? DType::kFloat8 : DType::kBFloat16;
+  matrices.gated = weight.gated;
+  matrices.matrices = weight.experts * (weight.gated ? 2 : 1);
+  matrices.rows = packed->outputs();
+  matrices.slabs = divide_up(weight.columns(), matrices.slab_columns());
+
+  const auto has_scales = [](const HostMatrix& part) { return part.data && part.type == DType::kFloat8; };
+  const bool per_channel = std::any_of(weight.parts.begin(), weight.parts.end(), [&](const HostMatrix& part) {
+    return has_scales(part) && part.scales.block_rows == 1;
+  });
+  const size_t all_rows = size_t{1} * matrices.matrices * matrices.rows;
+  const size_t element_bytes = all_rows * matrices.slabs * kSlabBytes;
+  const size_t channels = per_channel ? round_up(all_rows, 4) : 0;
+  const size_t blocks =
+      weight.float8() ? size_t{1} * matrices.matrices * divide_up(matrices.rows, kScaleRows) * matrices.slabs
+                      : 0;
+  packed->bytes = element_bytes + (channels + blocks) * sizeof(float);
+  packed->memory = allocate_device(packed->bytes);
+  matrices.data = static_cast<std::byte*>(packed->memory.get());
+  auto* scales = reinterpret_cast<float*>(matrices.data + element_bytes);
+  if (per_channel) matrices.channel_scales = scales;
+  if (weight.float8()) matrices.block_scales = scales + channels;
+
+  std::vector<float> host_scales(has_scales(weight.parts.front()) ? channels + blocks : 0, 1.0F);
+  int64_t rows_done = 0;
+  for (const HostMatrix& part : weight.parts) {
+    const auto matrix = static_cast<int32_t>(rows_done / matrices.rows);
+    const auto first_row = static_cast<int32_t>(rows_done % matrices.rows);
+    require(!weight.float8() || first_row % kScaleRows == 0, "stacked FP8 weights need multiples of 16 rows");
+    require(has_scales(part) != host_scales.empty(),
+            "weights that are multiplied together must all be FP8, or none");
+    pack_piece(device_, staging_.get(), {part, matrices, matrix, first_row, 0});
+    if (has_scales(part)) {
+      PackedMatrices tables = matrices;
+      tables.channel_scales = host_scales.data();
+      tables.block_scales = host_scales.data() + channels;
+      spread_scales(part, tables, matrix, first_row);
+    }
+    rows_done += part.rows;
+  }
+  device_.copy(scales, host_scales.data(), host_scales.size() * sizeof(float));
+  // GEMMs read weights without waiting for earlier kernels.
+  device_.synchronize();
+  return packed;
+}
+
+}  // namespace katydid::cuda

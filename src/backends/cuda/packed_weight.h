@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "backends/cuda/device.h"
+#include "base/arithmetic.h"
+#include "ops/weight.h"
+
+namespace katydid::cuda {
+
+// Kernels walk the inputs of a matrix in slabs of this many bytes a row: 64 BF16 or 128 FP8 elements.
+inline constexpr int32_t kSlabBytes = 128;
+
+// FP8 scales are kept for runs of this many rows, so that stacked parts and tiles need not start on the
+// checkpoint's 128-row blocks.
+inline constexpr int32_t kScaleRows = 16;
+
+// Equal matrices stored as [matrix][slab][row][kSlabBytes], the last slab padded with zeros. Any run of rows
+// in a slab is then one piece of memory. Each expert has a matrix, or when gated two: gate, then up.
+struct PackedMatrices {
+  std::byte* data = nullptr;
+  DType type = DType::kBFloat16;
+  bool gated = false;
+  int32_t matrices = 0;
+  int32_t rows = 0;  // of one matrix, and so the outputs
+  int32_t slabs = 0;
+  float* block_scales = nullptr;    // FP8: [matrix][rows / kScaleRows][slab]
+  float* channel_scales = nullptr;  // FP8, optional: [matrix][row], applied on top
+
+  KATYDID_SHARED int32_t slab_columns() const { return kSlabBytes / static_cast<int32_t>(size_of(type)); }
+
+  KATYDID_SHARED std::byte* slab_row(int32_t matrix, int32_t slab, int32_t row) const {
+    return data + ((int64_t{matrix} * slabs + slab) * rows + row) * kSlabBytes;
+  }
+
+  KATYDID_SHARED float* scales_of_row(int32_t matrix, int32_t row) const {
+    return block_scales + (int64_t{matrix} * divide_up(rows, kScaleRows) + row / kScaleRows) * slabs;
+  }
+};
+
+struct PackedWeight final : Weight {
+  Buffer memory{nullptr, nullptr};
+  PackedMatrices matrices;
+
+  static const PackedMatrices& of(const Weight& weight) {
+    return static_cast<const PackedWeight&>(weight).matrices;
+  }
+};
+
+// Brings weights from the host into the packed form, a piece at a time through one buffer on the device.
+class WeightPacker {
+ public:
+  explicit WeightPacker(const Device& device);
+
+  std::unique_ptr<PackedWeight> pack(const HostWeight& weight);
+
+ private:
+  const Device& device_;
+  Buffer staging_;
+};
+
+}  // namespace katydid::cuda

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+
+#include "backends/cuda/device.h"
+#include "backends/cuda/step_plan.h"
+#include "ops/expert_ops.h"
+
+namespace katydid::cuda::portable {
+
+// One of a token's experts.
+struct alignas(16) Choice {
+  int32_t expert = -1;  // negative for a padding token
+  int32_t rank = 0;     // among that expert's tokens; any order gives the same outputs
+  int32_t row = -1;     // of the grouped tensors
+  float weight = 0;
+};
+
+// The way of tokens to their experts and back.
+struct Dispatch {
+  int32_t experts = 0;
+  const TokenPlace* places = nullptr;  // optional
+  int32_t* counts = nullptr;           // [expert], zero between layers
+  Choice* choices = nullptr;           // [token][experts_per_token]
+  RowGroup* groups = nullptr;          // the experts in use, then empty groups
+  int32_t group_count = 0;
+  Tensor inputs;   // the tokens' rows by group, in the experts' input type
+  Tensor outputs;  // what the experts made of them
+};
+
+// Fills the choices, the groups and the inputs.
+void route_and_group(const Device& device, const MixtureOfExperts& op, const Dispatch& dispatch);
+
+void combine_experts(const Device& device, const MixtureOfExperts& op, const Dispatch& dispatch);
+
+}  // namespace katydid::cuda::portable

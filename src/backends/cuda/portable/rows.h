@@ -1,0 +1,18 @@
+#pragma once
+
+// The ops that work on each row by itself.
+
+#include "backends/cuda/device.h"
+#include "backends/cuda/step_plan.h"
+#include "ops/ops.h"
+
+namespace katydid::cuda::portable {
+
+// `last_tokens` is the token that each slot last sampled.
+void run_embed(const Device& device, const Embed& op, const StepPlan& plan, const int32_t* last_tokens);
+void run_add_norm(const Device& device, const AddNorm& op);
+void run_gather(const Device& device, const GatherLogitRows& op, const StepPlan& plan);
+// Copies the first columns of a BF16 tensor into another of any type, quantising if that is FP8.
+void run_convert(const Device& device, const Tensor& input, const Tensor& out);
+
+}  // namespace katydid::cuda::portable

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+
+#include "backends/cuda/device.h"
+#include "backends/cuda/step_plan.h"
+#include "ops/ops.h"
+
+namespace katydid::cuda::portable {
+
+// The sampler's device memory.
+struct SamplerMemory {
+  int32_t* last_tokens = nullptr;  // [slot]
+  uint32_t* records = nullptr;     // [slot][vocabulary], as penalised_logit reads them
+  LogitEdit* edits = nullptr;      // [slot][kMaxLogitEdits]
+  float* changed_logits =
+      nullptr;                    // [slot][vocabulary]: the given ones are still needed for log-probabilities
+  int32_t* token_list = nullptr;  // [context]: tokens on their way into the records
+  ScoredToken* chosen = nullptr;  // [logit row]
+  ScoredToken* top = nullptr;     // [logit row][kMaxTopLogprobs]
+};
+
+// Enters tokens, which are on the device, in a slot's records: as the prompt's or as output.
+void record_tokens(const Device& device, uint32_t* records, const int32_t* tokens, int32_t count,
+                   bool prompt);
+
+void run_sample(const Device& device, const Sample& op, const StepPlan& plan, const SamplerMemory& memory);
+
+}  // namespace katydid::cuda::portable

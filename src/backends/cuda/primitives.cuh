@@ -1,0 +1,246 @@
+#pragma once
+
+// Small device functions that kernels of every generation use.
+
+#include <cuda_bf16.h>
+#include <cuda_fp8.h>
+
+#include <cstdint>
+
+#include "base/tensor.h"
+#include "ops/ops.h"
+#include "ops/quantization_math.h"
+
+namespace katydid::cuda {
+
+using BFloat16 = __nv_bfloat16;
+
+inline constexpr uint32_t kWholeWarp = 0xFFFFFFFF;
+inline constexpr float kLog2E = 1.4426950409F;
+
+__device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % 32); }
+
+// The shuffle tells the compiler that the value is the same across the warp.
+__device__ __forceinline__ int warp_index() {
+  return __shfl_sync(kWholeWarp, static_cast<int>(threadIdx.x / 32), 0);
+}
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Returns when the previous kernel has ended and its writes are visible.
+__device__ __forceinline__ void wait_for_predecessor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets the next kernel's blocks start, up to their own wait, once every block of this one has said so.
+__device__ __forceinline__ void release_successor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// The opening of a brief kernel: its successor can fetch weights while it still waits.
+__device__ __forceinline__ void release_and_wait() {
+  release_successor();
+  wait_for_predecessor();
+}
+
+// Reduces over each aligned run of `lanes` lanes, a power of two; every lane gets the same bits.
+template <typename Value, typename Combine>
+__device__ __forceinline__ Value warp_reduce(Value value, Combine combine, int lanes = 32) {
+  for (int distance = lanes / 2; distance > 0; distance /= 2) {
+    value = combine(value, __shfl_xor_sync(kWholeWarp, value, distance));
+  }
+  return value;
+}
+
+struct Sum {
+  template <typename Value>
+  __device__ Value operator()(Value left, Value right) const {
+    return left + right;
+  }
+};
+
+struct Largest {
+  template <typename Value>
+  __device__ Value operator()(Value left, Value right) const {
+    return max(left, right);
+  }
+};
+
+// Reduces over a block of whole warps, in a fixed order. Every thread must call it and gets the result.
+template <typename Value, typename Combine>
+__device__ Value block_reduce(Value value, Combine combine, Value identity = {}) {
+  __shared__ Value partials[32];
+  value = warp_reduce(value, combine);
+  __syncthreads();
+  if (lane_index() == 0) partials[threadIdx.x / 32] = value;
+  __syncthreads();
+  return warp_reduce(lane_index() < blockDim.x / 32 ? partials[lane_index()] : identity, combine);
+}
+
+// The sum of this lane's value and those of the lanes before it.
+__device__ __forceinline__ int warp_running_sum(int value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int earlier = __shfl_up_sync(kWholeWarp, value, distance);
+    if (lane_index() >= distance) value += earlier;
+  }
+  return value;
+}
+
+// Counts this block in and says whether it is the last of `blocks`, which then sees what all of them wrote
+// and leaves the counter at zero for the next launch.
+__device__ inline bool arrives_last(uint32_t* counter, int blocks) {
+  __threadfence();
+  __syncthreads();
+  bool last = false;
+  if (threadIdx.x == 0) {
+    last = atomicInc(counter, blocks - 1) == blocks - 1;
+    __threadfence();
+  }
+  return __syncthreads_or(last);
+}
+
+// An integer that orders as the float does, with the two zeros equal.
+__device__ __forceinline__ uint32_t ordered_key(float value) {
+  const uint32_t bits = __float_as_uint(value + 0.0F);
+  return bits ^ (bits >> 31 ? 0xFFFFFFFF : 0x80000000);
+}
+
+__device__ __forceinline__ float from_ordered_key(uint32_t key) {
+  return __uint_as_float(key ^ (key >> 31 ? 0x80000000 : 0xFFFFFFFF));
+}
+
+__device__ __forceinline__ uint32_t pack_bfloat16(float low, float high) {
+  const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+  return *reinterpret_cast<const uint32_t*>(&pair);
+}
+
+__device__ __forceinline__ uint16_t pack_float8(float low, float high) {
+  return __nv_cvt_float2_to_fp8x2(make_float2(low, high), __NV_SATFINITE, __NV_E4M3);
+}
+
+template <int kCount, typename Element>
+struct alignas(kCount * sizeof(Element) < 16 ? kCount * sizeof(Element) : 16) Vector {
+  Element elements[kCount];
+
+  __device__ Element& operator[](int index) { return elements[index]; }
+  __device__ const Element& operator[](int index) const { return elements[index]; }
+};
+
+template <int kCount>
+using Floats = Vector<kCount, float>;
+
+// Loads the first `valid` of kCount elements, and zeros for the rest: in one access where it can.
+template <int kCount, typename Element>
+__device__ __forceinline__ Vector<kCount, Element> load_packed(const Element* source, int valid = kCount) {
+  using Packed = Vector<kCount, Element>;
+  Packed packed = {};
+  if (valid >= kCount && reinterpret_cast<uintptr_t>(source) % alignof(Packed) == 0) {
+    packed = *reinterpret_cast<const Packed*>(source);
+  } else if (valid > 0) {
+#pragma unroll
+    for (int index = 0; index < kCount; ++index) {
+      if (index < valid) packed[index] = source[index];
+    }
+  }
+  return packed;
+}
+
+template <int kCount, typename Element>
+__device__ __forceinline__ Floats<kCount> widen(const Vector<kCount, Element>& packed) {
+  Floats<kCount> values;
+#pragma unroll
+  for (int index = 0; index < kCount; ++index) values[index] = static_cast<float>(packed[index]);
+  return values;
+}
+
+template <int kCount, typename Element>
+__device__ __forceinline__ Floats<kCount> load_floats(const Element* source, int valid = kCount) {
+  return widen(load_packed<kCount>(source, valid));
+}
+
+template <int kCount, typename Element>
+__device__ __forceinline__ void store_floats(Element* destination, const Floats<kCount>& values,
+                                             int valid = kCount) {
+  using Packed = Vector<kCount, Element>;
+  Packed packed;
+#pragma unroll
+  for (int index = 0; index < kCount; ++index) packed[index] = static_cast<Element>(values[index]);
+  if (valid >= kCount && reinterpret_cast<uintptr_t>(destination) % alignof(Packed) == 0) {
+    *reinterpret_cast<Packed*>(destination) = packed;
+  } else {
+#pragma unroll
+    for (int index = 0; index < kCount; ++index) {
+      if (index < valid) destination[index] = packed[index];
+    }
+  }
+}
+
+// The scale of the block that kScaleBlock / kCount neighbouring lanes hold between them. The whole warp calls
+// it.
+template <int kCount>
+__device__ __forceinline__ BlockScale scale_of_block(const Floats<kCount>& values, int valid) {
+  float largest = 0;
+#pragma unroll
+  for (int index = 0; index < kCount; ++index)
+    largest = fmaxf(largest, index < valid ? fabsf(values[index]) : 0);
+  return BlockScale(warp_reduce(largest, Largest{}, kScaleBlock / kCount));
+}
+
+// Stores kCount columns of a row in the tensor's own format, leaving out those past its edge. For FP8 the
+// whole warp must call it, with lanes on consecutive columns from the start of a scale block.
+template <int kCount>
+__device__ __forceinline__ void store_columns(const Tensor& out, int row, int column, Floats<kCount> values) {
+  const int valid = out.columns - column;
+  const int64_t offset = int64_t{row} * out.columns + column;
+  if (out.type == DType::kBFloat16) {
+    store_floats(out.as<BFloat16>() + offset, values, valid);
+  } else if (out.type == DType::kFloat32) {
+    store_floats(out.as<float>() + offset, values, valid);
+  } else {
+    const BlockScale block = scale_of_block(values, valid);
+#pragma unroll
+    for (int index = 0; index < kCount; ++index) values[index] *= block.multiplier;
+    store_floats(out.as<__nv_fp8_e4m3>() + offset, values, valid);
+    if (valid > 0 && column % kScaleBlock == 0) {
+      out.scales()[column / kScaleBlock * out.scale_stride() + row] = block.scale;
+    }
+  }
+}
+
+// One instruction, without exp2f's care for subnormal results.
+__device__ __forceinline__ float power_of_two(float exponent) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(exponent));
+  return result;
+}
+
+__device__ __forceinline__ float sigmoid(float value) {
+  return __fdividef(1.0F, 1.0F + power_of_two(-kLog2E * value));
+}
+
+__device__ __forceinline__ float silu(float value) { return value * sigmoid(value); }
+
+__device__ __forceinline__ float activate(Activation activation, float value) {
+  switch (activation) {
+    case Activation::kSilu:
+      return silu(value);
+    case Activation::kGeluTanh:
+      // (1 + tanh(x)) / 2 = sigmoid(2x)
+      return value * sigmoid(1.5957691216F * (value + 0.044715F * value * value * value));
+    case Activation::kGeluErf:
+      return 0.5F * value * (1.0F + erff(value * 0.7071067812F));
+    case Activation::kRelu:
+      return value < 0 ? 0 : value;
+    default:
+      return value;
+  }
+}
+
+}  // namespace katydid::cuda

@@ -1,0 +1,87 @@
+#include "backends/cuda/sampler.h"
+
+#include <algorithm>
+
+#include "backends/cuda/carver.h"
+#include "base/error.h"
+
+namespace katydid::cuda {
+namespace {
+
+portable::SamplerMemory lay_out(Carver& carver, const Capacity& capacity) {
+  const auto slots = static_cast<size_t>(capacity.slots);
+  const auto rows = static_cast<size_t>(capacity.logit_rows);
+  return {.last_tokens = carver.take<int32_t>(slots),
+          .records = carver.take<uint32_t>(slots * capacity.vocabulary),
+          .edits = carver.take<LogitEdit>(slots * kMaxLogitEdits),
+          .changed_logits = carver.take<float>(slots * capacity.vocabulary),
+          .token_list = carver.take<int32_t>(capacity.context),
+          .chosen = carver.take<ScoredToken>(rows),
+          .top = carver.take<ScoredToken>(rows * kMaxTopLogprobs)};
+}
+
+}  // namespace
+
+Sampler::Sampler(const Device& device, const Capacity& capacity)
+    : device_(device),
+      vocabulary_(capacity.vocabulary),
+      context_(capacity.context),
+      buffer_(device.allocate_zeroed(device_bytes(capacity))) {
+  Carver carver(buffer_.get());
+  memory_ = lay_out(carver, capacity);
+  for (Delivery& delivery : deliveries_) {
+    delivery.chosen = allocate_pinned(sizeof(ScoredToken) * capacity.logit_rows);
+    delivery.top = allocate_pinned(sizeof(ScoredToken) * capacity.logit_rows * kMaxTopLogprobs);
+  }
+}
+
+size_t Sampler::device_bytes(const Capacity& capacity) {
+  Carver carver;
+  lay_out(carver, capacity);
+  return carver.used();
+}
+
+void Sampler::set_up(const SamplerSetup& setup) {
+  device_.copy(memory_.edits + int64_t{setup.slot} * kMaxLogitEdits, setup.edits.data(),
+               setup.edits.size() * sizeof(LogitEdit));
+  if (!setup.penalised) return;
+  uint32_t* records = memory_.records + int64_t{setup.slot} * vocabulary_;
+  check(cudaMemsetAsync(records, 0, sizeof(uint32_t) * vocabulary_, device_.stream()), "clearing penalties");
+  for (const bool prompt : {true, false}) {
+    const std::vector<int32_t>& tokens = prompt ? setup.prompt_tokens : setup.output_tokens;
+    for (size_t first = 0; first < tokens.size(); first += context_) {
+      const size_t count = std::min<size_t>(context_, tokens.size() - first);
+      device_.copy(memory_.token_list, tokens.data() + first, count * sizeof(int32_t));
+      portable::record_tokens(device_, records, memory_.token_list, static_cast<int32_t>(count), prompt);
+    }
+  }
+}
+
+void Sampler::send_results(const Batch& batch) {
+  Delivery& delivery = deliveries_[steps_sent_++ % deliveries_.size()];
+  delivery.top_counts.clear();
+  size_t rows_with_top = 0;
+  for (const SamplingRow& row : batch.sampling) {
+    delivery.top_counts.push_back(std::clamp(row.top_logprobs, 0, vocabulary_));
+    if (row.top_logprobs > 0) rows_with_top = delivery.top_counts.size();
+  }
+  device_.copy(delivery.chosen.get(), memory_.chosen, batch.sampling.size() * sizeof(ScoredToken));
+  device_.copy(delivery.top.get(), memory_.top, rows_with_top * kMaxTopLogprobs * sizeof(ScoredToken));
+  delivery.arrived.record(device_);
+}
+
+StepResult Sampler::collect() {
+  KATYDID_CHECK(uncollected_steps() > 0);
+  const Delivery& delivery = deliveries_[steps_collected_++ % deliveries_.size()];
+  delivery.arrived.wait();
+  const size_t rows = delivery.top_counts.size();
+  const auto* chosen = static_cast<const ScoredToken*>(delivery.chosen.get());
+  StepResult result{{chosen, chosen + rows}, std::vector<std::vector<ScoredToken>>(rows)};
+  for (size_t row = 0; row < rows; ++row) {
+    const auto* top = static_cast<const ScoredToken*>(delivery.top.get()) + row * kMaxTopLogprobs;
+    if (chosen[row].token >= 0) result.top[row].assign(top, top + delivery.top_counts[row]);
+  }
+  return result;
+}
+
+}  // namespace katydid::cuda

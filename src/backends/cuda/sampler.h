@@ -1,0 +1,47 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "backends/cuda/device.h"
+#include "backends/cuda/graph.h"
+#include "backends/cuda/portable/sample.h"
+#include "ops/backend.h"
+
+namespace katydid::cuda {
+
+// Owns what the sampler keeps on the device, and brings each step's results to the host.
+class Sampler {
+ public:
+  Sampler(const Device& device, const Capacity& capacity);
+
+  static size_t device_bytes(const Capacity& capacity);
+
+  const portable::SamplerMemory& memory() const { return memory_; }
+  void set_up(const SamplerSetup& setup);
+
+  int32_t uncollected_steps() const { return static_cast<int32_t>(steps_sent_ - steps_collected_); }
+  // Queues the copy of the results of the step just queued, and marks its end.
+  void send_results(const Batch& batch);
+  StepResult collect();
+
+ private:
+  struct Delivery {
+    Buffer chosen{nullptr, nullptr};
+    Buffer top{nullptr, nullptr};
+    std::vector<int32_t> top_counts;  // one for each row
+    Event arrived;
+  };
+
+  const Device& device_;
+  int32_t vocabulary_;
+  int32_t context_;
+  Buffer buffer_;
+  portable::SamplerMemory memory_;
+  std::array<Delivery, 2> deliveries_;
+  size_t steps_sent_ = 0;
+  size_t steps_collected_ = 0;
+};
+
+}  // namespace katydid::cuda

@@ -1,0 +1,3 @@
+if(TARGET katydid_hopper)
+  katydid_tests(cuda USES cuda)
+endif()
