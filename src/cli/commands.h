@@ -9,5 +9,6 @@ void add_serve(Command parent);
 void add_chat(Command parent);
 void add_generate(Command parent);
 void add_bench_throughput(Command parent);
+void add_bench_kernels(Command parent);
 
 }  // namespace katydid::cli

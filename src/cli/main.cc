@@ -8,5 +8,6 @@ int main(int count, char** arguments) {
     add_generate(program);
     const Command bench = program.add_command("bench", "Measure speed");
     add_bench_throughput(bench);
+    add_bench_kernels(bench);
   });
 }

@@ -1,0 +1,205 @@
+// Times single kernels at the shapes of a baseline.
+
+#include <algorithm>
+#include <cstdio>
+#include <optional>
+#include <set>
+
+#include "backends/cuda/hopper/gemm.h"
+#include "base/error.h"
+#include "bench/gpu/test_bench.h"
+
+namespace katydid::bench {
+namespace {
+
+// Twice the most that rounding an output can change it by.
+constexpr double kBFloat16Tolerance = 0x1p-7;
+constexpr double kFloat8Tolerance = 0x1p-4;
+
+struct GemmCase {
+  bool float8 = false;
+  bool gated = false;
+  int32_t groups = 0;  // 0 for a dense GEMM
+  int32_t group_stride = 0;
+  int32_t tokens = 0;  // of one group
+  int32_t rows = 0;
+  int32_t columns = 0;
+};
+
+std::optional<GemmCase> read_case(const Baseline& baseline, const Baseline::Row& row) {
+  const std::string& op = baseline.text(row, "op");
+  const std::set<std::string> known = {"gemm_bf16",           "gemm_fp8_block",     "grouped_bf16_contiguous",
+                                       "grouped_bf16_masked", "grouped_fp8_masked", "grouped_fp8_contiguous"};
+  if (!known.contains(op)) return std::nullopt;
+  const std::map<std::string, int32_t> sizes = baseline.sizes(row, "shape");
+  const auto size = [&](const std::string& name) {
+    if (!sizes.contains(name)) baseline.refuse(row, "the shape lacks " + name);
+    return sizes.at(name);
+  };
+  return GemmCase{.float8 = op.find("fp8") != std::string::npos,
+                  .gated = sizes.contains("gated"),
+                  .groups = op.starts_with("grouped") ? size("groups") : 0,
+                  .group_stride = round_up(op.ends_with("masked") ? std::max(size("m"), 128) : size("m"),
+                                           kGroupAlignment),
+                  .tokens = size("m"),
+                  .rows = size("n"),
+                  .columns = size("k")};
+}
+
+std::string summary_group(const std::string& op, const GemmCase& shape) {
+  if (shape.groups > 0) return op;
+  const int32_t few = shape.float8 ? 128 : 64;
+  return formatted("{}, m {} {}", op, shape.tokens <= few ? "<=" : ">", few);
+}
+
+// The data for one case, and the reference's answers for a sample of the first set's outputs.
+class GemmTrial {
+ public:
+  GemmTrial(TestBench& bench, const GemmCase& shape) : bench_(bench), shape_(shape) {
+    const int32_t experts = std::max(shape.groups, 1);
+    const int32_t tokens = shape.groups > 0 ? shape.groups * shape.group_stride : shape.tokens;
+    const DType type = shape.float8 ? DType::kFloat8 : DType::kBFloat16;
+    std::vector<RowGroup> groups;
+    groups.reserve(experts);
+    for (int32_t group = 0; group < experts; ++group)
+      groups.push_back({group, group * shape.group_stride, shape.tokens});
+    groups_ = cuda::allocate_device(groups.size() * sizeof(RowGroup));
+    bench.device().copy(groups_.get(), groups.data(), groups.size() * sizeof(RowGroup));
+
+    do {
+      const HostWeight weight =
+          random_weight(experts, shape.rows, shape.columns, shape.gated, shape.float8, sets_.size());
+      Set& set = sets_.emplace_back(Set{bench.pack(weight), bench.random_input(type, tokens, shape.columns)});
+      set.out = bench.output(shape.gated ? type : DType::kBFloat16, tokens, set.weight->outputs());
+      if (sets_.size() == 1) work_out_samples(weight);
+    } while (std::ssize(sets_) < TestBench::sets_for(sets_[0].weight->bytes + sets_[0].input.bytes()));
+  }
+
+  cuda::Gemm gemm(int32_t call) const {
+    const Set& set = sets_[call % sets_.size()];
+    cuda::Gemm gemm{set.input, set.weight->matrices, nullptr, activation(), set.out};
+    if (shape_.groups > 0) {
+      gemm.grouping = {static_cast<const RowGroup*>(groups_.get()), shape_.groups,
+                       shape_.groups * shape_.tokens};
+    }
+    return gemm;
+  }
+
+  double microseconds(const std::string& name, const std::function<void(const cuda::Gemm&)>& run,
+                      bool briefly) const {
+    const Tensor& out = sets_[0].out;
+    bench_.poison(out);
+    const double time =
+        bench_.microseconds(std::ssize(sets_), [&](int32_t call) { run(gemm(call)); }, briefly);
+    for (const Expected& sample : samples_) {
+      const std::vector<float> actual = bench_.read_row(out, sample.token);
+      require_close(std::span(actual).subspan(sample.first_output), sample.outputs,
+                    out.type == DType::kFloat8 ? kFloat8Tolerance : kBFloat16Tolerance, name);
+    }
+    return time;
+  }
+
+ private:
+  struct Set {
+    std::unique_ptr<cuda::PackedWeight> weight;
+    OwnedTensor input;
+    OwnedTensor out;
+  };
+
+  struct Expected {
+    int32_t token;
+    int32_t first_output;
+    std::vector<float> outputs;
+  };
+
+  Activation activation() const { return shape_.gated ? Activation::kSilu : Activation::kNone; }
+
+  // The far corner, where edges are, and two places at random. Each is one token by one scale block of
+  // outputs.
+  void work_out_samples(const HostWeight& whole) {
+    const int32_t outputs = sets_[0].out.columns;
+    for (uint64_t sample = 0; sample < 3; ++sample) {
+      const auto pick = [&](uint64_t axis, int32_t count) {
+        return sample == 0 ? count - 1 : static_cast<int32_t>(random_bits(sample, axis) % count);
+      };
+      const int32_t expert = pick(0, whole.experts);
+      Expected expected{expert * shape_.group_stride + pick(1, shape_.tokens),
+                        pick(2, divide_up(outputs, kScaleBlock)) * kScaleBlock};
+      expected.outputs.resize(std::min(kScaleBlock, outputs - expected.first_output));
+      HostWeight slice{.gated = whole.gated, .quantize = whole.quantize};
+      const size_t parts = whole.parts.size() / whole.experts;
+      for (HostMatrix part : std::span(whole.parts).subspan(expert * parts, parts)) {
+        part.first_index = expected.first_output * part.row_stride;
+        part.rows = static_cast<int32_t>(expected.outputs.size());
+        slice.parts.push_back(part);
+      }
+      std::vector<float> input = bench_.read_row(sets_[0].input, expected.token);
+      with_reference([&](Backend& reference) {
+        const std::unique_ptr<Weight> weight = reference.pack(slice);
+        reference.run(Linear{{input.data(), DType::kFloat32, 1, shape_.columns},
+                             weight.get(),
+                             nullptr,
+                             activation(),
+                             {expected.outputs.data(), DType::kFloat32, 1, weight->outputs()}});
+      });
+      samples_.push_back(std::move(expected));
+    }
+  }
+
+  TestBench& bench_;
+  GemmCase shape_;
+  Buffer groups_{nullptr, nullptr};
+  std::vector<Set> sets_;
+  std::vector<Expected> samples_;
+};
+
+void time_all_tilings(TestBench& bench, const GemmTrial& trial, const std::string& op,
+                      const std::string& shape) {
+  if (!bench.device().hopper()) fail("--all-tilings is for the Hopper kernels");
+  if constexpr (KATYDID_HOPPER) {
+    for (const cuda::hopper::Tiling& tiling : cuda::hopper::possible_tilings(bench.device(), trial.gemm(0))) {
+      const auto run = [&](const cuda::Gemm& gemm) { cuda::hopper::run_gemm(bench.device(), gemm, tiling); };
+      const double time = trial.microseconds(formatted("{} {} {}", op, shape, tiling.name()), run, true);
+      bench.record({op, shape, formatted("{:.2f}", time), tiling.name()});
+    }
+  }
+}
+
+}  // namespace
+
+void benchmark_kernels(const KernelOptions& options) {
+  const Baseline baseline(options.baseline);
+  const std::vector<Baseline::Row> rows = baseline.rows(options.filter);
+  std::vector<std::string> header = {"op", "shape", "us"};
+  if (options.all_tilings) header.emplace_back("tiling");
+  TestBench bench(options, header);
+  RatioSummary summary;
+  std::set<std::string> unknown;
+  for (const Baseline::Row& row : rows) {
+    const std::string& op = baseline.text(row, "op");
+    const std::string& shape = baseline.text(row, "shape");
+    const std::optional<GemmCase> gemm_case = read_case(baseline, row);
+    if (!gemm_case) {
+      unknown.insert(op);
+      continue;
+    }
+    const double peer = baseline.number(row, "us");
+    const GemmTrial trial(bench, *gemm_case);
+    const auto run = [&](const cuda::Gemm& gemm) { bench.gemm().run(gemm); };
+    const double ours = trial.microseconds(formatted("{} {}", op, shape), run, false);
+    if (options.all_tilings) {
+      time_all_tilings(bench, trial, op, shape);
+    } else {
+      bench.record({op, shape, formatted("{:.2f}", ours)});
+    }
+    summary.add(summary_group(op, *gemm_case), peer / ours);
+    std::puts(formatted("{:<24}{:<34}{:>9.1f} us  peer{:>9.1f}  {:.2f}x", op, shape, ours, peer, peer / ours)
+                  .c_str());
+    std::fflush(stdout);
+  }
+  for (const std::string& op : unknown)
+    std::puts(formatted("Left out: there is no benchmark of {}", op).c_str());
+  std::fputs(summary.table().c_str(), stdout);
+}
+
+}  // namespace katydid::bench

@@ -1,0 +1,159 @@
+#include "bench/gpu/test_bench.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+
+#include "backends/cuda/cuda_backend.h"
+#include "backends/cuda/graph.h"
+#include "backends/cuda/portable/rows.h"
+#include "base/error.h"
+#include "ops/reference/reference_backend.h"
+
+namespace katydid::bench {
+namespace {
+
+// Inputs are stretches of one pool of BF16 noise. Its length is prime, so no two rows of a tensor start
+// alike.
+constexpr int64_t kNoiseElements = 4'000'037;
+
+int32_t usable_device() {
+  if (const auto obstacle = cuda_obstacle()) fail("this benchmark needs a GPU: {}", *obstacle);
+  return 0;
+}
+
+}  // namespace
+
+TestBench::TestBench(const KernelOptions& options, const std::vector<std::string>& header)
+    : device_(usable_device(), options.portable_only),
+      packer_(device_),
+      gemm_(device_, false),
+      noise_(cuda::allocate_device(kNoiseElements * sizeof(uint16_t))) {
+  std::vector<uint16_t> noise(kNoiseElements);
+  for (size_t index = 0; index < noise.size(); ++index) {
+    // Three uniform draws add up to nearly a normal one, of variance 1.
+    noise[index] =
+        narrow_to_bfloat16(random_signed(1, index) + random_signed(2, index) + random_signed(3, index));
+  }
+  device_.copy(noise_.get(), noise.data(), noise.size() * sizeof(uint16_t));
+  if (!options.out.empty()) {
+    out_.open(options.out);
+    if (!out_) fail("cannot write --out {}", options.out);
+  }
+  record(header);
+  std::puts(device_.name().c_str());
+}
+
+OwnedTensor TestBench::output(DType type, int32_t rows, int32_t columns) const {
+  OwnedTensor tensor{{nullptr, type, rows, columns}};
+  tensor.memory = cuda::allocate_device(tensor.bytes());
+  tensor.data = tensor.memory.get();
+  poison(tensor);
+  return tensor;
+}
+
+void TestBench::poison(const Tensor& tensor) const {
+  cuda::check(cudaMemsetAsync(tensor.data, 0xFF, tensor.bytes(), device_.stream()), "poisoning an output");
+}
+
+OwnedTensor TestBench::random_input(DType type, int32_t rows, int32_t columns) {
+  OwnedTensor wide = output(DType::kBFloat16, rows, columns);
+  auto start = static_cast<int64_t>(random_bits(4, inputs_made_++) % kNoiseElements);
+  for (int64_t done = 0; done < wide.elements(); start = 0) {
+    const int64_t count = std::min(wide.elements() - done, kNoiseElements - start);
+    device_.copy(wide.as<uint16_t>() + done, static_cast<uint16_t*>(noise_.get()) + start,
+                 count * sizeof(uint16_t));
+    done += count;
+  }
+  if (type == DType::kBFloat16) return wide;
+  OwnedTensor converted = output(type, rows, columns);
+  cuda::portable::run_convert(device_, wide, converted);
+  device_.synchronize();
+  return converted;
+}
+
+std::vector<float> TestBench::read_row(const Tensor& tensor, int32_t row) const {
+  std::vector<std::byte> bytes(tensor.columns * size_of(tensor.type));
+  device_.copy(bytes.data(), tensor.as<std::byte>() + row * bytes.size(), bytes.size());
+  std::vector<float> scales(divide_up(tensor.columns, kScaleBlock), 1.0F);
+  if (tensor.type == DType::kFloat8) {
+    cuda::check(cudaMemcpy2DAsync(scales.data(), sizeof(float), tensor.scales() + row,
+                                  tensor.scale_stride() * sizeof(float), sizeof(float), scales.size(),
+                                  cudaMemcpyDefault, device_.stream()),
+                "reading scales");
+  }
+  device_.synchronize();
+  std::vector<float> values(tensor.columns);
+  for (int32_t column = 0; column < tensor.columns; ++column) {
+    values[column] = load_element(bytes.data(), tensor.type, column) * scales[column / kScaleBlock];
+  }
+  return values;
+}
+
+int32_t TestBench::sets_for(size_t bytes_per_set) {
+  return static_cast<int32_t>(std::clamp<size_t>(300'000'000 / bytes_per_set + 1, 2, 64));
+}
+
+double TestBench::microseconds(int32_t sets, const std::function<void(int32_t)>& call, bool briefly) const {
+  const int32_t calls = round_up(8, sets);
+  const cuda::Graph graph(device_, [&] {
+    for (int32_t index = 0; index < calls; ++index) call(index);
+  });
+  const int32_t dropped = briefly ? 1 : 2;
+  const int32_t kept = briefly ? 3 : 7;
+  const cuda::Event start(true);
+  const cuda::Event end(true);
+  std::vector<double> times;
+  for (int32_t replay = 0; replay < dropped + kept; ++replay) {
+    start.record(device_);
+    graph.replay(device_);
+    end.record(device_);
+    end.wait();
+    if (replay >= dropped) times.push_back(end.milliseconds_since(start) * 1000.0 / calls);
+  }
+  std::sort(times.begin(), times.end());
+  return times[times.size() / 2];
+}
+
+void TestBench::record(const std::vector<std::string>& cells) {
+  if (out_.is_open() && !(out_ << csv_line(cells) << '\n' << std::flush)) fail("cannot write to --out");
+}
+
+HostWeight random_weight(int32_t experts, int32_t rows, int32_t columns, bool gated, bool float8,
+                         uint64_t seed) {
+  HostWeight weight{.gated = gated, .experts = experts, .quantize = float8};
+  const int32_t parts = gated ? 2 : 1;
+  for (int32_t part = 0; part < experts * parts; ++part) {
+    weight.parts.push_back({.rows = rows / parts,
+                            .columns = columns,
+                            .row_stride = columns,
+                            .seed = random_bits(seed, part),
+                            .amplitude = std::sqrt(3.0F / static_cast<float>(columns))});
+  }
+  return weight;
+}
+
+void with_reference(const std::function<void(Backend&)>& work) {
+  const std::unique_ptr<Backend> reference = make_reference_backend();
+  reference->reserve(
+      {.tokens = 1, .slots = 1, .logit_rows = 1, .context = 1, .page_size = 1, .vocabulary = 1});
+  reference->launch({.sequences = {{.new_tokens = 1}}, .tokens = {0}, .pages = {0}},
+                    [&](const StepShape& /*shape*/) { work(*reference); });
+}
+
+void require_close(std::span<const float> actual, std::span<const float> expected, double tolerance,
+                   const std::string& name) {
+  double error = 0;
+  double norm = 0;
+  for (size_t index = 0; index < expected.size(); ++index) {
+    error += std::pow(actual[index] - expected[index], 2);
+    norm += std::pow(expected[index], 2);
+  }
+  const double relative = std::sqrt(error / norm);
+  if (!(relative <= tolerance)) {
+    fail("{} is wrong: its error against the reference is {:.4f}, and {:.4f} is allowed", name, relative,
+         tolerance);
+  }
+}
+
+}  // namespace katydid::bench
