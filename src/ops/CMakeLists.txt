@@ -1,4 +1,4 @@
 katydid_library(ops USES base)
 # Unoptimised, the reference would make the tests that lean on it take minutes.
-set_source_files_properties(reference/reference_backend.cc reference/reference_sampling.cc
-                            PROPERTIES COMPILE_OPTIONS -O2)
+set_source_files_properties(reference/reference_backend.cc reference/reference_sampling.cc host/float8.cc
+                            host/routing.cc PROPERTIES COMPILE_OPTIONS -O2)

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "ops/batch.h"
+#include "ops/expert_ops.h"
 #include "ops/ops.h"
 #include "ops/weight.h"
 
@@ -55,6 +56,9 @@ class Backend {
   virtual std::unique_ptr<Weight> pack(const HostWeight& weight) = 0;
   // The memory that `reserve` and `warm_up` will take.
   virtual size_t scratch_bytes(const Capacity& capacity) const = 0;
+  // The size of the op's `scratch`. Reads only the op's sizes and its weights' public fields, and never
+  // shrinks as rows grow.
+  virtual size_t scratch_bytes(const MixtureOfExperts& op) const = 0;
   // Comes before any step or op. A later call replaces the earlier one.
   virtual void reserve(const Capacity& capacity) = 0;
   // Lets the backend record `forward` for the shapes that it wants to replay. Leaves the cache untouched.
@@ -71,7 +75,10 @@ class Backend {
 
   virtual void run(const Embed& op) = 0;
   virtual void run(const AddNorm& op) = 0;
+  virtual void run(const Quantize& op) = 0;
   virtual void run(const Linear& op) = 0;
+  virtual void run(const GroupedLinear& op) = 0;
+  virtual void run(const MixtureOfExperts& op) = 0;
   virtual void run(const Attention& op) = 0;
   virtual void run(const GatherLogitRows& op) = 0;
   virtual void run(const Sample& op) = 0;

@@ -47,6 +47,7 @@ class CpuBackend final : public HostBackend {
   std::unique_ptr<Weight> pack(const HostWeight& source) override {
     auto weight = std::make_unique<CpuWeight>();
     describe(source, *weight);
+    if (source.float8() || source.experts != 1) fail("FP8 and expert weights are not supported on the CPU");
     pack_panels(source, kernels_, pool_, arena_, *weight);
     return weight;
   }
@@ -54,6 +55,8 @@ class CpuBackend final : public HostBackend {
   size_t scratch_bytes(const Capacity& capacity) const override {
     return kTileBytes + pool_.threads() * RowSampler::scratch_bytes(capacity.vocabulary);
   }
+
+  size_t scratch_bytes(const MixtureOfExperts& /*op*/) const override { return 0; }
 
   void reserve(const Capacity& capacity) override {
     HostBackend::reserve(capacity);
@@ -77,7 +80,11 @@ class CpuBackend final : public HostBackend {
     for_each_row(pool_, op.out.rows, op.out.columns, [&](int32_t row) { kernels_.add_norm(op, row); });
   }
 
-  void compute(const Linear& op) override {
+  void compute(const MixtureOfExperts& /*op*/) override { fail("experts are not supported on the CPU"); }
+
+  void compute(const Linear& op, std::span<const RowGroup> groups) override {
+    KATYDID_CHECK(groups.size() == 1 && groups[0].rows == op.input.rows);
+    if (op.input.rows == 0) return;
     run_linear(op, kernels_, pool_, {static_cast<float*>(scratch_.get()), kTileBytes / sizeof(float)});
   }
 

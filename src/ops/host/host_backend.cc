@@ -6,9 +6,57 @@
 #include "base/error.h"
 #include "base/machine.h"
 #include "ops/batch_check.h"
+#include "ops/host/float8.h"
 #include "ops/host/host_memory.h"
+#include "ops/op_check.h"
 
 namespace katydid {
+namespace {
+
+constexpr DType kActivations = DType::kFloat32;
+
+// An FP32 stand-in for a tensor that is FP8, and any other tensor itself.
+class Widened {
+ public:
+  explicit Widened(const Tensor& original) : original_(original), tensor_(original) {
+    if (original.type != DType::kFloat8) return;
+    values_.resize(original.elements());
+    tensor_.data = values_.data();
+    tensor_.type = DType::kFloat32;
+  }
+
+  const Tensor& tensor() const { return tensor_; }
+
+  void load(const RowGroup& rows) {
+    if (values_.empty()) return;
+    for (int32_t row = rows.first_row; row < rows.first_row + rows.rows; ++row) {
+      dequantize_row(original_, row, &values_[int64_t{row} * tensor_.columns]);
+    }
+  }
+
+  void store(const RowGroup& rows) const {
+    if (values_.empty()) return;
+    for (int32_t row = rows.first_row; row < rows.first_row + rows.rows; ++row) {
+      quantize_row(&values_[int64_t{row} * tensor_.columns], original_, row);
+    }
+  }
+
+ private:
+  Tensor original_;
+  Tensor tensor_;
+  std::vector<float> values_;
+};
+
+// Calls body(op) with an FP32 `out`.
+template <typename Op, typename Body>
+void with_wide_output(Op op, const Body& body) {
+  const Widened out(op.out);
+  op.out = out.tensor();
+  body(op);
+  out.store({.rows = op.out.rows});
+}
+
+}  // namespace
 
 MemoryInfo HostBackend::memory() const {
   const HostMemory memory = host_memory();
@@ -26,12 +74,8 @@ void HostBackend::download(void* destination, const void* source, size_t bytes) 
 }
 
 void HostBackend::describe(const HostWeight& source, Weight& packed) {
-  KATYDID_CHECK(!source.parts.empty());
-  if (source.float8() || source.experts != 1) fail("FP8 and expert weights are not supported on the CPU");
-  for (const HostMatrix& part : source.parts) {
-    KATYDID_CHECK(part.rows > 0 && part.columns > 0 && part.columns == source.columns());
-  }
-  KATYDID_CHECK(!source.gated || (source.parts.size() == 2 && source.parts[0].rows == source.parts[1].rows));
+  check_weight(source);
+  packed.experts = source.experts;
   packed.rows = source.rows();
   packed.columns = source.columns();
   packed.gated = source.gated;
@@ -81,17 +125,14 @@ StepResult HostBackend::collect() {
   return result;
 }
 
-void HostBackend::check_tensor(const Tensor& tensor, int64_t rows, int32_t columns) const {
+void HostBackend::check_token_rows(const Tensor& tensor) const {
   KATYDID_CHECK(batch_ != nullptr);
-  KATYDID_CHECK(tensor.type == DType::kFloat32);
-  if (tensor.rows != rows || tensor.columns != columns) {
-    fail("internal error: an op was given a tensor of {} x {} instead of {} x {}", tensor.rows,
-         tensor.columns, rows, columns);
-  }
+  check_tensor(tensor, kActivations, std::ssize(token_rows_), tensor.columns);
 }
 
 void HostBackend::run(const Embed& op) {
-  check_tensor(op.out, std::ssize(token_rows_), op.table->columns);
+  check_token_rows(op.out);
+  KATYDID_CHECK(op.out.columns == op.table->columns);
   const Weight* positions = op.position_table;
   KATYDID_CHECK(!op.table->gated && (positions == nullptr || positions->columns == op.table->columns));
   for (const TokenRow& row : token_rows_) {
@@ -101,31 +142,69 @@ void HostBackend::run(const Embed& op) {
 }
 
 void HostBackend::run(const AddNorm& op) {
-  check_tensor(op.residual, op.out.rows, op.out.columns);
-  check_tensor(op.out, op.residual.rows, op.residual.columns);
-  if (op.pending.present()) check_tensor(op.pending, op.out.rows, op.out.columns);
-  compute(op);
+  check_op(op, kActivations);
+  with_wide_output(op, [this](const AddNorm& wide) { compute(wide); });
+}
+
+void HostBackend::run(const Quantize& op) {
+  check_op(op, kActivations);
+  for (int32_t row = 0; row < op.out.rows; ++row) {
+    quantize_row(op.input.as<float>() + int64_t{row} * op.input.columns, op.out, row);
+  }
+}
+
+Linear HostBackend::as_checked(Linear op) const {
+  if (takes_unquantized_input() && op.weight->float8_input && op.input.type == kActivations) {
+    op.input.type = DType::kFloat8;
+  }
+  return op;
 }
 
 void HostBackend::run(const Linear& op) {
-  check_tensor(op.input, op.out.rows, op.weight->columns);
-  check_tensor(op.out, op.input.rows, op.weight->outputs());
-  if (op.out.rows > 0) compute(op);
+  check_op(as_checked(op), kActivations);
+  const RowGroup all{.rows = op.input.rows};
+  multiply(op, {&all, 1});
 }
 
-void HostBackend::run(const Attention& op) {
-  const AttentionShape& shape = op.shape;
-  check_tensor(op.qkv, std::ssize(token_rows_),
-               (shape.query_heads + 2 * shape.key_value_heads) * shape.head_size);
-  check_tensor(op.out, std::ssize(token_rows_), shape.query_heads * shape.head_size);
-  KATYDID_CHECK(std::ranges::count(capacity_.attention_shapes, shape) > 0);
-  KATYDID_CHECK(op.rotary_size % 2 == 0 && op.rotary_size <= shape.head_size);
+void HostBackend::run(const GroupedLinear& op) {
+  check_op(GroupedLinear{as_checked(op.linear), op.grouping}, kActivations);
+  const std::span groups(op.grouping.groups, op.grouping.count);
+  int64_t total_rows = 0;
+  for (const RowGroup& group : groups) {
+    if (group.rows == 0) continue;
+    KATYDID_CHECK(group.expert >= 0 && group.expert < op.linear.weight->experts);
+    KATYDID_CHECK(group.first_row >= 0 && group.first_row % kGroupAlignment == 0);
+    KATYDID_CHECK(group.rows > 0 && group.rows <= op.linear.input.rows - group.first_row);
+    total_rows += group.rows;
+  }
+  KATYDID_CHECK(total_rows <= op.grouping.total_rows);
+  multiply(op.linear, groups);
+}
+
+void HostBackend::multiply(const Linear& op, std::span<const RowGroup> groups) {
+  Widened input(op.input);
+  const Widened out(op.out);
+  for (const RowGroup& group : groups) input.load(group);
+  compute(Linear{input.tensor(), op.weight, op.bias, op.activation, out.tensor()}, groups);
+  for (const RowGroup& group : groups) out.store(group);
+}
+
+void HostBackend::run(const MixtureOfExperts& op) {
+  check_op(op, kActivations);
+  check_token_rows(op.input);
   compute(op);
 }
 
+void HostBackend::run(const Attention& op) {
+  check_op(op, kActivations);
+  check_token_rows(op.qkv);
+  KATYDID_CHECK(std::ranges::count(capacity_.attention_shapes, op.shape) > 0);
+  with_wide_output(op, [this](const Attention& wide) { compute(wide); });
+}
+
 void HostBackend::run(const GatherLogitRows& op) {
-  check_tensor(op.input, std::ssize(token_rows_), op.out.columns);
-  check_tensor(op.out, std::ssize(batch_->sampling), op.input.columns);
+  check_token_rows(op.input);
+  check_tensor(op.out, kActivations, std::ssize(batch_->sampling), op.input.columns);
   const int64_t width = op.out.columns;
   auto* out = op.out.as<float>();
   for (const SamplingRow& row : batch_->sampling) {
@@ -134,7 +213,8 @@ void HostBackend::run(const GatherLogitRows& op) {
 }
 
 void HostBackend::run(const Sample& op) {
-  check_tensor(op.logits, std::ssize(result_.chosen), capacity_.vocabulary);
+  KATYDID_CHECK(batch_ != nullptr);
+  check_tensor(op.logits, DType::kFloat32, std::ssize(result_.chosen), capacity_.vocabulary);
   compute(op, result_);
   for (size_t index = 0; index < batch_->sampling.size(); ++index) {
     const SamplingRow& row = batch_->sampling[index];

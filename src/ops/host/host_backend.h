@@ -31,10 +31,13 @@ class HostBackend : public Backend {
   void launch(const Batch& batch, const Forward& forward) final;
   StepResult collect() final;
 
-  // These check the op against its contract and pass it to `compute`.
+  // These check the op against its contract and pass it to `compute`, which sees only FP32 tensors.
   void run(const Embed& op) final;
   void run(const AddNorm& op) final;
+  void run(const Quantize& op) final;
   void run(const Linear& op) final;
+  void run(const GroupedLinear& op) final;
+  void run(const MixtureOfExperts& op) final;
   void run(const Attention& op) final;
   void run(const GatherLogitRows& op) final;
   void run(const Sample& op) final;
@@ -42,12 +45,18 @@ class HostBackend : public Backend {
  protected:
   virtual void compute(const Embed& op) = 0;
   virtual void compute(const AddNorm& op) = 0;
-  virtual void compute(const Linear& op) = 0;
+  // A Linear is a single group of expert 0.
+  virtual void compute(const Linear& op, std::span<const RowGroup> groups) = 0;
+  virtual void compute(const MixtureOfExperts& op) = 0;
   virtual void compute(const Attention& op) = 0;
   // `result` has an entry for each row already.
   virtual void compute(const Sample& op, StepResult& result) = 0;
 
-  // Checks the parts and fills in the fields that every Weight has, except its size in bytes.
+  // Whether a weight with float8_input may be given FP32 rows too.
+  virtual bool takes_unquantized_input() const { return false; }
+
+  // Checks the parts and fills in the fields that every Weight has, except float8_input and its size in
+  // bytes.
   static void describe(const HostWeight& source, Weight& packed);
 
   const Capacity& capacity() const { return capacity_; }
@@ -56,7 +65,9 @@ class HostBackend : public Backend {
   const SamplerSlot& slot_of(const SamplingRow& row) const { return slots_[row.slot]; }
 
  private:
-  void check_tensor(const Tensor& tensor, int64_t rows, int32_t columns) const;
+  void check_token_rows(const Tensor& tensor) const;
+  Linear as_checked(Linear op) const;
+  void multiply(const Linear& op, std::span<const RowGroup> groups);
 
   Capacity capacity_;
   const Batch* batch_ = nullptr;  // null outside a Forward

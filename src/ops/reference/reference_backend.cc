@@ -5,18 +5,22 @@
 #include <numbers>
 #include <numeric>
 
+#include "base/machine.h"
+#include "base/thread_pool.h"
+#include "ops/host/float8.h"
 #include "ops/host/host_backend.h"
+#include "ops/host/routing.h"
 #include "ops/reference/reference_sampling.h"
 
 namespace katydid {
 namespace {
 
 struct ReferenceWeight final : Weight {
-  std::vector<float> elements;
+  std::unique_ptr<float[]> elements;  // [experts * rows, columns]
 };
 
 const float* row_of(const Weight* weight, int64_t row) {
-  return static_cast<const ReferenceWeight*>(weight)->elements.data() + row * weight->columns;
+  return static_cast<const ReferenceWeight*>(weight)->elements.get() + row * weight->columns;
 }
 
 std::span<float> row_of(const Tensor& tensor, int64_t row) {
@@ -64,29 +68,91 @@ void normalise_and_rotate(const Attention& op, const float* gain, int64_t positi
   }
 }
 
+// Writes the values of up to kScaleBlock rows of a part.
+void unpack_band(const HostMatrix& part, int32_t first_row, bool float8, float* out) {
+  if (float8) {
+    const Float8Band band(part, first_row);
+    for (int32_t row = 0; row < band.rows(); ++row) {
+      for (int32_t column = 0; column < part.columns; ++column) {
+        *out++ = widen_float8(band.bits(row, column)) * band.scale(row, column);
+      }
+    }
+    return;
+  }
+  for (int32_t row = first_row; row < std::min(part.rows, first_row + kScaleBlock); ++row) {
+    for (int32_t column = 0; column < part.columns; ++column) {
+      const float value = part.element(row, column);
+      *out++ = part.data != nullptr ? value : widen_bfloat16(narrow_to_bfloat16(value));
+    }
+  }
+}
+
+// One element of a Linear's output.
+float project(const Linear& op, int32_t expert, std::span<const float> input, int32_t output) {
+  const auto y = [&](int32_t row) {
+    const int64_t index = int64_t{expert} * op.weight->rows + row;
+    return std::transform_reduce(input.begin(), input.end(), row_of(op.weight, index),
+                                 op.bias != nullptr ? op.bias[index] : 0.0, std::plus<double>(),
+                                 std::multiplies<double>());
+  };
+  const double up = op.weight->gated ? y(op.weight->outputs() + output) : 1;
+  return static_cast<float>(activated(op.activation, y(output)) * up);
+}
+
+// One token through one expert's matrix.
+std::vector<float> apply_expert(const Linear& op, int32_t expert, std::vector<float> input) {
+  if (op.weight->float8_input) {
+    Tensor narrow{.type = DType::kFloat8, .rows = 1, .columns = op.weight->columns};
+    std::vector<float> storage(narrow.bytes() / sizeof(float));
+    narrow.data = storage.data();
+    quantize_row(input.data(), narrow, 0);
+    dequantize_row(narrow, 0, input.data());
+  }
+  std::vector<float> out(op.weight->outputs());
+  for (int32_t output = 0; output < op.weight->outputs(); ++output) {
+    out[output] = project(op, expert, input, output);
+  }
+  return out;
+}
+
 class ReferenceBackend final : public HostBackend {
  public:
+  explicit ReferenceBackend(const ReferenceOptions& options) : options_(options), pool_(usable_cores()) {}
+
   std::string description() const override { return "reference"; }
   size_t scratch_bytes(const Capacity& /*capacity*/) const override { return 0; }
+  size_t scratch_bytes(const MixtureOfExperts& /*op*/) const override { return 0; }
 
   std::unique_ptr<Weight> pack(const HostWeight& source) override {
     auto weight = std::make_unique<ReferenceWeight>();
     describe(source, *weight);
-    weight->elements.reserve(static_cast<size_t>(weight->rows) * weight->columns);
+    weight->float8_input = source.float8() && options_.float8_input;
+    const size_t count = size_t{1} * weight->experts * weight->rows * weight->columns;
+    weight->elements = std::make_unique_for_overwrite<float[]>(count);
+    weight->bytes = count * sizeof(float);
+
+    struct Band {
+      const HostMatrix* part;
+      int32_t first_row;
+      float* out;
+    };
+    std::vector<Band> bands;
+    float* out = weight->elements.get();
     for (const HostMatrix& part : source.parts) {
-      for (int32_t row = 0; row < part.rows; ++row) {
-        for (int32_t column = 0; column < part.columns; ++column) {
-          const float value = part.element(row, column);
-          weight->elements.push_back(part.data != nullptr ? value
-                                                          : widen_bfloat16(narrow_to_bfloat16(value)));
-        }
+      for (int32_t row = 0; row < part.rows; row += kScaleBlock) {
+        bands.push_back({&part, row, out + int64_t{row} * part.columns});
       }
+      out += int64_t{part.rows} * part.columns;
     }
-    weight->bytes = weight->elements.size() * sizeof(float);
+    pool_.run(std::ssize(bands), [&](int64_t index, int32_t /*thread*/) {
+      unpack_band(*bands[index].part, bands[index].first_row, source.float8(), bands[index].out);
+    });
     return weight;
   }
 
  private:
+  bool takes_unquantized_input() const override { return true; }
+
   void compute(const Embed& op) override {
     for (int32_t row = 0; row < op.out.rows; ++row) {
       const TokenRow& token = token_rows()[row];
@@ -107,17 +173,43 @@ class ReferenceBackend final : public HostBackend {
     }
   }
 
-  void compute(const Linear& op) override {
+  void compute(const Linear& op, std::span<const RowGroup> groups) override {
+    constexpr int32_t kTaskOutputs = 64;
+    for (const RowGroup& group : groups) {
+      pool_.run(divide_up(op.out.columns, kTaskOutputs), [&](int64_t task, int32_t /*thread*/) {
+        const auto first = static_cast<int32_t>(task * kTaskOutputs);
+        for (int32_t row = group.first_row; row < group.first_row + group.rows; ++row) {
+          for (int32_t output = first; output < std::min(first + kTaskOutputs, op.out.columns); ++output) {
+            row_of(op.out, row)[output] = project(op, group.expert, row_of(op.input, row), output);
+          }
+        }
+      });
+    }
+  }
+
+  void compute(const MixtureOfExperts& op) override {
+    const int64_t per_token = op.routing.experts_per_token;
+    std::vector<ExpertChoice> choices(op.input.rows * per_token);
+    for (int32_t row = 0; row < op.input.rows; ++row) route_token(op, row, &choices[row * per_token]);
+
+    std::vector<std::vector<float>> outputs(choices.size());
+    pool_.run(std::ssize(choices), [&](int64_t index, int32_t /*thread*/) {
+      const std::span<const float> input = row_of(op.input, index / per_token);
+      const int32_t expert = choices[index].expert;
+      outputs[index] = apply_expert({.weight = op.down}, expert,
+                                    apply_expert({.weight = op.gate_up, .activation = op.activation}, expert,
+                                                 {input.begin(), input.end()}));
+    });
+
     for (int32_t row = 0; row < op.out.rows; ++row) {
-      const std::span<const float> input = row_of(op.input, row);
-      const auto y = [&](int32_t output) {
-        return std::inner_product(input.begin(), input.end(), row_of(op.weight, output),
-                                  op.bias != nullptr ? op.bias[output] : 0.0, std::plus<double>(),
-                                  std::multiplies<double>());
-      };
-      for (int32_t output = 0; output < op.out.columns; ++output) {
-        const double up = op.weight->gated ? y(op.out.columns + output) : 1;
-        row_of(op.out, row)[output] = static_cast<float>(activated(op.activation, y(output)) * up);
+      const double shared = shared_weight(op, row);
+      for (int32_t column = 0; column < op.out.columns; ++column) {
+        double sum = 0;
+        for (int64_t index = row * per_token; index < (row + 1) * per_token; ++index) {
+          sum += double{choices[index].weight} * outputs[index][column];
+        }
+        if (op.shared_output.present()) sum += shared * row_of(op.shared_output, row)[column];
+        row_of(op.out, row)[column] = static_cast<float>(sum);
       }
     }
   }
@@ -180,10 +272,15 @@ class ReferenceBackend final : public HostBackend {
       result.chosen[index] = reference_sample(row, slot_of(row), row_of(op.logits, index), result.top[index]);
     }
   }
+
+  ReferenceOptions options_;
+  ThreadPool pool_;
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> make_reference_backend() { return std::make_unique<ReferenceBackend>(); }
+std::unique_ptr<Backend> make_reference_backend(const ReferenceOptions& options) {
+  return std::make_unique<ReferenceBackend>(options);
+}
 
 }  // namespace katydid

@@ -6,8 +6,14 @@
 
 namespace katydid {
 
-// Defines the answer of every op: scalar code on one thread, with FP32 activations and sums in double.
-// Weights keep their exact values, except dummy ones, which are rounded to BF16. Far too slow to serve with.
-std::unique_ptr<Backend> make_reference_backend();
+struct ReferenceOptions {
+  // Gives FP8 weights float8_input, as a GPU does. Otherwise they multiply FP32 activations, as on the CPU.
+  bool float8_input = true;
+};
+
+// Defines the answer of every op: scalar code, with FP32 activations and sums in double. Weights keep their
+// exact values, except dummy ones, which are rounded to BF16 or quantised. A weight with float8_input also
+// takes FP32 input, as it stands. Far too slow to serve with.
+std::unique_ptr<Backend> make_reference_backend(const ReferenceOptions& options = {});
 
 }  // namespace katydid

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "ops/expert_ops.h"
+#include "ops/ops.h"
+#include "ops/weight.h"
+
+// The parts of the ops' contracts that need no batch. Each throws if its argument breaks them, and costs a
+// few comparisons. `activations` is the backend's activation type.
+
+namespace katydid {
+
+void check_weight(const HostWeight& weight);
+
+void check_op(const AddNorm& op, DType activations);
+void check_op(const Quantize& op, DType activations);
+void check_op(const Linear& op, DType activations);
+void check_op(const GroupedLinear& op, DType activations);
+void check_op(const MixtureOfExperts& op, DType activations);
+void check_op(const Attention& op, DType activations);
+
+void check_tensor(const Tensor& tensor, DType type, int64_t rows, int32_t columns);
+
+}  // namespace katydid
