@@ -33,6 +33,13 @@ std::unique_ptr<Backend> choose_backend(const EngineOptions& options) {
   return make_cpu_backend({.threads = options.threads.value_or(0)});
 }
 
+// Dummy weights need only config.json.
+bool wants_tokenizer(const EngineOptions& options, const std::filesystem::path& model_folder) {
+  if (options.skip_tokenizer) return false;
+  return options.load_format != LoadFormat::kDummy || !options.tokenizer_path.empty() ||
+         std::filesystem::exists(model_folder / "tokenizer.json");
+}
+
 std::filesystem::path text_folder(const EngineOptions& options, const std::filesystem::path& model_folder) {
   if (options.tokenizer_path.empty() || options.tokenizer_path == options.model) return model_folder;
   return resolve_checkpoint(
@@ -139,7 +146,7 @@ LoadedModel::LoadedModel(const EngineOptions& options, const EngineSeam::WrapBac
 
   // Should the weights fail, this future's destructor waits for the thread.
   std::future<void> text;
-  if (!options.skip_tokenizer) {
+  if (wants_tokenizer(options, folder)) {
     const std::filesystem::path source = text_folder(options, folder);
     chat_template = ChatTemplate::load(source, options.chat_template);
     text = std::async(std::launch::async, [this, source] { tokenizer.emplace(source); });
