@@ -1,0 +1,1 @@
+katydid_tests(server USES server)
