@@ -1,3 +1,3 @@
 katydid_tests(backends USES cpu cuda)
 # These make and compare hundreds of millions of numbers.
-set_source_files_properties(matrix.cc rig.cc PROPERTIES COMPILE_OPTIONS -O2)
+set_source_files_properties(matrix.cc product.cc rig.cc PROPERTIES COMPILE_OPTIONS -O2)

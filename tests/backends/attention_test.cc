@@ -26,6 +26,7 @@ struct AttentionCase {
   bool normalised = false;
   std::vector<Step> steps = ragged_steps();
   int32_t shared_pages = 0;  // every sequence but the first starts from this many of the first's pages
+  bool float8_output = false;
 };
 
 // One backend's side of a case.
@@ -46,20 +47,28 @@ class Layer {
     }
   }
 
-  Matrix attend(const Batch& batch, const Matrix& qkv, int32_t window) {
-    Rig tensors(rig_.backend());
+  // The output lives in `tensors`.
+  Tensor attend(Rig& tensors, const Batch& batch, const Matrix& qkv, int32_t window, bool float8_output) {
     op_.qkv = tensors.input(qkv);
     op_.window = window;
-    op_.out = tensors.output(qkv.rows, op_.shape.query_heads * op_.shape.head_size);
+    op_.out = tensors.output(qkv.rows, op_.shape.query_heads * op_.shape.head_size,
+                             float8_output ? DType::kFloat8 : op_.qkv.type);
     rig_.run(batch, op_);
     rig_.check_guards();
-    return tensors.read(op_.out);
+    return op_.out;
   }
 
  private:
   Rig rig_;
   Attention op_;
 };
+
+// Makes some blocks of the output zero.
+void silence_last_value_head(Matrix& qkv, int32_t head_size) {
+  for (int64_t row = 1; row <= qkv.rows; ++row) {
+    std::fill_n(qkv.values.begin() + row * qkv.columns - head_size, head_size, 0.0F);
+  }
+}
 
 class AttentionConformance : public Conformance {
  protected:
@@ -104,11 +113,13 @@ class AttentionConformance : public Conformance {
         past[i] += step.new_tokens[i];
       }
       const int32_t window = step.fill ? 1 : test.window;
-      const Matrix qkv =
-          random_matrix(static_cast<int32_t>(batch.tokens.size()),
-                        (shape.query_heads + 2 * shape.key_value_heads) * shape.head_size, index);
-      ASSERT_TRUE(
-          agrees(tested.attend(batch, qkv, window), reference.attend(batch, qkv, window), tolerance(test)))
+      Matrix qkv = random_matrix(static_cast<int32_t>(batch.tokens.size()),
+                                 (shape.query_heads + 2 * shape.key_value_heads) * shape.head_size, index);
+      if (test.float8_output) silence_last_value_head(qkv, shape.head_size);
+      Rig rig(*backend_);
+      Rig exact(*reference_);
+      ASSERT_TRUE(agrees(rig, tested.attend(rig, batch, qkv, window, test.float8_output),
+                         exact.read(reference.attend(exact, batch, qkv, window, false)), tolerance(test)))
           << "step " << index << ", window " << window << ", past+new tokens" << contents;
     }
   }
@@ -161,6 +172,15 @@ TEST_P(AttentionConformance, NormsAndPartialRotation) {
                                             std::pair(24, 2), std::pair(128, 128), std::pair(256, 64)}) {
       check({.shape = {4, 2, size}, .rotary_size = rotary_size, .normalised = normalised});
     }
+  }
+}
+
+TEST_P(AttentionConformance, Float8Output) {
+  for (const AttentionShape& shape :
+       std::vector<AttentionShape>{{4, 2, 64}, {9, 3, 64}, {8, 2, 128}, {4, 2, 256}, {6, 2, 80}}) {
+    check({.shape = shape, .float8_output = true});
+    // Long enough for a decode to be split.
+    check({.shape = shape, .steps = {{{1100, 2}, true}, {{1, 1}}, {{3, 1}}}, .float8_output = true});
   }
 }
 

@@ -62,6 +62,13 @@ inline std::vector<BackendChoice> every_backend() {
   return choices;
 }
 
+// For suites that multiply, which a GPU has one more way of doing.
+inline std::vector<BackendChoice> every_multiplier() {
+  std::vector<BackendChoice> choices = every_backend();
+  choices.push_back({.name = "cuda_repeatable", .cuda = CudaOptions{.repeatable_gemm = true}});
+  return choices;
+}
+
 // Skips, with the reason, where the backend cannot run.
 class BackendTest : public ::testing::TestWithParam<BackendChoice> {
  protected:

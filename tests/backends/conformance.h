@@ -16,7 +16,9 @@ class Conformance : public BackendTest {
  protected:
   void SetUp() override {
     BackendTest::SetUp();
-    if (!IsSkipped()) backend_ = GetParam().make();
+    if (IsSkipped()) return;
+    backend_ = GetParam().make();
+    reference_ = make_reference_backend({.float8_input = backend_->is_gpu()});
   }
 
   void reserve(const Capacity& capacity) {
@@ -27,13 +29,21 @@ class Conformance : public BackendTest {
   double activation_roundoff() const { return roundoff(backend_->activation_type()); }
 
   std::unique_ptr<Backend> backend_;
-  std::unique_ptr<Backend> reference_ = make_reference_backend();
+  std::unique_ptr<Backend> reference_;
 };
 
 inline ::testing::AssertionResult agrees(const Matrix& actual, const Matrix& expected,
                                          const Tolerance& tolerance = {}) {
   const std::string wrong = differences(actual, expected, tolerance);
   return wrong.empty() ? ::testing::AssertionSuccess() : ::testing::AssertionFailure() << wrong;
+}
+
+// Of a tensor in a rig, which if it is FP8 must be a quantisation of something within the tolerance.
+inline ::testing::AssertionResult agrees(const Rig& rig, const Tensor& actual, const Matrix& expected,
+                                         Tolerance tolerance = {}) {
+  const Matrix scales = rig.read_scales(actual);
+  if (actual.type == DType::kFloat8) tolerance.float8_scales = &scales;
+  return agrees(rig.read(actual), expected, tolerance);
 }
 
 }  // namespace katydid::testing

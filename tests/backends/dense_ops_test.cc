@@ -195,7 +195,7 @@ class LinearConformance : public Conformance {
     }
   }
 };
-KATYDID_ON_EVERY_BACKEND(LinearConformance);
+KATYDID_ON_BACKENDS(LinearConformance, every_multiplier());
 
 TEST_P(LinearConformance, SmallAndOddShapes) {
   check_every_size({

@@ -6,8 +6,14 @@
 #include <numeric>
 
 #include "base/format.h"
+#include "base/tensor.h"
 
 namespace katydid::testing {
+namespace {
+
+constexpr float kLargestFloat8 = 448;
+
+}  // namespace
 
 Matrix random_matrix(int32_t rows, int32_t columns, uint64_t seed, float amplitude, float centre) {
   Matrix matrix{rows, columns, std::vector<float>(static_cast<size_t>(rows) * columns)};
@@ -20,6 +26,20 @@ Matrix random_matrix(int32_t rows, int32_t columns, uint64_t seed, float amplitu
 
 void add_noise(Matrix& matrix, float amplitude) {
   for (size_t i = 0; i < matrix.values.size(); ++i) matrix.values[i] += amplitude * random_signed(0, i);
+}
+
+void vary_magnitudes(Matrix& matrix, int32_t octaves) {
+  const auto factor = [&](int64_t row, int32_t index) {
+    return std::exp2(std::round(static_cast<float>(octaves) * random_signed(random_bits(row, 0), index)));
+  };
+  for (int64_t row = 0; row < matrix.rows; ++row) {
+    for (int32_t first = 0; first < matrix.columns; first += kScaleBlock) {
+      const float both = factor(row, 1) * factor(row, first);
+      for (int32_t i = first; i < std::min(matrix.columns, first + kScaleBlock); ++i) {
+        matrix.values[row * matrix.columns + i] *= both;
+      }
+    }
+  }
 }
 
 Matrix select_rows(const Matrix& matrix, const std::vector<int32_t>& rows) {
@@ -60,13 +80,32 @@ std::string differences(const Matrix& actual, const Matrix& expected, const Tole
     if (tolerance.of_row_peak > 0) {
       for (int32_t i = 0; i < expected.columns; ++i) peak = std::max(peak, std::fabs(wanted[i]));
     }
-    for (int32_t i = 0; i < expected.columns; ++i) {
-      const double allowed =
-          tolerance.absolute + tolerance.of_element * std::fabs(wanted[i]) + tolerance.of_row_peak * peak;
-      if (std::fabs(got[i] - wanted[i]) <= allowed) continue;
-      last_wrong_row = row;
-      if (wrong++ > 0) continue;
-      first = formatted("[{}, {}] is {} instead of {} +- {:.2g}", row, i, got[i], wanted[i], allowed);
+    for (int32_t start = 0; start < expected.columns; start += kScaleBlock) {
+      const Matrix* scales = tolerance.float8_scales;
+      const double scale =
+          scales != nullptr ? scales->values[row * scales->columns + start / kScaleBlock] : 0;
+      double least_peak = 0;
+      double most_peak = 2e-10;  // above the floor of a BlockScale
+      for (int32_t i = start; i < std::min(expected.columns, start + kScaleBlock); ++i) {
+        const double size = std::fabs(wanted[i]);
+        double allowed = tolerance.absolute + tolerance.of_element * size + tolerance.of_row_peak * peak;
+        if (tolerance.each != nullptr) allowed += tolerance.each->values[row * expected.columns + i];
+        if (scales != nullptr) {
+          allowed += 4 * roundoff(DType::kFloat32) * size;
+          least_peak = std::max(least_peak, size - allowed);
+          most_peak = std::max(most_peak, size + allowed);
+          allowed += std::max(roundoff(DType::kFloat8) * (size + allowed), 0x1p-10 * scale);
+        }
+        if (std::fabs(got[i] - wanted[i]) <= allowed) continue;
+        last_wrong_row = row;
+        if (wrong++ > 0) continue;
+        first = formatted("[{}, {}] is {} instead of {} +- {:.2g}", row, i, got[i], wanted[i], allowed);
+      }
+      if (scales == nullptr || wrong > 0) continue;
+      if (scale * kLargestFloat8 < least_peak || scale * kLargestFloat8 > most_peak) {
+        return formatted("the scale at [{}, {}] is {} instead of {} to {}", row, start, scale,
+                         least_peak / kLargestFloat8, most_peak / kLargestFloat8);
+      }
     }
   }
   if (wrong == 0) return "";
@@ -74,14 +113,28 @@ std::string differences(const Matrix& actual, const Matrix& expected, const Tole
                    expected.columns, last_wrong_row);
 }
 
-RandomWeight::RandomWeight(const WeightRecipe& recipe, uint64_t seed, float amplitude) {
+RandomWeight::RandomWeight(const WeightRecipe& recipe, uint64_t seed, float amplitude)
+    : amplitude_(amplitude) {
   const Storage storage = recipe.storage;
   const bool transposed = storage == Storage::kTransposed || storage == Storage::kTransposedSlice;
   const bool sliced =
       storage == Storage::kSlice || storage == Storage::kTransposedSlice || storage == Storage::kDummySlice;
   const size_t element_bytes = size_of(recipe.type);
   host_.gated = recipe.gated;
-  for (const int32_t rows : recipe.part_rows) {
+  host_.experts = recipe.experts;
+  host_.quantize = recipe.quantize;
+
+  // Lines are copied from random places in a pool, which is much faster than drawing every element.
+  constexpr int32_t kPlaces = 1 << 16;
+  const int32_t pooled = kPlaces + std::max(recipe.columns, std::ranges::max(recipe.part_rows));
+  const float stored_amplitude = recipe.type == DType::kFloat8 ? kLargestFloat8 : amplitude;
+  std::vector<uint8_t> pool(pooled * element_bytes);
+  for (int32_t i = 0; i < pooled; ++i) {
+    store_element(pool.data(), recipe.type, i, stored_amplitude * random_signed(seed, i));
+  }
+
+  for (size_t index = 0; index < recipe.experts * recipe.part_rows.size(); ++index) {
+    const int32_t rows = recipe.part_rows[index % recipe.part_rows.size()];
     seed = random_bits(seed, 0);
     const int32_t lines = transposed ? recipe.columns : rows;
     const int32_t length = transposed ? rows : recipe.columns;
@@ -98,12 +151,6 @@ RandomWeight::RandomWeight(const WeightRecipe& recipe, uint64_t seed, float ampl
       continue;
     }
 
-    // Lines are copied from random places in a pool, which is much faster than drawing every element.
-    constexpr int32_t kPlaces = 1 << 16;
-    std::vector<uint8_t> pool((kPlaces + length) * element_bytes);
-    for (int32_t i = 0; i < kPlaces + length; ++i) {
-      store_element(pool.data(), recipe.type, i, amplitude * random_signed(seed, i));
-    }
     const size_t offset = storage == Storage::kUnaligned ? 1 : 0;
     const size_t bytes = offset + ((lines - 1) * stride + length) * element_bytes;
     uint8_t* data = storage_.emplace_back(bytes, 0xFF).data() + offset;
@@ -113,7 +160,39 @@ RandomWeight::RandomWeight(const WeightRecipe& recipe, uint64_t seed, float ampl
                   length * element_bytes);
     }
     part.data = data;
+    if (recipe.type == DType::kFloat8) part.scales = random_scales(recipe, part, seed + 2);
   }
+}
+
+HostScales RandomWeight::random_scales(const WeightRecipe& recipe, const HostMatrix& part, uint64_t seed) {
+  HostScales scales{.block_rows = kScaleBlock, .block_columns = kScaleBlock};
+  if (recipe.scaling != Scaling::kBlock) {
+    scales = {.block_rows = recipe.scaling == Scaling::kRow ? 1 : part.rows, .block_columns = part.columns};
+  }
+  const int32_t across = divide_up(part.columns, scales.block_columns);
+  scales.stride = across + (recipe.storage == Storage::kSlice ? 3 : 0);
+  std::vector<float>& values =
+      scales_.emplace_back(divide_up(part.rows, scales.block_rows) * scales.stride, NAN);
+  for (int64_t i = 0; i < std::ssize(values); ++i) {
+    if (i % scales.stride >= across) continue;
+    values[i] = amplitude_ / kLargestFloat8 * std::exp2(recipe.scale_octaves * random_signed(seed, i));
+  }
+  scales.values = values.data();
+  return scales;
+}
+
+Matrix RandomWeight::deviations() const {
+  Matrix deviations{host_.experts * host_.rows(), divide_up(host_.columns(), kScaleBlock), {}};
+  for (const HostMatrix& part : host_.parts) {
+    for (int32_t row = 0; row < part.rows; ++row) {
+      for (int32_t column = 0; column < part.columns; column += kScaleBlock) {
+        const bool scaled = part.scales.values != nullptr;
+        const float amplitude = scaled ? kLargestFloat8 * part.scales.at(row, column) : amplitude_;
+        deviations.values.push_back(amplitude / std::sqrt(3.0F));
+      }
+    }
+  }
+  return deviations;
 }
 
 }  // namespace katydid::testing

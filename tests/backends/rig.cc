@@ -1,12 +1,15 @@
 #include "tests/backends/rig.h"
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <numbers>
 #include <numeric>
 
 #include "base/error.h"
+#include "ops/host/float8.h"
 
 namespace katydid::testing {
 namespace {
@@ -14,6 +17,22 @@ namespace {
 constexpr size_t kGuardBytes = 4096;
 constexpr uint8_t kPoison = 0xFF;
 constexpr int32_t kPlainPageSize = 16;
+
+// A tensor of the same form in host memory, poisoned at first.
+struct HostTensor : Tensor {
+  explicit HostTensor(const Tensor& form) : Tensor(form), storage(form.bytes(), kPoison) {
+    data = storage.data();
+  }
+  HostTensor(const HostTensor&) = delete;
+  HostTensor& operator=(const HostTensor&) = delete;
+
+  size_t row_bytes() const { return columns * size_of(type); }
+  uint8_t* row(int32_t index) const { return as<uint8_t>() + index * row_bytes(); }
+  int32_t blocks() const { return type == DType::kFloat8 ? divide_up(columns, kScaleBlock) : 0; }
+  float& scale(int32_t index, int64_t block) const { return scales()[block * scale_stride() + index]; }
+
+  std::vector<uint8_t> storage;
+};
 
 }  // namespace
 
@@ -34,16 +53,38 @@ Tensor Rig::output(int32_t rows, int32_t columns, std::optional<DType> type) {
 }
 
 Tensor Rig::input(const Matrix& matrix, std::optional<DType> type) {
-  const Tensor tensor = output(matrix.rows, matrix.columns, type);
-  if (tensor.type == DType::kFloat32) {
-    backend_.upload(tensor.data, matrix.values.data(), tensor.bytes());
-  } else {
-    KATYDID_CHECK(tensor.type == DType::kBFloat16);
-    std::vector<uint16_t> narrow(matrix.values.size());
-    for (size_t i = 0; i < narrow.size(); ++i) narrow[i] = narrow_to_bfloat16(matrix.values[i]);
-    backend_.upload(tensor.data, narrow.data(), tensor.bytes());
-  }
+  std::vector<int32_t> order(matrix.rows);
+  std::iota(order.begin(), order.end(), 0);
+  return input_rows(matrix, order, type);
+}
+
+Tensor Rig::input_rows(const Matrix& matrix, const std::vector<int32_t>& order, std::optional<DType> type) {
+  const Tensor tensor = output(static_cast<int32_t>(order.size()), matrix.columns, type);
+  write(tensor, matrix, order);
   return tensor;
+}
+
+void Rig::write(const Tensor& tensor, const Matrix& matrix, const std::vector<int32_t>& order) const {
+  KATYDID_CHECK(std::ssize(order) <= tensor.rows && tensor.type != DType::kFloat16);
+  const HostTensor source({.type = tensor.type, .rows = matrix.rows, .columns = matrix.columns});
+  if (tensor.type == DType::kFloat32) {
+    std::ranges::copy(matrix.values, source.as<float>());
+  } else if (tensor.type == DType::kBFloat16) {
+    for (size_t i = 0; i < matrix.values.size(); ++i)
+      source.as<uint16_t>()[i] = narrow_to_bfloat16(matrix.values[i]);
+  } else {
+    for (int32_t row = 0; row < matrix.rows; ++row) {
+      quantize_row(&matrix.values[int64_t{row} * matrix.columns], source, row);
+    }
+  }
+  const HostTensor host(tensor);
+  for (int32_t row = 0; row < std::ssize(order); ++row) {
+    if (order[row] < 0) continue;
+    std::memcpy(host.row(row), source.row(order[row]), host.row_bytes());
+    for (int32_t block = 0; block < host.blocks(); ++block)
+      host.scale(row, block) = source.scale(order[row], block);
+  }
+  backend_.upload(tensor.data, host.data, tensor.bytes());
 }
 
 const Weight* Rig::pack(const RandomWeight& weight) {
@@ -72,12 +113,49 @@ Matrix Rig::read(const Tensor& tensor) const {
   Matrix matrix{tensor.rows, tensor.columns, std::vector<float>(tensor.elements())};
   if (tensor.type == DType::kFloat32) {
     backend_.download(matrix.values.data(), tensor.data, tensor.bytes());
+  } else if (tensor.type == DType::kFloat8) {
+    std::array<float, 256> widened{};
+    for (size_t bits = 0; bits < widened.size(); ++bits)
+      widened[bits] = widen_float8(static_cast<uint8_t>(bits));
+    const HostTensor host(tensor);
+    backend_.download(host.data, tensor.data, tensor.bytes());
+    auto next = matrix.values.begin();
+    for (int32_t row = 0; row < tensor.rows; ++row) {
+      for (int32_t i = 0; i < tensor.columns; ++i)
+        *next++ = widened[host.row(row)[i]] * host.scale(row, i / kScaleBlock);
+    }
   } else {
     std::vector<uint16_t> narrow(matrix.values.size());
     backend_.download(narrow.data(), tensor.data, tensor.bytes());
     for (size_t i = 0; i < narrow.size(); ++i) matrix.values[i] = widen_bfloat16(narrow[i]);
   }
   return matrix;
+}
+
+Matrix Rig::read_scales(const Tensor& tensor) const {
+  if (tensor.type != DType::kFloat8) return {};
+  const HostTensor host(tensor);
+  backend_.download(host.scales(), tensor.scales(), tensor.bytes() - tensor.scale_offset());
+  Matrix scales{tensor.rows, host.blocks(), {}};
+  for (int32_t row = 0; row < tensor.rows; ++row) {
+    for (int32_t block = 0; block < host.blocks(); ++block) scales.values.push_back(host.scale(row, block));
+  }
+  return scales;
+}
+
+std::vector<bool> Rig::poisoned_rows(const Tensor& tensor) const {
+  const HostTensor host(tensor);
+  backend_.download(host.data, tensor.data, tensor.bytes());
+  const std::vector<uint8_t> poison(host.row_bytes(), kPoison);
+  std::vector<bool> poisoned;
+  for (int32_t row = 0; row < tensor.rows; ++row) {
+    bool untouched = std::memcmp(host.row(row), poison.data(), poison.size()) == 0;
+    for (int32_t block = 0; block < host.blocks(); ++block) {
+      untouched = untouched && std::bit_cast<int32_t>(host.scale(row, block)) == -1;
+    }
+    poisoned.push_back(untouched);
+  }
+  return poisoned;
 }
 
 StepResult Rig::step(const Batch& batch, const Forward& forward) const {
@@ -110,6 +188,12 @@ Batch plain_batch(int32_t tokens) {
   std::iota(pages.begin(), pages.end(), 0);
   Batch batch;
   add_sequence(batch, 0, std::vector<int32_t>(tokens), pages, kPlainPageSize);
+  return batch;
+}
+
+Batch decode_batch(int32_t sequences) {
+  Batch batch = sampling_batch(std::vector<SamplingRow>(sequences));
+  batch.sampling.clear();
   return batch;
 }
 

@@ -23,12 +23,22 @@ class Rig {
   // These two have the activation type unless given another.
   Tensor output(int32_t rows, int32_t columns, std::optional<DType> type = std::nullopt);
   Tensor input(const Matrix& matrix, std::optional<DType> type = std::nullopt);
+  // The matrix's rows in the given order, where -1 stands for a poisoned row.
+  Tensor input_rows(const Matrix& matrix, const std::vector<int32_t>& order,
+                    std::optional<DType> type = std::nullopt);
+  // Replaces all that a tensor holds.
+  void write(const Tensor& tensor, const Matrix& matrix, const std::vector<int32_t>& order) const;
   const float* vector(const Matrix& matrix) { return input(matrix, DType::kFloat32).as<float>(); }
   const Weight* pack(const RandomWeight& weight);
 
   // Both throw if any guard zone has been written.
   void check_guards() const;
   Matrix read(const Tensor& tensor) const;
+
+  // [rows, blocks] for an FP8 tensor, and otherwise empty.
+  Matrix read_scales(const Tensor& tensor) const;
+  // For each row, whether all of it is still poisoned, any scales included.
+  std::vector<bool> poisoned_rows(const Tensor& tensor) const;
   bool still_poisoned(const void* data, size_t bytes) const;
 
   StepResult step(const Batch& batch, const Forward& forward) const;
@@ -64,6 +74,9 @@ Batch plain_batch(int32_t tokens);
 // Adds a sequence to the batch, with as many of `pages` as it needs.
 void add_sequence(Batch& batch, int32_t past_tokens, const std::vector<int32_t>& tokens,
                   const std::vector<int32_t>& pages, int32_t page_size);
+
+// One-token sequences with nothing to sample: a step that a backend may pad and replay.
+Batch decode_batch(int32_t sequences);
 
 // A batch with a one-token sequence for each of `rows`, whose token_row it fills in.
 Batch sampling_batch(std::vector<SamplingRow> rows);
