@@ -16,10 +16,8 @@ build_packages=(
   libfmt-dev:fmt/core.h
   libgmock-dev:gmock/gmock.h
   libgtest-dev:gtest/gtest.h
-  libhwy-dev:hwy/highway.h
   libpcre2-dev:pcre2.h
   libutf8proc-dev:utf8proc.h
-  libxxhash-dev:xxhash.h
   nlohmann-json3-dev:nlohmann/json.hpp
 )
 
