@@ -64,7 +64,8 @@ struct AttentionShape {
   int32_t key_value_heads = 0;
   int32_t head_size = 0;  // a multiple of 8, at most 256
 
-  // Keys and values are cached as BF16, in a layout that is the backend's secret.
+  // Keys and values are cached in 16 bits, at least as precise as BF16, in a layout that is the backend's
+  // secret. A format of less range saturates.
   size_t cache_bytes_per_token() const { return size_t{4} * key_value_heads * head_size; }
   bool operator==(const AttentionShape&) const = default;
 };
@@ -72,7 +73,7 @@ struct AttentionShape {
 // Causal grouped-query attention over a paged cache, for every sequence of the batch:
 // 1. Each query and key head is RMS-normalised and multiplied by its gain, if there are gains.
 // 2. Channels i and i + rotary_size / 2 of each are rotated, for i below rotary_size / 2.
-// 3. The new keys and values are rounded to BF16 and stored in the cache.
+// 3. The new keys and values are rounded and stored in the cache.
 // 4. out = softmax(scale * q . k) * v over the cached positions that the query can see.
 // Cache places beyond a sequence's length hold arbitrary bits.
 struct Attention {

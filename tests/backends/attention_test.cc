@@ -127,11 +127,11 @@ class AttentionConformance : public Conformance {
  private:
   // In BF16, rounding queries, weights and results each moves an output by about one roundoff of its row's
   // typical size. In FP32 the error is that of summing scores, unless a norm comes first: its last bit can
-  // tip a key's channel to the neighbouring BF16.
+  // tip a key's channel to the neighbouring FP16.
   Tolerance tolerance(const AttentionCase& test) const {
     if (backend_->activation_type() == DType::kBFloat16)
       return {.of_row_peak = 4 * roundoff(DType::kBFloat16)};
-    return {.of_row_peak = test.normalised ? roundoff(DType::kBFloat16) : 256 * roundoff(DType::kFloat32)};
+    return {.of_row_peak = test.normalised ? roundoff(DType::kFloat16) : 256 * roundoff(DType::kFloat32)};
   }
 };
 KATYDID_ON_EVERY_BACKEND(AttentionConformance);

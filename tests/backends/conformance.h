@@ -18,7 +18,9 @@ class Conformance : public BackendTest {
     BackendTest::SetUp();
     if (IsSkipped()) return;
     backend_ = GetParam().make();
-    reference_ = make_reference_backend({.float8_input = backend_->is_gpu()});
+    reference_ =
+        make_reference_backend({.float8_input = backend_->is_gpu(),
+                                .cache_type = backend_->is_gpu() ? DType::kBFloat16 : DType::kFloat16});
   }
 
   void reserve(const Capacity& capacity) {

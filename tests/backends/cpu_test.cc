@@ -113,6 +113,71 @@ TEST_P(CpuKernels, Float16WeightsStayExact) {
   }
 }
 
+TEST_P(CpuKernels, TheCacheKeepsElevenBitsAndSaturates) {
+  const AttentionShape shape{1, 1, 8};
+  Capacity capacity = plain_capacity(1);
+  capacity.attention_shapes = {shape};
+  reserve(capacity);
+  Rig rig(*backend_);
+  const std::vector<float> given = {1e9F, -1e9F, 65520, 65504, 1 + 0x1p-10F, 0x1p-24F, 0, -3};
+  Matrix qkv{1, 24, std::vector<float>(8, 1)};
+  for (int copy = 0; copy < 2; ++copy) qkv.values.insert(qkv.values.end(), given.begin(), given.end());
+  const Attention op{.qkv = rig.input(qkv),
+                     .shape = shape,
+                     .scale = 1,
+                     .cache = rig.poisoned(capacity.page_size * shape.cache_bytes_per_token()),
+                     .out = rig.output(1, 8)};
+  rig.run(plain_batch(1), op);
+  EXPECT_TRUE(agrees(rig, op.out, {1, 8, {65504, -65504, 65504, 65504, 1 + 0x1p-10F, 0x1p-24F, 0, -3}}));
+}
+
+TEST_P(CpuKernels, Float8TablesEmbedAndANanWeightIsNotLost) {
+  reserve(plain_capacity(40));
+  Rig rig(*backend_);
+  Rig exact(*reference_);
+  const RandomWeight table({{40}, 141, false, DType::kFloat8, Storage::kDense, Scaling::kRow}, 1, 1);
+  Batch batch = plain_batch(40);
+  batch.tokens = shuffled_indices(40, 1);
+  const auto embed = [&](Rig& on) {
+    const Embed op{.table = on.pack(table), .out = on.output(40, 141)};
+    on.run(batch, op);
+    return on.read(op.out);
+  };
+  EXPECT_TRUE(agrees(embed(rig), embed(exact)));
+
+  const uint8_t elements[] = {0xFF, narrow_to_float8(3)};
+  const float scale = 2;
+  const std::unique_ptr<Weight> weight = backend_->pack({{{.data = elements,
+                                                           .type = DType::kFloat8,
+                                                           .rows = 2,
+                                                           .columns = 1,
+                                                           .row_stride = 1,
+                                                           .scales = {&scale, 2, 1, 1}}}});
+  const Linear op{.input = rig.input({1, 1, {1}}), .weight = weight.get(), .out = rig.output(1, 2)};
+  rig.run(batch, op);
+  EXPECT_THAT(rig.read(op.out).values, ::testing::ElementsAre(::testing::IsNan(), 6));
+}
+
+TEST(CpuBackend, RefusesGroupsAndRoutingThatBreakTheirContracts) {
+  const std::unique_ptr<Backend> backend = make_cpu_backend({.threads = 1});
+  backend->reserve(plain_capacity(32));
+  Rig rig(*backend);
+  const Weight* down = rig.pack(RandomWeight({.part_rows = {8}, .columns = 8, .experts = 2}, 1, 1));
+  const Linear linear{.input = rig.output(32, 8), .weight = down, .out = rig.output(32, 8)};
+  for (const RowGroup& group : {RowGroup{2, 0, 1}, RowGroup{0, 3, 1}, RowGroup{0, 16, 17}}) {
+    EXPECT_FAILS_WITH(rig.run(plain_batch(32), GroupedLinear{linear, {&group, 1, 32}}), "group.");
+  }
+  EXPECT_FAILS_WITH(rig.run(plain_batch(32), linear), "experts");
+  const MixtureOfExperts op{.input = linear.input,
+                            .router_logits = rig.output(32, 2),
+                            .routing = {.experts_per_token = 2, .groups = 2},
+                            .gate_up = rig.pack(RandomWeight(
+                                {.part_rows = {8, 8}, .columns = 8, .gated = true, .experts = 2}, 1, 1)),
+                            .down = down,
+                            .out = linear.out};
+  EXPECT_FAILS_WITH(rig.run(plain_batch(32), op), "experts_per_token");
+}
+
 TEST(CpuBackend, DescribesItselfAndRefusesBadOptions) {
   EXPECT_EQ(make_cpu_backend({.threads = 3, .instructions = InstructionSet::kPortable})->description(),
             "CPU (portable, 3 threads)");

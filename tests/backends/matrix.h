@@ -37,6 +37,7 @@ std::vector<int32_t> shuffled_indices(int32_t count, uint64_t seed);
 // The largest relative error of rounding to the type.
 constexpr double roundoff(DType type) {
   if (type == DType::kFloat8) return 0x1p-4;
+  if (type == DType::kFloat16) return 0x1p-11;
   return type == DType::kFloat32 ? 0x1p-24 : 0x1p-8;
 }
 

@@ -296,6 +296,30 @@ TEST_P(MixtureConformance, ScratchNeverShrinksAsRowsGrow) {
   }
 }
 
+using CpuMixture = BackendTest;
+KATYDID_ON_BACKENDS(CpuMixture, cpu_backends());
+
+TEST_P(CpuMixture, ATokenHasTheSameBitsWhateverItsBatchAndThreads) {
+  const MixtureCase test{
+      .routing = {.experts_per_token = 3}, .hidden = 264, .intermediate = 48, .shared = Shared::kGated};
+  const Tokens tokens = random_tokens(test, 10);
+  for (const DType type : {DType::kBFloat16, DType::kFloat8}) {
+    Matrix expected;
+    for (const int32_t threads : {1, 5}) {
+      const auto backend =
+          make_cpu_backend({.threads = threads, .instructions = GetParam().cpu->instructions});
+      backend->reserve(plain_capacity(1100));
+      const Layer layer(*backend, test, type);
+      if (threads == 1) expected = layer.run(tokens, in_order(kDistinctTokens));
+      for (const int32_t rows : {1, 2, 9, 1100}) {
+        const std::vector<int32_t> order = random_indices(rows, kDistinctTokens, rows);
+        EXPECT_TRUE(agrees(layer.run(tokens, order), select_rows(expected, order)))
+            << formatted("{} tokens, {} threads, {}", rows, threads, name_of(type));
+      }
+    }
+  }
+}
+
 // The reference shares its routing with the CPU, so that is held to answers worked by hand.
 void expect_route(const Routing& routing, std::vector<float> logits,
                   const std::vector<ExpertChoice>& expected) {

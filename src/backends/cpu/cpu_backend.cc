@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/mixture.h"
 #include "backends/cpu/packing.h"
 #include "backends/cpu/row_sampler.h"
 #include "backends/cpu/schedule.h"
@@ -47,7 +48,6 @@ class CpuBackend final : public HostBackend {
   std::unique_ptr<Weight> pack(const HostWeight& source) override {
     auto weight = std::make_unique<CpuWeight>();
     describe(source, *weight);
-    if (source.float8() || source.experts != 1) fail("FP8 and expert weights are not supported on the CPU");
     pack_panels(source, kernels_, pool_, arena_, *weight);
     return weight;
   }
@@ -56,7 +56,7 @@ class CpuBackend final : public HostBackend {
     return kTileBytes + pool_.threads() * RowSampler::scratch_bytes(capacity.vocabulary);
   }
 
-  size_t scratch_bytes(const MixtureOfExperts& /*op*/) const override { return 0; }
+  size_t scratch_bytes(const MixtureOfExperts& op) const override { return mixture_scratch_bytes(op); }
 
   void reserve(const Capacity& capacity) override {
     HostBackend::reserve(capacity);
@@ -64,6 +64,10 @@ class CpuBackend final : public HostBackend {
   }
 
  private:
+  Multiplier multiplier() {
+    return {kernels_, pool_, {static_cast<float*>(scratch_.get()), kTileBytes / sizeof(float)}};
+  }
+
   void compute(const Embed& op) override {
     const int32_t hidden = op.out.columns;
     // Each element of a row lies in another part of its panel, which makes it dearer than most.
@@ -80,13 +84,11 @@ class CpuBackend final : public HostBackend {
     for_each_row(pool_, op.out.rows, op.out.columns, [&](int32_t row) { kernels_.add_norm(op, row); });
   }
 
-  void compute(const MixtureOfExperts& /*op*/) override { fail("experts are not supported on the CPU"); }
-
   void compute(const Linear& op, std::span<const RowGroup> groups) override {
-    KATYDID_CHECK(groups.size() == 1 && groups[0].rows == op.input.rows);
-    if (op.input.rows == 0) return;
-    run_linear(op, kernels_, pool_, {static_cast<float*>(scratch_.get()), kTileBytes / sizeof(float)});
+    run_linear(multiplier(), op, groups);
   }
+
+  void compute(const MixtureOfExperts& op) override { run_mixture(multiplier(), op); }
 
   void compute(const Attention& op) override {
     run_attention(op, batch(), token_rows(), capacity().page_size, kernels_, pool_);

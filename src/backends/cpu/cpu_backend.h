@@ -23,8 +23,8 @@ struct CpuOptions {
   std::optional<InstructionSet> instructions;  // by default the fastest supported
 };
 
-// Activations are FP32. A row's result is the same to the bit whatever its batch mates, chunking, pages or
-// the number of threads.
+// Activations are FP32, even for FP8 weights, and the cache is FP16. A row's result is the same to the bit
+// whatever its batch mates, chunking, pages or the number of threads.
 std::unique_ptr<Backend> make_cpu_backend(const CpuOptions& options = {});
 
 }  // namespace katydid

@@ -14,13 +14,21 @@ namespace katydid {
 // two vectors' worth of outputs. In BF16 the two vectors are interleaved, so that a shift widens one and a
 // mask the other; in FP16 they lie side by side. A gated panel has a vector of gates and the matching vector
 // of ups. Depth is padded with zeros to a multiple of kDepthStep, and the panels to an even number.
+//
+// In FP8 each 16 bits hold two neighbouring input channels of one output, the first in the low byte, and the
+// vectors lie side by side. Every output has a scale for each run of kScaleBlock channels.
 inline constexpr int32_t kDepthStep = 8;
+
+// FP8 is widened by moving its bits into an FP16, which is then this many times too small.
+inline constexpr float kFloat8Shortfall = 256;
 
 struct Panels {
   const uint16_t* data = nullptr;
   DType type = DType::kBFloat16;
   int32_t depth = 0;
-  int32_t count = 0;
+  int32_t count = 0;              // of one expert; the next expert's follow
+  int64_t stride = 0;             // from one panel to the next
+  const float* scales = nullptr;  // FP8: [panels, blocks, 2 * lanes], times kFloat8Shortfall
 };
 
 inline constexpr int32_t kMaxTaskRows = 96;
@@ -30,8 +38,9 @@ inline constexpr int32_t kMaxTaskPanels = 8;
 struct LinearTask {
   const Linear* op = nullptr;
   Panels panels;
-  const float* tiles = nullptr;  // the task's input rows, from tile_input
-  int32_t tile_rows = 0;         // of every tile but perhaps the last
+  int32_t expert = 0;
+  float* tiles = nullptr;  // the task's input rows, from tile_row
+  int32_t tile_rows = 0;   // of every tile but perhaps the last
   int32_t first_row = 0;
   int32_t rows = 0;
   int32_t first_panel = 0;
@@ -60,11 +69,14 @@ struct Kernels {
   // To FP16 or BF16. `count` is a multiple of 16.
   void (*narrow)(const float* values, int32_t count, DType type, uint16_t* out);
 
-  // Rearranges [rows, columns] as [depth / kDepthStep, rows, kDepthStep], padded with zeros.
-  void (*tile_input)(const float* input, int32_t rows, int32_t columns, float* tile);
+  // A tile of some input rows is [depth / kDepthStep, rows, kDepthStep], padded with zeros. This fills the
+  // row that starts at `out`.
+  void (*tile_row)(const float* input, int32_t columns, int32_t rows, float* out);
   void (*multiply)(const LinearTask& task);
 
   void (*add_norm)(const AddNorm& op, int32_t row);
+  // sums += factor * values
+  void (*add_scaled)(const float* values, int32_t count, float factor, float* sums);
 
   // Steps 1 to 3 of Attention for one row, and step 4 for some queries.
   void (*cache_token)(const Attention& op, int32_t row, int32_t position, const int32_t* pages,

@@ -2,8 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstring>
+#include <optional>
+#include <span>
 #include <vector>
+
+#include "ops/host/float8.h"
 
 namespace katydid {
 namespace {
@@ -84,6 +89,7 @@ uint32_t largest_magnitude(HostMatrix part, ThreadPool& pool) {
 }
 
 DType packed_type(const HostWeight& source, ThreadPool& pool) {
+  if (source.float8()) return DType::kFloat8;
   for (const HostMatrix& part : source.parts) {
     if (part.data == nullptr || part.type == DType::kBFloat16) return DType::kBFloat16;
     if (part.type != DType::kFloat32) continue;
@@ -128,27 +134,96 @@ struct SourceRow {
   int32_t row = 0;
 };
 
-SourceRow source_row(const HostWeight& source, int32_t lanes, int32_t panel, int32_t vector, int32_t lane) {
+SourceRow source_row(const HostWeight& source, int32_t lanes, int32_t expert, int32_t panel, int32_t vector,
+                     int32_t lane) {
+  const size_t parts_each = source.parts.size() / source.experts;
+  const auto parts = std::span(source.parts).subspan(expert * parts_each, parts_each);
   if (source.gated) {
     const int32_t row = panel * lanes + lane;
-    return row < source.parts[vector].rows ? SourceRow{&source.parts[vector], row} : SourceRow{};
+    return row < parts[vector].rows ? SourceRow{&parts[vector], row} : SourceRow{};
   }
   int32_t row = (2 * panel + vector) * lanes + lane;
-  for (const HostMatrix& part : source.parts) {
+  for (const HostMatrix& part : parts) {
     if (row < part.rows) return {&part, row};
     row -= part.rows;
   }
   return {};
 }
 
-void pack_panel(const HostWeight& source, const Kernels& kernels, DType type, int32_t panel, uint16_t* out) {
-  const int32_t lanes = kernels.lanes;
-  const int32_t width = 2 * lanes;
-  std::array<SourceRow, kMaxPanelWidth> rows;
-  for (int32_t i = 0; i < width; ++i) {
-    rows[place_in_channel(type, lanes, i / lanes, i % lanes)] =
-        source_row(source, lanes, panel, i / lanes, i % lanes);
+// In the order of their places in a channel.
+using PanelRows = std::array<SourceRow, kMaxPanelWidth>;
+
+// `index` runs on through the experts.
+PanelRows panel_rows(const HostWeight& source, const CpuWeight& weight, int32_t index) {
+  const int32_t lanes = weight.lanes;
+  const Panels& panels = weight.panels;
+  PanelRows rows;
+  for (int32_t i = 0; i < 2 * lanes; ++i) {
+    rows[place_in_channel(panels.type, lanes, i / lanes, i % lanes)] =
+        source_row(source, lanes, index / panels.count, index % panels.count, i / lanes, i % lanes);
   }
+  return rows;
+}
+
+// The FP8 form of every part of a weight.
+class Float8Source {
+ public:
+  Float8Source(const HostWeight& source, ThreadPool& pool) : first_part_(source.parts.data()) {
+    std::vector<SourceRow> starts;
+    for (const HostMatrix& part : source.parts) {
+      first_bands_.push_back(starts.size());
+      for (int32_t row = 0; row < part.rows; row += kScaleBlock) starts.push_back({&part, row});
+    }
+    bands_.resize(starts.size());
+    pool.run(std::ssize(starts), [&](int64_t index, int32_t /*thread*/) {
+      bands_[index].emplace(*starts[index].part, starts[index].row);
+    });
+  }
+
+  const Float8Band& band_of(const SourceRow& row) const {
+    return *bands_[first_bands_[row.part - first_part_] + row.row / kScaleBlock];
+  }
+
+ private:
+  const HostMatrix* first_part_;
+  std::vector<size_t> first_bands_;
+  std::vector<std::optional<Float8Band>> bands_;
+};
+
+bool has_nan(const uint8_t* block) {
+  uint8_t largest = 0;
+  for (int32_t i = 0; i < kScaleBlock; ++i) largest = std::max<uint8_t>(largest, block[i] & 0x7F);
+  return largest == 0x7F;
+}
+
+void pack_float8_panel(const Float8Source& source, const PanelRows& rows, int32_t width, int32_t columns,
+                       uint16_t* out, float* scales) {
+  constexpr int32_t kBlockWords = kScaleBlock / 2;
+  for (int32_t column = 0; column < columns; column += kScaleBlock, scales += width) {
+    const int32_t count = std::min(kScaleBlock, columns - column);
+    uint16_t staged[kMaxPanelWidth][kBlockWords] = {};
+    for (int32_t place = 0; place < width; ++place) {
+      scales[place] = 0;
+      if (rows[place].part == nullptr) continue;
+      const Float8Band& band = source.band_of(rows[place]);
+      const int32_t row = rows[place].row % kScaleBlock;
+      auto* bits = reinterpret_cast<uint8_t*>(staged[place]);
+      band.copy_bits(row, column, count, bits);
+      // The kernels would read a NaN as a number, so its scale carries it.
+      scales[place] = has_nan(bits) ? NAN : band.scale(row, column) * kFloat8Shortfall;
+    }
+    for (int32_t word = 0; 2 * word < count; word += 8) {
+      for (int32_t place = 0; place < width; place += 8) {
+        transpose_block(&staged[place][word], kBlockWords, out + int64_t{column / 2 + word} * width + place,
+                        width);
+      }
+    }
+  }
+}
+
+void pack_panel(const HostWeight& source, const PanelRows& rows, const Kernels& kernels, DType type,
+                uint16_t* out) {
+  const int32_t width = 2 * kernels.lanes;
   uint16_t staged[kMaxPanelWidth][kStretch];
   const int32_t stretch = source.parts.front().column_stride == 1 ? kStretch : kTransposedStretch;
   for (int32_t column = 0; column < source.columns(); column += stretch) {
@@ -174,8 +249,16 @@ void pack_panel(const HostWeight& source, const Kernels& kernels, DType type, in
 
 void CpuWeight::add_row_to(int32_t row, float* out) const {
   const int64_t width = int64_t{2} * lanes;
-  const uint16_t* element = panels.data + row / width * width * panels.depth +
-                            place_in_channel(panels.type, lanes, row / lanes % 2, row % lanes);
+  const int32_t place = place_in_channel(panels.type, lanes, row / lanes % 2, row % lanes);
+  const uint16_t* element = panels.data + row / width * panels.stride + place;
+  if (panels.type == DType::kFloat8) {
+    const float* scales = panels.scales + row / width * width * divide_up(columns, kScaleBlock) + place;
+    for (int32_t column = 0; column < columns; ++column) {
+      const auto bits = static_cast<uint8_t>(element[column / 2 * width] >> (column % 2 * 8));
+      out[column] += widen_float8(bits) / kFloat8Shortfall * scales[column / kScaleBlock * width];
+    }
+    return;
+  }
   for (int32_t column = 0; column < columns; ++column, element += width) {
     out[column] += panels.type == DType::kBFloat16 ? widen_bfloat16(*element) : widen_float16(*element);
   }
@@ -188,18 +271,33 @@ void pack_panels(const HostWeight& source, const Kernels& kernels, ThreadPool& p
   panels.type = packed_type(source, pool);
   panels.depth = round_up(weight.columns, kDepthStep);
   panels.count = round_up(divide_up(weight.rows, 2 * kernels.lanes), 2);
-  const int64_t panel_elements = int64_t{panels.depth} * 2 * kernels.lanes;
-  weight.bytes = panels.count * panel_elements * sizeof(uint16_t);
+  const bool float8 = panels.type == DType::kFloat8;
+  const int32_t width = 2 * kernels.lanes;
+  const int32_t count = weight.experts * panels.count;
+  // Words are transposed eight at a time.
+  panels.stride = int64_t{width} * (float8 ? round_up(panels.depth / 2, 8) : panels.depth);
+  const int64_t scale_stride = float8 ? width * divide_up(panels.depth, kScaleBlock) : 0;
+  weight.bytes = count * (panels.stride * sizeof(uint16_t) + scale_stride * sizeof(float));
   weight.memory = arena.take(weight.bytes);
   auto* data = static_cast<uint16_t*>(weight.memory.get());
+  auto* scales = reinterpret_cast<float*>(data + count * panels.stride);
   panels.data = data;
+  panels.scales = float8 ? scales : nullptr;
 
+  std::optional<Float8Source> float8_source;
+  if (float8) float8_source.emplace(source, pool);
   // Long runs keep two threads from faulting on the same huge page, which each would clear.
-  const int32_t run_length = divide_up(panels.count, pool.threads());
-  pool.run(divide_up(panels.count, run_length), [&](int64_t task, int32_t /*thread*/) {
+  const int32_t run_length = divide_up(count, pool.threads());
+  pool.run(divide_up(count, run_length), [&](int64_t task, int32_t /*thread*/) {
     const auto first = static_cast<int32_t>(task * run_length);
-    for (int32_t panel = first; panel < std::min(first + run_length, panels.count); ++panel) {
-      pack_panel(source, kernels, panels.type, panel, data + panel * panel_elements);
+    for (int32_t panel = first; panel < std::min(first + run_length, count); ++panel) {
+      const PanelRows rows = panel_rows(source, weight, panel);
+      uint16_t* out = data + panel * panels.stride;
+      if (float8_source) {
+        pack_float8_panel(*float8_source, rows, width, weight.columns, out, scales + panel * scale_stride);
+      } else {
+        pack_panel(source, rows, kernels, panels.type, out);
+      }
     }
   });
 }

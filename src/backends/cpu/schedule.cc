@@ -14,46 +14,76 @@ constexpr int32_t kTasksPerThread = 8;
 // The size of the fewest near-equal pieces of `total` that are no larger than `limit`.
 int32_t even_share(int32_t total, int32_t limit) { return divide_up(total, divide_up(total, limit)); }
 
-void multiply_slab(const Linear& op, int32_t first_row, int32_t rows, const Kernels& kernels,
-                   ThreadPool& pool, float* tiles) {
-  const Panels& panels = static_cast<const CpuWeight*>(op.weight)->panels;
-  const int32_t tile_rows = even_share(rows, kernels.max_tile_rows);
-  const int32_t tile_count = divide_up(rows, tile_rows);
-  for_each_row(pool, tile_count, int64_t{tile_rows} * panels.depth, [&](int32_t tile) {
-    const int32_t row = tile * tile_rows;
-    kernels.tile_input(op.input.as<float>() + int64_t{first_row + row} * op.input.columns,
-                       std::min(tile_rows, rows - row), op.input.columns,
-                       tiles + int64_t{row} * panels.depth);
-  });
+// Takes strips, which are tasks that as yet span no panels, and whose tiles all fit in the scratch at once.
+void multiply_slab(const Multiplier& multiplier, std::span<const LinearTask> strips, const int32_t* sources) {
+  const Kernels& kernels = multiplier.kernels;
+  const Tensor& input = strips.front().op->input;
+  const Panels& panels = strips.front().panels;
+  const auto strip_count = static_cast<int32_t>(strips.size());
+  int32_t most_tiles = 0;
+  int32_t all_rows = 0;
+  for (const LinearTask& strip : strips) {
+    most_tiles = std::max(most_tiles, divide_up(strip.rows, strip.tile_rows));
+    all_rows += strip.rows;
+  }
+  const int32_t tile_count = strip_count * most_tiles;
+  for_each_row(multiplier.pool, tile_count, divide_up(int64_t{all_rows} * panels.depth, tile_count),
+               [&](int32_t tile) {
+                 const LinearTask& strip = strips[tile / most_tiles];
+                 const int64_t first = int64_t{tile % most_tiles} * strip.tile_rows;
+                 const int32_t rows = std::min(strip.tile_rows, static_cast<int32_t>(strip.rows - first));
+                 for (int64_t index = 0; index < rows; ++index) {
+                   const int64_t row = strip.first_row + first + index;
+                   kernels.tile_row(
+                       input.as<float>() + (sources != nullptr ? sources[row] : row) * input.columns,
+                       input.columns, rows, strip.tiles + first * panels.depth + index * kDepthStep);
+                 }
+               });
 
-  const int32_t task_rows = even_share(tile_count, kMaxTaskRows / tile_rows) * tile_rows;
-  const int32_t row_tasks = divide_up(rows, task_rows);
-  const int32_t pairs = row_tasks * (panels.count / 2) / (kTasksPerThread * pool.threads());
-  const int32_t task_panels = 2 * std::clamp(pairs, 1, kMaxTaskPanels / 2);
+  const int64_t pairs =
+      int64_t{strip_count} * (panels.count / 2) / kTasksPerThread / multiplier.pool.threads();
+  const auto task_panels = static_cast<int32_t>(2 * std::clamp<int64_t>(pairs, 1, kMaxTaskPanels / 2));
   const int32_t column_tasks = divide_up(panels.count, task_panels);
-  pool.run(int64_t{row_tasks} * column_tasks, [&](int64_t task, int32_t /*thread*/) {
-    const auto row = static_cast<int32_t>(task / column_tasks * task_rows);
-    const auto panel = static_cast<int32_t>(task % column_tasks * task_panels);
-    kernels.multiply({.op = &op,
-                      .panels = panels,
-                      .tiles = tiles + int64_t{row} * panels.depth,
-                      .tile_rows = tile_rows,
-                      .first_row = first_row + row,
-                      .rows = std::min(task_rows, rows - row),
-                      .first_panel = panel,
-                      .panel_count = std::min(task_panels, panels.count - panel)});
+  multiplier.pool.run(int64_t{strip_count} * column_tasks, [&](int64_t index, int32_t /*thread*/) {
+    LinearTask task = strips[index / column_tasks];
+    task.first_panel = static_cast<int32_t>(index % column_tasks * task_panels);
+    task.panel_count = std::min(task_panels, panels.count - task.first_panel);
+    kernels.multiply(task);
   });
 }
 
 }  // namespace
 
-void run_linear(const Linear& op, const Kernels& kernels, ThreadPool& pool, std::span<float> scratch) {
-  const auto room = static_cast<int32_t>(scratch.size() / round_up(op.input.columns, kDepthStep));
+void run_linear(const Multiplier& multiplier, const Linear& op, std::span<const RowGroup> groups,
+                const int32_t* sources) {
+  const Panels& panels = static_cast<const CpuWeight*>(op.weight)->panels;
+  const auto room = static_cast<int32_t>(multiplier.tiles.size() / panels.depth);
   KATYDID_CHECK(room > 0);
-  const int32_t slab_rows = even_share(op.input.rows, room);
-  for (int32_t row = 0; row < op.input.rows; row += slab_rows) {
-    multiply_slab(op, row, std::min(slab_rows, op.input.rows - row), kernels, pool, scratch.data());
+  std::vector<LinearTask> strips;
+  int64_t used_rows = 0;
+  for (const RowGroup& group : groups) {
+    if (group.rows == 0) continue;
+    const int32_t tile_rows = even_share(group.rows, std::min(room, multiplier.kernels.max_tile_rows));
+    const int32_t strip_rows =
+        even_share(divide_up(group.rows, tile_rows), std::min(room, kMaxTaskRows) / tile_rows) * tile_rows;
+    for (int32_t row = 0; row < group.rows; row += strip_rows) {
+      const int32_t rows = std::min(strip_rows, group.rows - row);
+      if (used_rows + rows > room) {
+        multiply_slab(multiplier, strips, sources);
+        strips.clear();
+        used_rows = 0;
+      }
+      strips.push_back({.op = &op,
+                        .panels = panels,
+                        .expert = group.expert,
+                        .tiles = multiplier.tiles.data() + used_rows * panels.depth,
+                        .tile_rows = tile_rows,
+                        .first_row = group.first_row + row,
+                        .rows = rows});
+      used_rows += rows;
+    }
   }
+  if (!strips.empty()) multiply_slab(multiplier, strips, sources);
 }
 
 void run_attention(const Attention& op, const Batch& batch, std::span<const TokenRow> rows, int32_t page_size,

@@ -23,8 +23,17 @@ void for_each_row(ThreadPool& pool, int32_t rows, int64_t width, const Body& bod
   });
 }
 
-// `scratch` must hold at least one padded input row. Inputs too big for it go through in slabs.
-void run_linear(const Linear& op, const Kernels& kernels, ThreadPool& pool, std::span<float> scratch);
+// What a multiplication runs on.
+struct Multiplier {
+  const Kernels& kernels;
+  ThreadPool& pool;
+  // Must hold at least one padded input row. Inputs too big for it go through in slabs.
+  std::span<float> tiles;
+};
+
+// Groups may start on any row. Given `sources`, output row r is made from input row sources[r].
+void run_linear(const Multiplier& multiplier, const Linear& op, std::span<const RowGroup> groups,
+                const int32_t* sources = nullptr);
 
 void run_attention(const Attention& op, const Batch& batch, std::span<const TokenRow> rows, int32_t page_size,
                    const Kernels& kernels, ThreadPool& pool);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 #include "ops/quantization_math.h"
 
@@ -67,6 +68,14 @@ Float8Band::Float8Band(const HostMatrix& part, int32_t first_row)
     }
     made_scales_.push_back(block.scale);
   }
+}
+
+void Float8Band::copy_bits(int64_t row, int64_t column, int32_t count, uint8_t* out) const {
+  if (column_stride_ == 1) {
+    std::memcpy(out, bits_ + row * row_stride_ + column, count);
+    return;
+  }
+  for (int32_t i = 0; i < count; ++i) out[i] = bits(row, column + i);
 }
 
 }  // namespace katydid

@@ -25,6 +25,7 @@ class Float8Band {
   uint8_t bits(int64_t row, int64_t column) const {
     return bits_[row * row_stride_ + column * column_stride_];
   }
+  void copy_bits(int64_t row, int64_t column, int32_t count, uint8_t* out) const;
   float scale(int64_t row, int64_t column) const {
     return made_scales_.empty() ? scales_.at(first_row_ + row, column) : made_scales_[column / kScaleBlock];
   }

@@ -214,6 +214,15 @@ class ReferenceBackend final : public HostBackend {
     }
   }
 
+  uint16_t to_cache(float value) const {
+    if (options_.cache_type == DType::kBFloat16) return narrow_to_bfloat16(value);
+    return narrow_to_float16(std::clamp(value, -65504.0F, 65504.0F));
+  }
+
+  float from_cache(uint16_t bits) const {
+    return options_.cache_type == DType::kBFloat16 ? widen_bfloat16(bits) : widen_float16(bits);
+  }
+
   // A token's place in the cache holds its key heads and then its value heads, as its row of qkv does.
   uint16_t* cached(const Attention& op, const TokenRow& token, int32_t position) const {
     const int32_t page_size = capacity().page_size;
@@ -231,7 +240,7 @@ class ReferenceBackend final : public HostBackend {
         normalise_and_rotate(op, gain, token.position, qkv.subspan(head * size, size));
       }
       std::ranges::transform(qkv.subspan(op.shape.query_heads * size), cached(op, token, token.position),
-                             narrow_to_bfloat16);
+                             [this](float value) { return to_cache(value); });
     }
     for (int32_t row = 0; row < op.qkv.rows; ++row) {
       for (int32_t head = 0; head < op.shape.query_heads; ++head) attend(op, row, head);
@@ -250,7 +259,7 @@ class ReferenceBackend final : public HostBackend {
     for (int32_t position = first; position <= token.position; ++position) {
       const uint16_t* key = cached(op, token, position) + key_offset;
       double product = 0;
-      for (size_t i = 0; i < size; ++i) product += static_cast<double>(query[i]) * widen_bfloat16(key[i]);
+      for (size_t i = 0; i < size; ++i) product += static_cast<double>(query[i]) * from_cache(key[i]);
       scores.push_back(product * op.scale);
     }
     const double largest = std::ranges::max(scores);
@@ -260,7 +269,7 @@ class ReferenceBackend final : public HostBackend {
       const uint16_t* value = cached(op, token, position) + value_offset;
       const double weight = std::exp(scores[position - first] - largest);
       total += weight;
-      for (size_t i = 0; i < size; ++i) sums[i] += weight * widen_bfloat16(value[i]);
+      for (size_t i = 0; i < size; ++i) sums[i] += weight * from_cache(value[i]);
     }
     for (size_t i = 0; i < size; ++i)
       row_of(op.out, row)[head * size + i] = static_cast<float>(sums[i] / total);

@@ -9,6 +9,7 @@ namespace katydid {
 struct ReferenceOptions {
   // Gives FP8 weights float8_input, as a GPU does. Otherwise they multiply FP32 activations, as on the CPU.
   bool float8_input = true;
+  DType cache_type = DType::kBFloat16;  // as on a GPU; the CPU has FP16
 };
 
 // Defines the answer of every op: scalar code, with FP32 activations and sums in double. Weights keep their

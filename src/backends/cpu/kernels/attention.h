@@ -33,43 +33,43 @@ struct Span {
 // Where a block's keys and values are. Decoding waits on memory, so scoring fetches the block's values, and
 // adding those up fetches the next block's keys.
 struct Block {
-  const uint32_t* key_tiles[kBlockTiles];  // each can be read, even beyond the positions asked for
-  const uint32_t* values[kBlockPositions];
-  const uint32_t* next_keys[kBlockPositions];  // in pieces as long as a value
-  alignas(kCacheLine) uint32_t gathered_keys[kBlockPositions * kMaxHeadSize / 2];
+  const uint16_t* key_tiles[kBlockTiles];  // each can be read, even beyond the positions asked for
+  const uint16_t* values[kBlockPositions];
+  const uint16_t* next_keys[kBlockPositions];  // in pieces as long as a value
+  alignas(kCacheLine) uint16_t gathered_keys[kBlockPositions * kMaxHeadSize];
 
   void locate(const CacheView& cache, int32_t head_size, int32_t start, Span wanted) {
-    const int32_t words = head_size / 2;
     const int32_t places = cache.tile_places();
     const Span here = wanted.within({start, start + kBlockPositions});
     for (int32_t position = here.begin & -places; position < here.end; position += places) {
-      const uint32_t* value = cache.value(position);
-      const uint32_t* next = cache.tile(std::min(position + kBlockPositions, wanted.end - 1));
+      const uint16_t* value = cache.value(position);
+      const uint16_t* next = cache.tile(std::min(position + kBlockPositions, wanted.end - 1));
       for (int32_t place = position - start; place < position - start + places;
-           ++place, value += words, next += words) {
+           ++place, value += head_size, next += head_size) {
         values[place] = value;
         next_keys[place] = next;
       }
     }
-    if (places < kTilePlaces) return gather_keys(cache, words, start, here);
+    if (places < kTilePlaces) return gather_keys(cache, head_size, start, here);
     for (int32_t tile = 0; tile < kBlockTiles; ++tile) {
       key_tiles[tile] = cache.tile(std::clamp(start + tile * kTilePlaces, here.begin, here.end - 1));
     }
   }
 
   // Small pages are first copied into whole tiles.
-  void gather_keys(const CacheView& cache, int32_t words, int32_t start, Span here) {
+  void gather_keys(const CacheView& cache, int32_t head_size, int32_t start, Span here) {
     const Span used = here.from(start).widened(kScoreWidth);
     const Span whole = used.widened(kTilePlaces);
-    std::memset(gathered_keys + whole.begin * words, 0, sizeof(uint32_t) * (whole.end - whole.begin) * words);
+    std::memset(gathered_keys + whole.begin * head_size, 0,
+                sizeof(uint16_t) * (whole.end - whole.begin) * head_size);
     for (int32_t tile = 0; tile < kBlockTiles; ++tile) {
-      key_tiles[tile] = gathered_keys + tile * kTilePlaces * words;
+      key_tiles[tile] = gathered_keys + tile * kTilePlaces * head_size;
     }
     const int32_t stride = cache.tile_places();
     for (int32_t place = here.begin - start; place < here.end - start; ++place) {
-      const uint32_t* key = cache.key(start + place);
-      uint32_t* out = gathered_keys + place / kTilePlaces * kTilePlaces * words + place % kTilePlaces;
-      for (int32_t word = 0; word < words; ++word) out[word * kTilePlaces] = key[word * stride];
+      const uint16_t* key = cache.key(start + place);
+      uint16_t* out = gathered_keys + place / kTilePlaces * kTilePlaces * head_size + place % kTilePlaces;
+      for (int32_t i = 0; i < head_size; ++i) out[i * kTilePlaces] = key[i * stride];
     }
   }
 };
@@ -80,27 +80,24 @@ template <int32_t kRows>
 [[gnu::noinline]] void score(const float* queries, int32_t head_size, const Block& block, int32_t place,
                              float* scores) {
   const auto keys_at = [&](int32_t at) { return block.key_tiles[at / kTilePlaces] + at % kTilePlaces; };
-  const uint32_t* keys[2] = {keys_at(place), keys_at(place + kLanes)};
-  const int64_t key_words = int64_t{head_size} / 2 * kTilePlaces;
+  const uint16_t* keys[2] = {keys_at(place), keys_at(place + kLanes)};
+  const int64_t key_elements = int64_t{head_size} * kTilePlaces;
   Floats sums[kRows][2];
 #pragma GCC unroll 16
   for (int32_t i = 0; i < 2 * kRows; ++i) sums[i / 2][i % 2] = Floats{};
-  for (int64_t offset = 0; offset < key_words; offset += kTilePlaces, queries += 2 * kRows) {
-    __builtin_prefetch(keys[0] + key_words + offset);
-    if (kLanes == kTilePlaces) __builtin_prefetch(keys[1] + key_words + offset);
+  for (int64_t offset = 0; offset < key_elements; offset += 2 * kTilePlaces, queries += 2 * kRows) {
+    __builtin_prefetch(keys[0] + key_elements + offset);
+    if (kLanes == kTilePlaces) __builtin_prefetch(keys[1] + key_elements + offset);
 #pragma GCC unroll 2
     for (int32_t half = 0; half < 2; ++half) {
-      const auto widen = [half](Words pairs) { return half == 0 ? widen_low(pairs) : widen_high(pairs); };
-      const Floats first = widen(load<Words>(keys[0] + offset));
-      const Floats second = widen(load<Words>(keys[1] + offset));
+      const Floats first = load_float16(keys[0] + offset + half * kTilePlaces);
+      const Floats second = load_float16(keys[1] + offset + half * kTilePlaces);
 #pragma GCC unroll 8
       for (int32_t row = 0; row < kRows; ++row) {
         const Floats query = broadcast(queries[2 * row + half]);
         add_product(sums[row][0], query, first);
         add_product(sums[row][1], query, second);
       }
-      // Makes the compiler load the keys again, which is cheaper than two registers to hold them meanwhile.
-      asm("" : "+r"(offset));
     }
   }
 #pragma GCC unroll 16
@@ -112,7 +109,6 @@ template <int32_t kRows>
 // What a query has gathered so far, relative to exp(largest).
 struct Running {
   Floats total;
-  // For each vector of a value's words, its even channels and then its odd ones.
   Floats sums[kMaxHeadSize / kLanes];
   float largest;
   float decay;  // what the sums must still be multiplied by for the current block
@@ -143,27 +139,31 @@ inline void weigh(Running& query, Span visible, Span places, float* scores) {
   query.total = total;
 }
 
-// Adds the weighted values to the sums of kRows queries, for `words` words of each value from `first_word`
-// on.
-template <int32_t kRows, bool kWholeVector>
-[[gnu::noinline]] void add_values(const float* weights, const Block& block, Span places, int32_t first_word,
-                                  int32_t words, Running* queries) {
-  const int32_t vector = 2 * (first_word / kLanes);
+// Adds the weighted values to the sums of kRows queries, for `channels` of each value, two vectors at most.
+template <int32_t kRows, bool kWholeVectors>
+[[gnu::noinline]] void add_values(const float* weights, const Block& block, Span places,
+                                  int32_t first_channel, int32_t channels, Running* queries) {
+  const int32_t vector = first_channel / kLanes;
   Floats sums[kRows][2];
 #pragma GCC unroll 16
   for (int32_t i = 0; i < 2 * kRows; ++i)
     sums[i / 2][i % 2] = queries[i / 2].sums[vector + i % 2] * queries[i / 2].decay;
   for (int64_t place = places.begin; place < places.end; ++place) {
-    __builtin_prefetch(block.next_keys[place] + first_word);
-    const uint32_t* value = block.values[place] + first_word;
-    const auto pairs = bits_as<Words>(kWholeVector ? load(value) : load_up_to(value, words));
-    const Floats even = widen_low(pairs);
-    const Floats odd = widen_high(pairs);
+    __builtin_prefetch(block.next_keys[place] + first_channel);
+    const uint16_t* value = block.values[place] + first_channel;
+    Floats first;
+    Floats second;
+    if constexpr (kWholeVectors) {
+      first = load_float16(value);
+      second = load_float16(value + kLanes);
+    } else {
+      widen_halves(bits_as<Shorts>(load_up_to(value, channels / 2)), first, second);
+    }
 #pragma GCC unroll 8
     for (int32_t row = 0; row < kRows; ++row) {
       const Floats weight = broadcast(weights[row * kBlockPositions + place]);
-      add_product(sums[row][0], weight, even);
-      add_product(sums[row][1], weight, odd);
+      add_product(sums[row][0], weight, first);
+      add_product(sums[row][1], weight, second);
     }
   }
 #pragma GCC unroll 16
@@ -187,26 +187,19 @@ inline void attend_block(const float* tile, Running* queries, int32_t rows, int3
     weigh(queries[row], queries[row].visible.from(start), scored, scores + row * kBlockPositions);
   }
   with_constant<kMaxQueryRows>(rows, [&]<int32_t kRows> {
-    const int32_t words = head_size / 2;
-    int32_t word = 0;
-    for (; word + kLanes <= words; word += kLanes)
-      add_values<kRows, true>(scores, block, places, word, kLanes, queries);
-    if (word < words) add_values<kRows, false>(scores, block, places, word, words - word, queries);
+    int32_t channel = 0;
+    for (; channel + 2 * kLanes <= head_size; channel += 2 * kLanes) {
+      add_values<kRows, true>(scores, block, places, channel, 2 * kLanes, queries);
+    }
+    if (channel < head_size)
+      add_values<kRows, false>(scores, block, places, channel, head_size - channel, queries);
   });
 }
 
 inline void write_result(const Running& query, int32_t head_size, float* out) {
   const float total = sum_of_lanes(query.total);
-  float channels[kMaxHeadSize];
-  for (int32_t first = 0; first < head_size; first += 2 * kLanes) {
-    const Floats even = query.sums[first / kLanes] / total;
-    const Floats odd = query.sums[first / kLanes + 1] / total;
-    for (int32_t lane = 0; lane < kLanes; ++lane) {
-      channels[first + 2 * lane] = even[lane];
-      channels[first + 2 * lane + 1] = odd[lane];
-    }
-  }
-  std::memcpy(out, channels, sizeof(float) * head_size);
+  for (int32_t i = 0; i < head_size; i += kLanes)
+    store_up_to(out + i, query.sums[i / kLanes] / total, head_size - i);
 }
 
 inline void attend(const AttentionTask& task) {

@@ -6,15 +6,15 @@
 #include "backends/cpu/kernels/rows.h"
 #include "backends/cpu/kernels/simd.h"
 
-// The cache is a run of tiles, each holding one key-value head for 16 places, or for a page if pages are
-// smaller. Its keys come first, as [head_size / 2, places] words of two channels, so that a vector of scores
-// needs no sum across lanes. Its values follow, as [places, head_size].
+// The cache is FP16, in a run of tiles, each holding one key-value head for 16 places, or for a page if pages
+// are smaller. Its keys come first, as [head_size, places], so that a vector of scores needs no sum across
+// lanes. Its values follow, as [places, head_size].
 
 namespace katydid::KATYDID_SIMD {
 
 inline constexpr int32_t kTilePlaces = 16;
 
-// Finds the keys and values of one head of one sequence, in units of words.
+// Finds the keys and values of one head of one sequence.
 class CacheView {
  public:
   CacheView(const Attention& op, const int32_t* pages, int32_t page_size, int32_t head)
@@ -22,20 +22,20 @@ class CacheView {
         page_shift_(__builtin_ctz(page_size)),
         places_(page_size < kTilePlaces ? page_size : kTilePlaces),
         head_size_(op.shape.head_size),
-        place_words_(int64_t{op.shape.key_value_heads} * head_size_),
-        start_(static_cast<uint32_t*>(op.cache) + int64_t{head} * places_ * head_size_) {}
+        place_elements_(2 * int64_t{op.shape.key_value_heads} * head_size_),
+        start_(static_cast<uint16_t*>(op.cache) + 2 * int64_t{head} * places_ * head_size_) {}
 
-  // Also the distance from one word of a key to the next.
+  // Also the distance from one channel of a key to the next.
   int32_t tile_places() const { return places_; }
 
-  uint32_t* tile(int32_t position) const {
+  uint16_t* tile(int32_t position) const {
     const int64_t place = (int64_t{pages_[position >> page_shift_]} << page_shift_) +
                           (position & ((1 << page_shift_) - places_));
-    return start_ + place * place_words_;
+    return start_ + place * place_elements_;
   }
-  uint32_t* key(int32_t position) const { return tile(position) + (position & (places_ - 1)); }
-  uint32_t* value(int32_t position) const {
-    return tile(position) + (places_ + (position & (places_ - 1))) * (head_size_ / 2);
+  uint16_t* key(int32_t position) const { return tile(position) + (position & (places_ - 1)); }
+  uint16_t* value(int32_t position) const {
+    return tile(position) + (places_ + (position & (places_ - 1))) * head_size_;
   }
 
  private:
@@ -43,8 +43,8 @@ class CacheView {
   int32_t page_shift_;
   int32_t places_;
   int32_t head_size_;
-  int64_t place_words_;
-  uint32_t* start_;
+  int64_t place_elements_;
+  uint16_t* start_;
 };
 
 inline constexpr int32_t kMaxHeadSize = 256;
@@ -60,11 +60,15 @@ inline void rotate(const float* __restrict table, int32_t half, float* __restric
   }
 }
 
-inline void store_head(const float* head, int32_t size, uint32_t* words, int32_t word_stride) {
+// Saturates, since one infinite key or value would make NaN of every later token.
+inline void store_head(const float* head, int32_t size, uint16_t* out, int32_t stride) {
+  const Floats limit = broadcast(65504);
   uint16_t narrowed[kMaxHeadSize];
-  narrow(head, size, DType::kBFloat16, narrowed);
-  for (int32_t word = 0; word < size / 2; ++word)
-    std::memcpy(words + word * word_stride, narrowed + 2 * word, 4);
+  for (int32_t i = 0; i < size; i += kLanes) {
+    const Floats values = load_up_to(head + i, size - i);
+    store_float16(narrowed + i, values > limit ? limit : values < -limit ? -limit : values);
+  }
+  for (int32_t i = 0; i < size; ++i) out[i * stride] = narrowed[i];
 }
 
 inline void cache_token(const Attention& op, int32_t row, int32_t position, const int32_t* pages,

@@ -13,34 +13,50 @@ namespace katydid::KATYDID_SIMD {
 inline constexpr int32_t kPanelWidth = 2 * kLanes;
 inline constexpr int32_t kSumsStride = kMaxTaskPanels * kPanelWidth;
 
-// A weight format turns one input channel of a panel into two vectors.
+// A weight format turns one input channel of a panel into two vectors. The channel is one of the kDepthStep
+// that begin at `step`.
 struct BFloat16Format {
-  static void widen(const uint16_t* channel, Floats& first, Floats& second) {
-    const auto pairs = load<Words>(channel);
+  static constexpr int32_t kChannelWords = kPanelWidth;
+  static constexpr bool kScaled = false;
+
+  static void widen(const uint16_t* step, int32_t channel, Floats& first, Floats& second) {
+    const auto pairs = load<Words>(step + channel * kPanelWidth);
     first = widen_low(pairs);
     second = widen_high(pairs);
   }
 };
 
 struct Float16Format {
-  static void widen(const uint16_t* channel, Floats& first, Floats& second) {
-    first = load_float16(channel);
-    second = load_float16(channel + kLanes);
+  static constexpr int32_t kChannelWords = kPanelWidth;
+  static constexpr bool kScaled = false;
+
+  static void widen(const uint16_t* step, int32_t channel, Floats& first, Floats& second) {
+    first = load_float16(step + channel * kPanelWidth);
+    second = load_float16(step + channel * kPanelWidth + kLanes);
   }
 };
 
-inline void tile_input(const float* input, int32_t rows, int32_t columns, float* tile) {
+// Going by way of FP16 is exact even for subnormals, and makes none in FP32, where they would be slow.
+struct Float8Format {
+  static constexpr int32_t kChannelWords = kPanelWidth / 2;
+  static constexpr bool kScaled = true;
+
+  static void widen(const uint16_t* step, int32_t channel, Floats& first, Floats& second) {
+    constexpr auto kSignAndSevenBits = static_cast<int16_t>(0xBF80);
+    const auto pairs = load<Shorts>(step + channel / 2 * kPanelWidth);
+    widen_halves(((channel % 2 == 0 ? pairs << 8 : pairs) >> 1) & kSignAndSevenBits, first, second);
+  }
+};
+
+inline void tile_row(const float* input, int32_t columns, int32_t rows, float* out) {
   constexpr size_t kStepBytes = kDepthStep * sizeof(float);
   const int32_t whole = columns / kDepthStep * kDepthStep;
-  for (int64_t row = 0; row < rows; ++row, input += columns) {
-    float* out = tile + row * kDepthStep;
-    for (int32_t column = 0; column < whole; column += kDepthStep, out += int64_t{rows} * kDepthStep) {
-      std::memcpy(out, input + column, kStepBytes);
-    }
-    if (whole == columns) continue;
-    std::memset(out, 0, kStepBytes);
-    std::memcpy(out, input + whole, (columns - whole) * sizeof(float));
+  for (int32_t column = 0; column < whole; column += kDepthStep, out += int64_t{rows} * kDepthStep) {
+    std::memcpy(out, input + column, kStepBytes);
   }
+  if (whole == columns) return;
+  std::memset(out, 0, kStepBytes);
+  std::memcpy(out, input + whole, (columns - whole) * sizeof(float));
 }
 
 // One pass over a stretch of depth.
@@ -48,6 +64,8 @@ struct TilePass {
   const float* tile;
   const uint16_t* weights;
   int64_t panel_stride;
+  const float* scales;  // for a scaled format, whose stretches start on a block
+  int64_t scale_stride;
   int32_t depth;
   float* sums;  // rows are kSumsStride apart
   bool resume;  // from `sums`, rather than from zero
@@ -56,43 +74,73 @@ struct TilePass {
   int64_t ahead_step;
 };
 
+// A scaled format sums each block from zero, and adds that times its scale to what came before.
 template <typename Format, int32_t kRows, int32_t kPanels>
 [[gnu::noinline]] void multiply_tile(const TilePass& pass) {
   constexpr int32_t kVectors = 2 * kPanels;
-  constexpr int32_t kChannelsPerLine = kCacheLine / (2 * kPanelWidth);
-  Floats sums[kRows][kVectors];
-#pragma GCC unroll 24
-  for (int32_t i = 0; i < kRows * kVectors; ++i) {
-    const float* saved = pass.sums + i / kVectors * kSumsStride + i % kVectors * kLanes;
-    sums[i / kVectors][i % kVectors] = pass.resume ? load(saved) : Floats{};
-  }
+  constexpr int32_t kChannelsPerLine = kCacheLine / (2 * Format::kChannelWords);
+  const int32_t block_depth = Format::kScaled ? kScaleBlock : pass.depth;
   const float* tile = pass.tile;
   const uint16_t* weights = pass.weights;
   const char* ahead = pass.ahead;
-  for (int32_t done = 0; done < pass.depth; done += kDepthStep, tile += kRows * kDepthStep) {
+  for (int32_t start = 0; start < pass.depth; start += block_depth) {
+    const auto saved = [out = pass.sums](int32_t i) {
+      return out + i / kVectors * kSumsStride + i % kVectors * kLanes;
+    };
+    const auto scales = [&](int32_t i) {
+      return pass.scales + i % kVectors / 2 * pass.scale_stride + start / kScaleBlock * kPanelWidth +
+             i % 2 * kLanes;
+    };
+    Floats sums[kRows][kVectors];
+#pragma GCC unroll 24
+    for (int32_t i = 0; i < kRows * kVectors; ++i) {
+      sums[i / kVectors][i % kVectors] = !Format::kScaled && pass.resume ? load(saved(i)) : Floats{};
+      if (Format::kScaled && i < kVectors) __builtin_prefetch(scales(i) + kPanelWidth);
+    }
+    for (int32_t left = std::min(block_depth, pass.depth - start); left > 0; left -= kDepthStep) {
 #pragma GCC unroll 8
-    for (int32_t channel = 0; channel < kDepthStep; ++channel, weights += kPanelWidth) {
-      const bool new_line = channel % kChannelsPerLine == 0;
-      for (int32_t panel = 0; panel < kPanels; ++panel) {
-        if (new_line) __builtin_prefetch(ahead + panel * pass.panel_stride * 2);
-        Floats first;
-        Floats second;
-        Format::widen(weights + panel * pass.panel_stride, first, second);
+      for (int32_t channel = 0; channel < kDepthStep; ++channel) {
+        const bool new_line = channel % kChannelsPerLine == 0;
+        for (int32_t panel = 0; panel < kPanels; ++panel) {
+          if (new_line) __builtin_prefetch(ahead + panel * pass.panel_stride * 2);
+          Floats first;
+          Floats second;
+          Format::widen(weights + panel * pass.panel_stride, channel, first, second);
 #pragma GCC unroll 12
-        for (int32_t row = 0; row < kRows; ++row) {
-          const Floats input = broadcast(tile[row * kDepthStep + channel]);
-          add_product(sums[row][2 * panel], input, first);
-          add_product(sums[row][2 * panel + 1], input, second);
+          for (int32_t row = 0; row < kRows; ++row) {
+            const Floats input = broadcast(tile[row * kDepthStep + channel]);
+            add_product(sums[row][2 * panel], input, first);
+            add_product(sums[row][2 * panel + 1], input, second);
+          }
         }
+        if (new_line) ahead += pass.ahead_step;
+        // Makes the compiler load a pair of channels again, which is cheaper than a register to hold it.
+        if (Format::kScaled && kRows > 2) asm("" : "+r"(weights));
       }
-      if (new_line) ahead += pass.ahead_step;
+      tile += kRows * kDepthStep;
+      weights += kDepthStep * Format::kChannelWords;
+    }
+    const bool resume = pass.resume || start > 0;
+#pragma GCC unroll 24
+    for (int32_t i = 0; i < kRows * kVectors; ++i) {
+      Floats sum = sums[i / kVectors][i % kVectors];
+      if (Format::kScaled) sum = multiply_add(sum, load(scales(i)), resume ? load(saved(i)) : Floats{});
+      store(saved(i), sum);
     }
   }
-  float* const out = pass.sums;
-#pragma GCC unroll 24
-  for (int32_t i = 0; i < kRows * kVectors; ++i) {
-    store(out + i / kVectors * kSumsStride + i % kVectors * kLanes, sums[i / kVectors][i % kVectors]);
-  }
+}
+
+// A pass over all of one of the task's panels, but for its inputs and sums.
+inline TilePass whole_panel(const LinearTask& task, int32_t panel) {
+  const Panels& panels = task.panels;
+  const int64_t index = int64_t{task.expert} * panels.count + task.first_panel + panel;
+  const int64_t scale_stride =
+      panels.scales != nullptr ? divide_up(panels.depth, kScaleBlock) * kPanelWidth : 0;
+  return {.weights = panels.data + index * panels.stride,
+          .panel_stride = panels.stride,
+          .scales = panels.scales + index * scale_stride,
+          .scale_stride = scale_stride,
+          .depth = panels.depth};
 }
 
 // One or two rows use each weight once, as it arrives from memory. Two panels at a time give them enough
@@ -100,17 +148,12 @@ template <typename Format, int32_t kRows, int32_t kPanels>
 template <typename Format>
 void stream_panels(const LinearTask& task, float* sums) {
   constexpr int32_t kBytesAhead = 1024;
-  const int64_t stride = int64_t{task.panels.depth} * kPanelWidth;
   for (int32_t panel = 0; panel < task.panel_count; panel += 2) {
-    const uint16_t* weights = task.panels.data + (task.first_panel + panel) * stride;
-    const TilePass pass{.tile = task.tiles,
-                        .weights = weights,
-                        .panel_stride = stride,
-                        .depth = task.panels.depth,
-                        .sums = sums + panel * kPanelWidth,
-                        .resume = false,
-                        .ahead = reinterpret_cast<const char*>(weights) + kBytesAhead,
-                        .ahead_step = kCacheLine};
+    TilePass pass = whole_panel(task, panel);
+    pass.tile = task.tiles;
+    pass.sums = sums + panel * kPanelWidth;
+    pass.ahead = reinterpret_cast<const char*>(pass.weights) + kBytesAhead;
+    pass.ahead_step = kCacheLine;
     with_constant<2>(task.rows, [&]<int32_t kRows> { multiply_tile<Format, kRows, 2>(pass); });
   }
 }
@@ -122,28 +165,30 @@ template <typename Format>
 void reuse_panels(const LinearTask& task, float* sums) {
   constexpr int32_t kMaxPieceDepth = kLanes == 16 ? 384 : 576;
   const int32_t depth = task.panels.depth;
-  const int32_t piece_depth = round_up(divide_up(depth, divide_up(depth, kMaxPieceDepth)), kDepthStep);
-  const int64_t stride = int64_t{depth} * kPanelWidth;
-  const uint16_t* panels = task.panels.data + task.first_panel * stride;
+  const int32_t piece_depth = round_up(divide_up(depth, divide_up(depth, kMaxPieceDepth)),
+                                       Format::kScaled ? kScaleBlock : kDepthStep);
   const int32_t ahead_step = divide_up(kCacheLine, divide_up(task.rows, task.tile_rows));
   for (int64_t start = 0; start < depth; start += piece_depth) {
     for (int32_t panel = 0; panel < task.panel_count; ++panel) {
-      const uint16_t* weights = panels + panel * stride + start * kPanelWidth;
-      const uint16_t* next = weights + stride;
+      TilePass pass = whole_panel(task, panel);
+      pass.weights += start * Format::kChannelWords;
+      if (Format::kScaled) pass.scales += start / kScaleBlock * kPanelWidth;
+      const uint16_t* next = pass.weights + pass.panel_stride;
       if (panel + 1 == task.panel_count) {
-        next = start + piece_depth < depth ? panels + (start + piece_depth) * kPanelWidth : weights;
+        next = pass.weights;
+        if (start + piece_depth < depth)
+          next += piece_depth * Format::kChannelWords - panel * pass.panel_stride;
       }
-      TilePass pass{.weights = weights,
-                    .depth = std::min(piece_depth, static_cast<int32_t>(depth - start)),
-                    .resume = start > 0,
-                    .ahead = reinterpret_cast<const char*>(next),
-                    .ahead_step = ahead_step};
+      pass.depth = std::min(piece_depth, static_cast<int32_t>(depth - start));
+      pass.resume = start > 0;
+      pass.ahead = reinterpret_cast<const char*>(next);
+      pass.ahead_step = ahead_step;
       for (int32_t row = 0; row < task.rows; row += task.tile_rows) {
         const int32_t rows = std::min(task.tile_rows, task.rows - row);
         pass.tile = task.tiles + int64_t{row} * depth + start * rows;
         pass.sums = sums + row * kSumsStride + panel * kPanelWidth;
         with_constant<kMaxTileRows>(rows, [&]<int32_t kRows> { multiply_tile<Format, kRows, 1>(pass); });
-        pass.ahead += pass.depth * 2 * kPanelWidth / kCacheLine * ahead_step;
+        pass.ahead += pass.depth * 2 * Format::kChannelWords / kCacheLine * ahead_step;
       }
     }
   }
@@ -181,7 +226,8 @@ inline Floats activated(Activation activation, Floats x) {
 }
 
 inline void write_outputs(const LinearTask& task, const float* sums) {
-  const Linear op = *task.op;
+  Linear op = *task.op;
+  if (op.bias != nullptr) op.bias += int64_t{task.expert} * op.weight->rows;
   const bool gated = op.weight->gated;
   const int32_t outputs = op.out.columns;
   const int32_t panel_outputs = gated ? kLanes : kPanelWidth;
@@ -216,6 +262,8 @@ inline void multiply(const LinearTask& task) {
   alignas(kCacheLine) float sums[kMaxTaskRows * kSumsStride];
   if (task.panels.type == DType::kBFloat16) {
     accumulate<BFloat16Format>(task, sums);
+  } else if (task.panels.type == DType::kFloat8) {
+    accumulate<Float8Format>(task, sums);
   } else {
     accumulate<Float16Format>(task, sums);
   }

@@ -59,6 +59,14 @@ inline void add_norm(const AddNorm& op, int32_t row) {
   normalise(residual, count, op.kind, op.epsilon, op.gain, op.bias, row_of(op.out, row));
 }
 
+inline void add_scaled(const float* values, int32_t count, float factor, float* sums) {
+  for (int32_t i = 0; i < count; i += kLanes) {
+    const Floats sum =
+        multiply_add(load_up_to(values + i, count - i), broadcast(factor), load_up_to(sums + i, count - i));
+    store_up_to(sums + i, sum, count - i);
+  }
+}
+
 inline float largest(const float* values, int32_t count) {
   Floats best = broadcast(-INFINITY);
   Integers broken{};

@@ -28,6 +28,7 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Integers = int32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 
 template <typename To, typename From>
 To bits_as(From value) {
@@ -141,6 +142,23 @@ inline Floats load_float16(const uint16_t* address) {
   const auto small = bits_as<Integers>(__builtin_convertvector(size, Floats) * 0x1p-24F);
   const Integers large = ((size << 13) + (112 << 23)) | ((size > 0x7BFF) & 0x7F800000);
   return bits_as<Floats>(bits_as<Words>(size < 0x400 ? small : large) | (bits & 0x8000) << 16);
+#endif
+}
+
+// Two vectors' worth of FP16 that are in a register already.
+inline void widen_halves(Shorts halves, Floats& first, Floats& second) {
+#if defined(KATYDID_AVX512)
+  const auto whole = bits_as<__m512i>(halves);
+  first = _mm512_maskz_cvtph_ps(0xFFFF, _mm512_maskz_extracti64x4_epi64(0xF, whole, 0));
+  second = _mm512_maskz_cvtph_ps(0xFFFF, _mm512_maskz_extracti64x4_epi64(0xF, whole, 1));
+#elif defined(KATYDID_AVX2)
+  first = _mm256_cvtph_ps(_mm256_castsi256_si128(bits_as<__m256i>(halves)));
+  second = _mm256_cvtph_ps(_mm256_extracti128_si256(bits_as<__m256i>(halves), 1));
+#else
+  uint16_t bits[2 * kLanes];
+  store(bits, halves);
+  first = load_float16(bits);
+  second = load_float16(bits + kLanes);
 #endif
 }
 
