@@ -1,0 +1,82 @@
+import contextlib
+import signal
+
+import openai
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+from running_server import PATIENCE, serving, wait_until
+
+ENDLESS = {"prompt": "Once upon", "max_tokens": 4000, "ignore_eos": True}
+
+
+def test_models(client):
+    (model,) = client.models.list().data
+    assert (model.id, model.max_model_len) == ("tests/smol", 8192)
+    assert client.models.retrieve("tests/smol") == model
+    with pytest.raises(openai.NotFoundError) as raised:
+        client.models.retrieve("another")
+    assert raised.value.code == "model_not_found"
+
+
+def test_health(server):
+    response = server.request("/health")
+    assert (response.status, response.text) == (200, "")
+
+
+def test_browsers_are_let_in(server):
+    asked = {"Access-Control-Request-Headers": "authorization"}
+    response = server.request("/v1/chat/completions", method="OPTIONS", headers=asked)
+    assert response.headers["Access-Control-Allow-Origin"] == "*"
+    assert response.headers["Access-Control-Allow-Headers"] == "authorization"
+
+
+def test_metrics_count_a_request(server):
+    def scrape():
+        families = list(text_string_to_metric_families(server.request("/metrics").text))
+        samples = [sample for family in families for sample in family.samples]
+        assert {sample.labels["model_name"] for sample in samples} == {"tests/smol"}
+        return {sample.name: sample.value for sample in samples if sample.labels.get("le", "+Inf") == "+Inf"}
+
+    before = scrape()
+    server.json("/v1/completions", {"prompt": [5, 6, 7], "max_tokens": 5, "ignore_eos": True})
+    after = scrape()
+    expected = {
+        "prompt_tokens_total": 3,
+        "generation_tokens_total": 5,
+        "num_requests_total": 1,
+        "time_to_first_token_seconds_count": 1,
+        "time_to_first_token_seconds_bucket": 1,
+        "inter_token_latency_seconds_count": 4,
+        "e2e_request_latency_seconds_count": 1,
+        "queue_time_seconds_count": 1,
+    }
+    assert {name: after[f"sglang:{name}"] - before[f"sglang:{name}"] for name in expected} == expected
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_disconnects_free_the_cache(server, stream):
+    aborted = server.metric("num_aborted_requests_total")
+    generated = server.metric("generation_tokens_total")
+    with contextlib.ExitStack() as stack:
+        for _ in range(20):
+            connection = server.send("/v1/completions", ENDLESS | {"stream": stream})
+            stack.callback(connection.close)
+            if stream:
+                assert stack.enter_context(connection.getresponse()).readline().startswith(b"data: ")
+        wait_until(lambda: server.metric("num_running_reqs") == 20)
+        assert server.metric("num_used_tokens") > 0
+    wait_until(lambda: server.metric("num_running_reqs") == server.metric("num_used_tokens") == 0)
+    assert server.metric("num_aborted_requests_total") == aborted + 20
+    assert server.metric("generation_tokens_total") < generated + 4000
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_streams_and_the_process_cleanly(binary, smol, number):
+    with serving(binary, smol) as server:
+        response = server.send("/v1/completions", ENDLESS | {"stream": True, "n": 2}).getresponse()
+        server.process.send_signal(number)
+        *_, last, done, _ = response.read().decode().split("\n\n")
+        assert done == "data: [DONE]"
+        # A fast machine can finish the reply in the time that SIGTERM allows.
+        assert "shutting down" in last or (number == signal.SIGTERM and '"length"' in last)
+        assert server.process.wait(PATIENCE) == 0
