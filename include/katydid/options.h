@@ -26,6 +26,9 @@ struct EngineOptions {
   // Where downloads are kept, in place of the standard Hugging Face cache.
   std::string download_dir;
   LoadFormat load_format = LoadFormat::kSafetensors;
+  // "fp8" brings a 16-bit checkpoint's weights to FP8 as they load. A quantised checkpoint needs nothing
+  // here.
+  std::string quantization;
   // A JSON object whose members replace those of config.json.
   std::string json_model_override_args;
 

@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "checkpoint/hub/client.h"
 #include "checkpoint/hub/download.h"
+#include "checkpoint/quantization.h"
 #include "checkpoint/weight_files.h"
 
 namespace katydid {
@@ -15,10 +16,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::array<std::string_view, 8> kTextFiles = {
+constexpr std::array<std::string_view, 9> kTextFiles = {
     "config.json",           "generation_config.json",  "tokenizer.json",
     "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
-    "chat_template.jinja",   "chat_template.json"};
+    "chat_template.jinja",   "chat_template.json",      kModelOptFile};
 
 // How long a start waits to hear of a newer commit when it has a whole copy, and when its copy may lack
 // files.

@@ -35,7 +35,6 @@ void add_restricted_flags(Command command) {
       {"--dtype", {"auto", "bfloat16", "bf16"}},
       {"--kv-cache-dtype", {"auto", "bfloat16", "bf16"}},
       {"--disaggregation-mode", {"null"}},
-      {"--quantization,-q", {}},
       {"--speculative-algorithm", {}},
       {"--speculative-config", {}},
       {"--lora-paths,--lora-modules", {}},
@@ -86,6 +85,8 @@ void EngineFlags::add_model_flags(Command command) {
                       options_.load_format =
                           value.text == "dummy" ? LoadFormat::kDummy : LoadFormat::kSafetensors;
                     });
+  command.add_text("--quantization,-q", "METHOD", "fp8 brings 16-bit weights to FP8 as they load",
+                   options_.quantization);
   command.add_text("--json-model-override-args,--hf-overrides", "JSON", "Replaces members of config.json",
                    options_.json_model_override_args);
   command.add_text("--tokenizer-path,--tokenizer", "MODEL",

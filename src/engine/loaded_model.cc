@@ -11,6 +11,7 @@
 #include "checkpoint/config.h"
 #include "checkpoint/generation_config.h"
 #include "checkpoint/hub.h"
+#include "checkpoint/quantization.h"
 #include "checkpoint/safetensors.h"
 
 namespace katydid {
@@ -56,10 +57,7 @@ void load_weights(const EngineOptions& options, const std::filesystem::path& fol
       .total_bytes = before.total_bytes,
       .usable_bytes = before.free_bytes,
       .weight_bytes = model.weight_bytes(context),
-      .activation_bytes =
-          [&](const Capacity& capacity) {
-            return model.activation_bytes(capacity, backend.activation_type());
-          },
+      .activation_bytes = [&](const Capacity& capacity) { return model.activation_bytes(capacity, backend); },
       .scratch_bytes = [&](const Capacity& capacity) { return backend.scratch_bytes(capacity); },
   };
 
@@ -133,6 +131,7 @@ void log_plan(const EngineInfo& info, const MemoryPlan& plan) {
 LoadedModel::LoadedModel(const EngineOptions& options, const EngineSeam::WrapBackend& wrap) {
   // What fails quickly comes before what takes long.
   check_options(options);
+  check_requested_quantization(options.quantization);
   backend = choose_backend(options);
   if (wrap) backend = wrap(std::move(backend));
   const std::filesystem::path folder =
@@ -142,7 +141,7 @@ LoadedModel::LoadedModel(const EngineOptions& options, const EngineSeam::WrapBac
                           .download_dir = options.download_dir});
   const Config config = read_model_config(folder, options.json_model_override_args);
   const GenerationConfig generation = read_generation_config(folder, config);
-  model.emplace(config);
+  model.emplace(config, read_quantization(config, folder, options.quantization));
 
   // Should the weights fail, this future's destructor waits for the thread.
   std::future<void> text;

@@ -5,22 +5,6 @@
 namespace katydid {
 namespace {
 
-void project(Step& step, const Projection& projection, const Tensor& input, const Tensor& out,
-             Activation activation = Activation::kNone) {
-  step.run(Linear{.input = input,
-                  .weight = projection.weight->packed.get(),
-                  .bias = address_of(projection.bias),
-                  .activation = activation,
-                  .out = out});
-}
-
-Tensor projected(Step& step, const Projection& projection, const Tensor& input,
-                 Activation activation = Activation::kNone) {
-  const Tensor out = step.take(input.rows, projection.weight->outputs());
-  project(step, projection, input, out, activation);
-  return out;
-}
-
 // The residual stream. A sublayer's output waits in `pending` for the next norm, which adds it in the same
 // op.
 struct Hidden {
@@ -28,8 +12,8 @@ struct Hidden {
   Tensor pending;
 };
 
-Tensor add_norm(Step& step, const Hidden& hidden, const Norm& norm) {
-  const Tensor out = step.take(hidden.residual.rows, hidden.residual.columns);
+Tensor add_norm(Step& step, const Hidden& hidden, const Norm& norm, DType type) {
+  const Tensor out = step.take(hidden.residual.rows, hidden.residual.columns, type);
   step.run(AddNorm{.pending = hidden.pending,
                    .residual = hidden.residual,
                    .kind = norm.kind,
@@ -49,9 +33,13 @@ class SelfAttention final : public Sublayer {
         scale_(parts.scale.value_or(1 / std::sqrt(static_cast<float>(shape_.head_size)))),
         state_(loader.attention_state(shape_, parts.window)) {}
 
+  DType input_type(const Step& step) const override { return step.input_type(*parts_.qkv.weight); }
+
   void forward(Step& step, const Tensor& input, const Tensor& out) const override {
-    const Tensor qkv = projected(step, parts_.qkv, input);
-    const Tensor attended = step.take(input.rows, shape_.query_heads * shape_.head_size);
+    const Tensor qkv = step.take(input.rows, parts_.qkv.weight->outputs());
+    project(step, parts_.qkv, input, qkv);
+    const Tensor attended =
+        step.take(input.rows, shape_.query_heads * shape_.head_size, step.input_type(*parts_.out.weight));
     step.run(
         Attention{.qkv = qkv,
                   .shape = shape_,
@@ -79,8 +67,15 @@ class Mlp final : public Sublayer {
   Mlp(const Projection& up, Activation activation, const Projection& down)
       : up_(up), activation_(activation), down_(down) {}
 
+  DType input_type(const Step& step) const override { return step.input_type(*up_.weight); }
+
   void forward(Step& step, const Tensor& input, const Tensor& out) const override {
-    project(step, down_, projected(step, up_, input, activation_), out);
+    const bool can_write_float8 = up_.weight->gated && input_type(step) == DType::kFloat8;
+    const Tensor activated =
+        step.take(input.rows, up_.weight->outputs(),
+                  can_write_float8 ? step.input_type(*down_.weight) : step.activation_type());
+    project(step, up_, input, activated, activation_);
+    project(step, down_, activated, out);
   }
 
  private:
@@ -90,6 +85,21 @@ class Mlp final : public Sublayer {
 };
 
 }  // namespace
+
+void project(Step& step, const Projection& projection, Tensor input, const Tensor& out,
+             Activation activation) {
+  const Step::Scratch scratch(step);
+  if (input.type != step.input_type(*projection.weight)) {
+    const Tensor quantized = step.take(input.rows, input.columns, DType::kFloat8);
+    step.run(Quantize{.input = input, .out = quantized});
+    input = quantized;
+  }
+  step.run(Linear{.input = input,
+                  .weight = projection.weight->packed.get(),
+                  .bias = address_of(projection.bias),
+                  .activation = activation,
+                  .out = out});
+}
 
 std::unique_ptr<Sublayer> self_attention(const Loader& loader, const SelfAttentionParts& parts) {
   return std::make_unique<SelfAttention>(loader, parts);
@@ -108,12 +118,13 @@ Tensor Decoder::forward(Step& step) const {
                  .out = stream.residual});
   for (const Block& block : blocks) {
     const Step::Scratch scratch(step);
-    block.sublayer->forward(step, add_norm(step, stream, block.norm), branch);
+    const Tensor input = add_norm(step, stream, block.norm, block.sublayer->input_type(step));
+    block.sublayer->forward(step, input, branch);
     stream.pending = branch;
   }
   if (logit_rows == 0) return {};
 
-  const Tensor normalised = add_norm(step, stream, final_norm);
+  const Tensor normalised = add_norm(step, stream, final_norm, step.activation_type());
   const Tensor gathered = step.take(logit_rows, hidden);
   step.run(GatherLogitRows{.input = normalised, .out = gathered});
   const Tensor logits = step.take(logit_rows, head.weight->outputs(), DType::kFloat32);
@@ -125,11 +136,12 @@ Decoder start_decoder(const Loader& root, const Loader& body, std::string_view e
                       const Extent& vocabulary, const Extent& hidden, bool tied) {
   constexpr std::string_view kHead = "lm_head";
   const Matrix* table = body.embedding(embedding, vocabulary, hidden, Shard::kVocabulary, tied ? kHead : "");
-  return {
-      .vocabulary = vocabulary.size,
-      .hidden = hidden.size,
-      .embedding = table,
-      .head = tied ? Projection{table} : root.linear({{kHead, vocabulary}}, hidden, {Shard::kVocabulary})};
+  return {.vocabulary = vocabulary.size,
+          .hidden = hidden.size,
+          .embedding = table,
+          .head = tied ? Projection{table}
+                       : root.linear({{kHead, vocabulary}}, hidden,
+                                     {.shard = Shard::kVocabulary, .role = Role::kHead})};
 }
 
 }  // namespace katydid

@@ -16,9 +16,15 @@ class Sublayer {
  public:
   virtual ~Sublayer() = default;
 
+  // What the norm before it had best write. `forward` takes the activation type too.
+  virtual DType input_type(const Step& step) const = 0;
   // Both are [token_rows, hidden]. What it takes from `step` is scratch, which the next sublayer reuses.
   virtual void forward(Step& step, const Tensor& input, const Tensor& out) const = 0;
 };
+
+// A Linear, after a Quantize if the weight wants FP8 and the input's producer could not write that.
+void project(Step& step, const Projection& projection, Tensor input, const Tensor& out,
+             Activation activation = Activation::kNone);
 
 struct SelfAttentionParts {
   Heads heads;

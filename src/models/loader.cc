@@ -10,6 +10,8 @@ namespace {
 
 constexpr int32_t kMaxLayers = 1024;
 
+Shard row_shard_of(Shard shard) { return shard == Shard::kInput ? Shard::kReplicated : shard; }
+
 }  // namespace
 
 Loader Loader::at(std::string_view name) const {
@@ -38,24 +40,45 @@ std::vector<Loader> Loader::layers(std::string_view name, const Config& config, 
 
 void Loader::ignore(std::string_view ending) const { parameters_->ignored_endings.emplace_back(ending); }
 
+void Loader::also_named(std::string_view usual, std::string_view other) const {
+  parameters_->other_names.emplace_back(usual, other);
+}
+
 Projection Loader::linear(const std::vector<LinearPart>& parts, const Extent& inputs,
                           const LinearForm& form) const {
   const bool by_input = form.shard == Shard::kInput;
-  const Shard row_shard = by_input ? Shard::kReplicated : form.shard;
-  Matrix& matrix = parameters_->matrices.emplace_back(Matrix{.gated = form.gated});
+  std::vector<Source> weights;
   std::vector<Source> biases;
   for (const LinearPart& part : parts) {
-    Source& weight = matrix.sources.emplace_back(source(part.name, "weight", part.outputs, row_shard));
-    weight.sections = part.sections;
-    weight.columns = inputs;
-    weight.kept_columns = share_of(inputs, by_input ? Shard::kInput : Shard::kReplicated, rank_);
-    weight.transposed = form.transposed;
-    biases.emplace_back(source(part.name, "bias", part.outputs, row_shard)).sections = part.sections;
+    weights.emplace_back(linear_source(part, inputs, form.shard)).transposed = form.transposed;
+    biases.emplace_back(source(part.name, "bias", part.outputs, row_shard_of(form.shard))).sections =
+        part.sections;
   }
+  const Matrix& matrix =
+      add_matrix({.sources = std::move(weights), .gated = form.gated, .feeds_residual = by_input}, form.role);
   if (!form.bias) return {&matrix};
   const Vector* bias = add_vector(std::move(biases), 0);
   // The ranks' partial sums will be added together, so only one of them may include the bias.
   return {&matrix, by_input && rank_.index != 0 ? nullptr : bias};
+}
+
+ExpertWeights Loader::experts(std::string_view name, const Extent& count, const Extent& intermediate,
+                              const Extent& hidden, const ExpertNames& names) const {
+  const Loader all = at(name);
+  Matrix gate_up{.gated = true, .experts = count.size};
+  Matrix down{.experts = count.size, .feeds_residual = true};
+  for (int32_t index = 0; index < count.size; ++index) {
+    const Loader expert = all.at(std::to_string(index));
+    for (const int32_t part : {0, 1}) {
+      const LinearPart module{part == 0 ? names.gate : names.up, intermediate};
+      gate_up.sources.emplace_back(expert.linear_source(module, hidden, Shard::kOutput)).fused = {
+          all.prefix_ + "gate_up_proj", index, count.size, part, 2};
+    }
+    down.sources.emplace_back(expert.linear_source({names.down, hidden}, intermediate, Shard::kInput))
+        .fused = {all.prefix_ + "down_proj", index, count.size};
+  }
+  const Matrix* first = down.same_type_as = &add_matrix(std::move(gate_up), Role::kBody);
+  return {first, &add_matrix(std::move(down), Role::kBody)};
 }
 
 const Matrix* Loader::embedding(std::string_view name, const Extent& rows, const Extent& columns, Shard shard,
@@ -101,6 +124,28 @@ Source Loader::source(std::string_view module, std::string_view tensor, const Ex
   return {.name = formatted("{}{}.{}", prefix_, module, tensor),
           .rows = rows,
           .kept_rows = share_of(rows, row_shard, rank_)};
+}
+
+Source Loader::linear_source(const LinearPart& part, const Extent& inputs, Shard shard) const {
+  Source weight = source(part.name, "weight", part.outputs, row_shard_of(shard));
+  weight.module = formatted("{}{}", prefix_, part.name);
+  weight.sections = part.sections;
+  weight.columns = inputs;
+  weight.kept_columns = share_of(inputs, shard == Shard::kInput ? shard : Shard::kReplicated, rank_);
+  return weight;
+}
+
+Matrix& Loader::add_matrix(Matrix matrix, Role role) const {
+  const Quantization& quantization = parameters_->quantization;
+  const Source& first = matrix.sources.front();
+  if (matrix.same_type_as != nullptr) {
+    matrix.float8 = matrix.same_type_as->float8;
+  } else if (quantization.at_load) {
+    if (role == Role::kBody) matrix.float8 = ScaleLayout::kBlock;
+  } else if (role != Role::kRouter && !first.transposed) {
+    matrix.float8 = quantization.layout_of(first.module);
+  }
+  return parameters_->matrices.emplace_back(std::move(matrix));
 }
 
 const Vector* Loader::add_vector(std::vector<Source> sources, float dummy_mean) const {

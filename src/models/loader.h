@@ -18,11 +18,31 @@ struct LinearPart {
   int32_t sections = 1;  // for a module that is stored fused, as q, k and v in one
 };
 
+// What a linear module does, as far as that bears on its precision.
+enum class Role : uint8_t {
+  kBody,
+  kHead,    // FP8 only where a checkpoint has it so
+  kRouter,  // likewise, and checkpoints are not expected to, whatever they list
+};
+
 struct LinearForm {
   Shard shard = Shard::kReplicated;
   bool bias = false;
   bool gated = false;       // two sections in all: gate, then up
   bool transposed = false;  // stored as [inputs, outputs]
+  Role role = Role::kBody;
+};
+
+// What each expert's three modules are called.
+struct ExpertNames {
+  std::string_view gate = "gate_proj";
+  std::string_view up = "up_proj";
+  std::string_view down = "down_proj";
+};
+
+struct ExpertWeights {
+  const Matrix* gate_up = nullptr;
+  const Matrix* down = nullptr;
 };
 
 struct Projection {
@@ -52,9 +72,14 @@ class Loader {
                              int32_t fallback) const;
   // Lets the checkpoint hold tensors whose names end so: buffers that some versions of a trainer save.
   void ignore(std::string_view ending) const;
+  // Lets the checkpoint have `other` in place of `usual` within names.
+  void also_named(std::string_view usual, std::string_view other) const;
 
   // Several modules with the same input become one weight, and so one op.
   Projection linear(const std::vector<LinearPart>& parts, const Extent& inputs, const LinearForm& form) const;
+  // Gated MLPs, stored as numbered modules under `name` or fused as its gate_up_proj and down_proj.
+  ExpertWeights experts(std::string_view name, const Extent& count, const Extent& intermediate,
+                        const Extent& hidden, const ExpertNames& names) const;
   // `tied_module` is the full name of a linear module that shares the table.
   const Matrix* embedding(std::string_view name, const Extent& rows, const Extent& columns, Shard shard,
                           std::string_view tied_module = {}) const;
@@ -69,6 +94,8 @@ class Loader {
 
  private:
   Source source(std::string_view module, std::string_view tensor, const Extent& rows, Shard row_shard) const;
+  Source linear_source(const LinearPart& part, const Extent& inputs, Shard shard) const;
+  Matrix& add_matrix(Matrix matrix, Role role) const;
   const Vector* add_vector(std::vector<Source> sources, float dummy_mean) const;
 
   Parameters* parameters_;

@@ -10,6 +10,18 @@
 namespace katydid {
 namespace {
 
+// Calibrated scales of activations and of the KV cache. Activations are scaled as they come, and the cache
+// has 16 bits.
+constexpr std::string_view kCalibrationEndings[] = {
+    ".input_scale", ".input_zero_point", "activation_scale", ".act_scale",  ".output_scale", ".kv_scale",
+    ".q_scale",     ".k_scale",          ".v_scale",         ".prob_scale", ".k_bias",       ".v_bias"};
+
+template <typename Endings>
+bool ends_with_any(std::string_view name, const Endings& endings) {
+  return std::any_of(std::begin(endings), std::end(endings),
+                     [&](std::string_view ending) { return name.ends_with(ending); });
+}
+
 std::string shape_text(const std::vector<int64_t>& shape) {
   std::string text;
   for (const int64_t size : shape) text += formatted("{}{}", text.empty() ? "" : ", ", size);
@@ -36,10 +48,11 @@ class Matcher {
 
   Matches match_all() && {
     for (const Matrix& matrix : parameters_.matrices) {
-      for (const Source& source : matrix.sources) matches_[&source] = &match(source);
+      for (const Source& source : matrix.sources) matches_.of_source[&source] = match(source);
+      check_alike(matrix);
     }
     for (const Vector& vector : parameters_.vectors) {
-      for (const Source& source : vector.sources) matches_[&source] = &match(source);
+      for (const Source& source : vector.sources) matches_.of_source[&source] = match(source);
     }
     check_unread();
     return std::move(matches_);
@@ -51,40 +64,97 @@ class Matcher {
                                                                      : 0);
   }
 
-  const StoredTensor* find(std::string_view name, const Source& source) {
-    if (!tensors_.contains(name)) name = without_prefix(name);
-    if (!tensors_.contains(name)) return nullptr;
-    const StoredTensor& tensor = tensors_.read(name);
-    tensor.float_type();  // a quantised tensor's shape is wrong too, but its type says more
-    check_shape(tensor, source);
-    return &tensor;
+  const StoredTensor* find(const std::string& name) {
+    if (name.empty()) return nullptr;
+    std::vector<std::string> spellings{name};
+    for (const auto& [usual, other] : parameters_.other_names) {
+      const size_t start = name.find(usual);
+      if (start != std::string::npos)
+        spellings.push_back(std::string(name).replace(start, usual.size(), other));
+    }
+    for (const std::string_view spelling : spellings) {
+      for (const std::string_view candidate : {spelling, without_prefix(spelling)}) {
+        if (tensors_.contains(candidate)) return &tensors_.read(candidate);
+      }
+    }
+    return nullptr;
   }
 
-  void check_shape(const StoredTensor& tensor, const Source& source) const {
-    std::vector<int64_t> shape{int64_t{source.rows.size} * source.sections};
+  // `place` is given for a tensor that holds every expert.
+  void check(const StoredTensor& tensor, const Source& source, const FusedPlace* place = nullptr) const {
+    // A quantised tensor's shape is often wrong too, but its type says more.
+    if (!is_float8(tensor) || source.module.empty() || source.transposed) {
+      tensor.float_type();
+    } else if (parameters_.quantization.schemes.empty()) {
+      fail("{}: {} is FP8, but neither a quantization_config in {} nor {} says so", tensor.file, tensor.name,
+           parameters_.config_source, kModelOptFile);
+    }
+    std::vector<int64_t> shape{int64_t{source.rows.size} *
+                               (place != nullptr ? place->parts : source.sections)};
     if (source.columns) shape.insert(source.transposed ? shape.begin() : shape.end(), source.columns->size);
+    if (place != nullptr) shape.insert(shape.begin(), place->experts);
     if (tensor.shape == shape) return;
     fail("{}: {} has shape {}, but {} calls for {} ({}{})", tensor.file, tensor.name,
          shape_text(tensor.shape), parameters_.config_source, shape_text(shape), source.rows.origin,
          source.columns ? "; " + source.columns->origin : "");
   }
 
-  const StoredTensor& match(const Source& source) {
-    const StoredTensor* tensor = find(source.name, source);
-    const StoredTensor* twin = source.tied_name.empty() ? nullptr : find(source.tied_name, source);
+  // Lists of skipped modules are loosely written, so a tensor's own type decides whether it is FP8.
+  const StoredMatrices& open(const StoredTensor& tensor, const Source& source, int32_t count, int32_t rows) {
+    const auto [entry, is_new] =
+        matches_.stored.try_emplace(&tensor, tensor, count, rows, source.columns ? source.columns->size : 1);
+    if (is_new && is_float8(tensor)) {
+      const Quantization& quantization = parameters_.quantization;
+      entry->second.read_scales(
+          tensors_, quantization.layout_of(source.module).value_or(quantization.schemes.front().layout));
+    }
+    return entry->second;
+  }
+
+  Match match_fused(const StoredTensor& tensor, const Source& source) {
+    const FusedPlace& place = source.fused;
+    check(tensor, source, &place);
+    const int32_t rows = source.rows.size;
+    const HostMatrix expert = open(tensor, source, place.experts, rows * place.parts).matrix(place.expert);
+    return {&tensor, slice(expert, {place.part * rows, rows}, {0, expert.columns}, tensor.name)};
+  }
+
+  Match match(const Source& source) {
+    const StoredTensor* tensor = find(source.name);
+    const StoredTensor* twin = find(source.tied_name);
     if (tensor == nullptr && twin == nullptr) {
+      if (const StoredTensor* fused = find(source.fused.name)) return match_fused(*fused, source);
       const LayerStack* stack = stack_of(source.name);
       fail("{} has no tensor {}, which {} calls for{}", tensors_.source(), source.name,
            parameters_.config_source, stack != nullptr ? " (" + stack->count.origin + ")" : "");
     }
-    if (tensor != nullptr && twin != nullptr) {
+    if (tensor == nullptr) std::swap(tensor, twin);
+    check(*tensor, source);
+    if (twin != nullptr) {
+      check(*twin, source);
       if (!hold_same_values(*tensor, *twin)) {
         fail("{}: {} differs from {}, but {} ties them; set tie_word_embeddings to false to use both",
              twin->file, twin->name, tensor->name, parameters_.config_source);
       }
       Safetensors::release(*twin);
     }
-    return tensor != nullptr ? *tensor : *twin;
+    HostMatrix whole = open(*tensor, source, 1, source.rows.size * source.sections).matrix(0);
+    if (source.transposed) {
+      whole.row_stride = 1;
+      whole.column_stride = whole.rows;
+    }
+    return {tensor, whole};
+  }
+
+  void check_alike(const Matrix& matrix) const {
+    const Matrix& leader = matrix.same_type_as != nullptr ? *matrix.same_type_as : matrix;
+    const StoredTensor& first = *matches_.of_source.at(&leader.sources.front()).tensor;
+    for (const Source& source : matrix.sources) {
+      const StoredTensor& tensor = *matches_.of_source.at(&source).tensor;
+      if (is_float8(tensor) == is_float8(first)) continue;
+      fail("{}: {} is {} and {} is {}, but weights that run in one op must all be FP8, or none", tensor.file,
+           tensor.name, tensor.dtype, first.name, first.dtype);
+    }
   }
 
   const LayerStack* stack_of(std::string_view name) const {
@@ -104,18 +174,19 @@ class Matcher {
   // As opposed to something that training added beside it, such as a value head.
   bool belongs_to_model(std::string_view name) const {
     return name != without_prefix(name) ||
-           std::any_of(matches_.begin(), matches_.end(), [&](const auto& match) {
+           std::any_of(matches_.of_source.begin(), matches_.of_source.end(), [&](const auto& match) {
              return first_component(without_prefix(match.first->name)) == first_component(name) ||
                     first_component(match.first->tied_name) == first_component(name);
            });
   }
 
   void check_unread() {
-    const std::vector<std::string>& endings = parameters_.ignored_endings;
+    std::vector<std::string> calibration;
     std::vector<std::string> strays;
     for (const std::string& name : tensors_.unread()) {
-      if (std::any_of(endings.begin(), endings.end(),
-                      [&](const auto& ending) { return name.ends_with(ending); })) {
+      if (ends_with_any(name, parameters_.ignored_endings)) continue;
+      if (!parameters_.quantization.method.empty() && ends_with_any(name, kCalibrationEndings)) {
+        calibration.push_back(name);
         continue;
       }
       if (const LayerStack* stack = stack_of(name); stack != nullptr && lies_beyond(*stack, name)) {
@@ -128,6 +199,13 @@ class Matcher {
              tensors_.read(name).file, name, parameters_.config_source);
       }
       strays.push_back(name);
+    }
+    if (!calibration.empty()) {
+      log_message(
+          LogLevel::kInfo,
+          "Not using {} static scales, such as {}: FP8 activations are scaled for each token, and the KV "
+          "cache has 16 bits",
+          calibration.size(), calibration.front());
     }
     if (!strays.empty()) {
       log_message(LogLevel::kWarning,

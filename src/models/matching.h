@@ -4,10 +4,19 @@
 
 #include "checkpoint/safetensors.h"
 #include "models/parameters.h"
+#include "models/stored_matrix.h"
 
 namespace katydid {
 
-using Matches = std::map<const Source*, const StoredTensor*>;
+struct Match {
+  const StoredTensor* tensor = nullptr;
+  HostMatrix whole;  // all the source's sections; a vector is one column
+};
+
+struct Matches {
+  std::map<const Source*, Match> of_source;
+  std::map<const StoredTensor*, StoredMatrices> stored;  // owns the scales that the matches point to
+};
 
 // Finds the tensor of every source. Fails when one is missing or has the wrong shape or type, and when the
 // checkpoint holds a weight of the model that the config does not call for.

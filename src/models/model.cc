@@ -14,8 +14,9 @@ struct Family {
 
 constexpr Family kFamilies[] = {
     {"GPT2LMHeadModel", "gpt2", build_gpt2},          {"LlamaForCausalLM", "llama", build_llama},
-    {"MistralForCausalLM", "mistral", build_mistral}, {"Qwen2ForCausalLM", "qwen2", build_qwen2},
-    {"Qwen3ForCausalLM", "qwen3", build_qwen3},
+    {"MistralForCausalLM", "mistral", build_mistral}, {"MixtralForCausalLM", "mixtral", build_mixtral},
+    {"Qwen2ForCausalLM", "qwen2", build_qwen2},       {"Qwen2MoeForCausalLM", "qwen2_moe", build_qwen2_moe},
+    {"Qwen3ForCausalLM", "qwen3", build_qwen3},       {"Qwen3MoeForCausalLM", "qwen3_moe", build_qwen3_moe},
 };
 
 const Family& find_family(const Config& config) {
@@ -35,15 +36,6 @@ const Family& find_family(const Config& config) {
                 formatted("names {}, which is not supported; these are: {}", names.front(), supported));
 }
 
-void refuse_unsupported(const Config& config) {
-  if (const std::optional<Config> quantization = config.section("quantization_config")) {
-    config.refuse("quantization_config",
-                  formatted("asks for {} weights, but only BF16, FP16 and FP32 are supported",
-                            quantization->get<std::string>("quant_method", "quantised")));
-  }
-  if (!config.get<bool>("is_causal", true)) config.refuse("is_causal", "must be true");
-}
-
 }  // namespace
 
 size_t ModelFacts::state_bytes_per_token() const {
@@ -52,9 +44,13 @@ size_t ModelFacts::state_bytes_per_token() const {
   return total;
 }
 
-Model::Model(const Config& config) : parameters_(std::make_unique<Parameters>()) {
+Model::Model(const Config& config) : Model(config, read_quantization(config)) {}
+
+Model::Model(const Config& config, const Quantization& quantization)
+    : parameters_(std::make_unique<Parameters>()) {
   const Family& family = find_family(config);
-  refuse_unsupported(config);
+  if (!config.get<bool>("is_causal", true)) config.refuse("is_causal", "must be true");
+  parameters_->quantization = quantization;
   parameters_->config_source = config.source();
   decoder_ = std::make_unique<Decoder>(family.build(config, Loader(*parameters_, facts_)));
   facts_.architecture = family.architecture;
@@ -67,8 +63,9 @@ Model::~Model() = default;
 
 size_t Model::weight_bytes(int32_t context) const { return parameters_->bytes(context); }
 
-size_t Model::activation_bytes(const Capacity& capacity, DType activation_type) const {
-  Step dry_run({capacity.tokens, capacity.logit_rows}, activation_type);
+size_t Model::activation_bytes(const Capacity& capacity, Backend& backend) const {
+  Step dry_run({capacity.tokens, capacity.logit_rows}, backend,
+               parameters_->awaits_float8() && takes_float8_input(backend));
   decoder_->forward(dry_run);
   return dry_run.peak_bytes();
 }
@@ -87,7 +84,7 @@ ModelRunner::ModelRunner(const Model& model, Backend& backend, const Capacity& c
     : model_(model),
       backend_(backend),
       largest_{capacity.tokens, capacity.logit_rows},
-      arena_(backend.allocate(model.activation_bytes(capacity, backend.activation_type()))) {
+      arena_(backend.allocate(model.activation_bytes(capacity, backend))) {
   KATYDID_CHECK(capacity.context <= model.loaded_context_);
   for (const LayerState& state : model.facts().states) {
     states_.push_back(backend.allocate(state.bytes_per_token * pages * capacity.page_size));

@@ -14,7 +14,8 @@ namespace katydid {
 class Config;
 class Safetensors;
 struct Decoder;
-class Parameters;
+struct Parameters;
+struct Quantization;
 
 // What the config alone says of a model.
 struct ModelFacts {
@@ -33,6 +34,8 @@ struct ModelFacts {
 class Model {
  public:
   // Refuses an unknown architecture, and any setting that it cannot honour.
+  Model(const Config& config, const Quantization& quantization);
+  // Quantised as the config alone says.
   explicit Model(const Config& config);
   ~Model();
 
@@ -40,7 +43,7 @@ class Model {
   // The memory that `load` takes, leaving aside a backend's padding. After `load`, what it did take.
   size_t weight_bytes(int32_t context) const;
   // The memory that a ModelRunner takes for activations and logits.
-  size_t activation_bytes(const Capacity& capacity, DType activation_type) const;
+  size_t activation_bytes(const Capacity& capacity, Backend& backend) const;
 
   // Checks every tensor against the config, then packs them; with no tensors it makes dummy weights. The
   // tensors are not needed afterwards. `context` is the longest sequence that will be run.

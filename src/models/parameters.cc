@@ -2,13 +2,16 @@
 
 #include <algorithm>
 #include <cmath>
+#include <span>
 
+#include "base/error.h"
 #include "models/matching.h"
 
 namespace katydid {
 namespace {
 
 constexpr size_t kPackedElementBytes = 2;
+constexpr int32_t kFloat8StackingRows = 16;
 constexpr float kDummyVectorAmplitude = 0.1F;
 constexpr int32_t kRotaryRowsPerUpload = 2048;
 
@@ -28,47 +31,75 @@ uint64_t seed_of(const std::string& name) {
   return seed;
 }
 
+size_t expected_bytes(const Matrix& matrix) {
+  if (!matrix.float8) return kept_elements(matrix.sources) * kPackedElementBytes;
+  size_t scales = 0;
+  for (const Source& source : matrix.sources) {
+    scales += source.sections * ScaleGrid(*matrix.float8, source.kept_rows.size, matrix.columns()).count();
+  }
+  return kept_elements(matrix.sources) + scales * sizeof(float);
+}
+
 // A vector is seen as one column.
-HostMatrix whole_matrix(const Source& source, const Matches& matches) {
+HostMatrix dummy_matrix(const Source& source, float gain) {
   HostMatrix whole{.rows = source.rows.size * source.sections,
-                   .columns = source.columns ? source.columns->size : 1};
+                   .columns = source.columns ? source.columns->size : 1,
+                   .seed = seed_of(source.name)};
   whole.row_stride = whole.columns;
-  if (matches.empty()) {
-    whole.seed = seed_of(source.name);
-    // A uniform draw from [-a, a] has variance a^2 / 3, so the outputs' variance is that of the inputs.
-    whole.amplitude =
-        source.columns ? std::sqrt(3.0F / static_cast<float>(whole.columns)) : kDummyVectorAmplitude;
-    return whole;
-  }
-  const StoredTensor& tensor = *matches.at(&source);
-  whole.data = tensor.data;
-  whole.type = tensor.float_type();
-  if (source.transposed) {
-    whole.row_stride = 1;
-    whole.column_stride = whole.rows;
-  }
+  // A uniform draw from [-a, a] has variance a^2 / 3, so the outputs' variance is that of the inputs.
+  whole.amplitude =
+      gain * (source.columns ? std::sqrt(3.0F / static_cast<float>(whole.columns)) : kDummyVectorAmplitude);
   return whole;
 }
 
-std::vector<HostMatrix> kept_parts(const std::vector<Source>& sources, const Matches& matches) {
+// Random attention draws all the tokens of a sequence towards one vector, and so to the same few experts.
+// Where there are experts, dummy sublayers together therefore add no more than an embedding, whose length
+// is 1.
+float dummy_residual_gain(const std::deque<Matrix>& matrices) {
+  bool has_experts = false;
+  float squares = 0;
+  for (const Matrix& matrix : matrices) {
+    has_experts = has_experts || matrix.experts > 1;
+    if (matrix.feeds_residual) squares += static_cast<float>(matrix.outputs());
+  }
+  return has_experts ? 1 / std::sqrt(squares) : 1;
+}
+
+// With no matches they are dummies.
+std::vector<HostMatrix> kept_parts(const std::vector<Source>& sources, const std::optional<Matches>& matches,
+                                   float dummy_gain = 1) {
   std::vector<HostMatrix> parts;
   for (const Source& source : sources) {
-    const HostMatrix whole = whole_matrix(source, matches);
+    const HostMatrix whole =
+        matches ? matches->of_source.at(&source).whole : dummy_matrix(source, dummy_gain);
     for (int32_t section = 0; section < source.sections; ++section) {
       const Range rows{section * source.rows.size + source.kept_rows.first, source.kept_rows.size};
-      parts.push_back(slice(whole, rows, source.kept_columns));
+      parts.push_back(slice(whole, rows, source.kept_columns, source.name));
     }
   }
   return parts;
 }
 
-void release(const std::vector<Source>& sources, const Matches& matches) {
-  if (matches.empty()) return;
-  for (const Source& source : sources) Safetensors::release(*matches.at(&source));
+void release(const std::vector<Source>& sources, const std::optional<Matches>& matches) {
+  if (!matches) return;
+  const StoredTensor* previous = nullptr;  // experts may share one
+  for (const Source& source : sources) {
+    const StoredTensor* tensor = matches->of_source.at(&source).tensor;
+    if (std::exchange(previous, tensor) != tensor) Safetensors::release(*tensor);
+  }
 }
 
-void load_vector(Vector& vector, const Matches& matches, Backend& backend) {
-  const float offset = matches.empty() ? vector.dummy_mean : 0;
+void check_float8_stacking(const Matrix& matrix) {
+  if (matrix.sources.size() == 1 && matrix.sources.front().sections == 1) return;
+  for (const Source& source : matrix.sources) {
+    if (source.kept_rows.size % kFloat8StackingRows == 0) continue;
+    fail("{} cannot be FP8: its {} rows ({}) are not a multiple of {}", source.name, source.kept_rows.size,
+         source.rows.origin, kFloat8StackingRows);
+  }
+}
+
+void load_vector(Vector& vector, const std::optional<Matches>& matches, Backend& backend) {
+  const float offset = matches ? 0 : vector.dummy_mean;
   std::vector<float> values;
   for (const HostMatrix& part : kept_parts(vector.sources, matches)) {
     for (int32_t row = 0; row < part.rows; ++row) values.push_back(offset + part.element(row, 0));
@@ -90,16 +121,23 @@ void load_rotary_table(RotaryTable& table, Backend& backend, int32_t context) {
 
 }  // namespace
 
-int32_t Matrix::outputs() const {
+int32_t Matrix::rows() const {
   int32_t rows = 0;
-  for (const Source& source : sources) rows += source.sections * source.kept_rows.size;
-  return gated ? rows / 2 : rows;
+  for (const Source& source : std::span(sources).first(sources.size() / experts)) {
+    rows += source.sections * source.kept_rows.size;
+  }
+  return rows;
+}
+
+bool Parameters::awaits_float8() const {
+  return std::any_of(matrices.begin(), matrices.end(),
+                     [](const Matrix& matrix) { return matrix.float8 && !matrix.packed; });
 }
 
 size_t Parameters::bytes(int32_t context) const {
   size_t total = 0;
   for (const Matrix& matrix : matrices) {
-    total += matrix.packed ? matrix.packed->bytes : kept_elements(matrix.sources) * kPackedElementBytes;
+    total += matrix.packed ? matrix.packed->bytes : expected_bytes(matrix);
   }
   for (const Vector& vector : vectors) total += kept_elements(vector.sources) * sizeof(float);
   for (const RotaryTable& table : rotary_tables) total += context * row_bytes(table);
@@ -107,16 +145,29 @@ size_t Parameters::bytes(int32_t context) const {
 }
 
 void Parameters::load(Safetensors* tensors, Backend& backend, int32_t context) {
-  const Matches matches = tensors != nullptr ? match_tensors(*this, *tensors) : Matches();
+  std::optional<Matches> matches;
+  if (tensors != nullptr) matches = match_tensors(*this, *tensors);
   for (Vector& vector : vectors) {
     load_vector(vector, matches, backend);
     release(vector.sources, matches);
   }
+  const float residual_gain = dummy_residual_gain(matrices);
   for (Matrix& matrix : matrices) {
-    matrix.packed = backend.pack({.parts = kept_parts(matrix.sources, matches), .gated = matrix.gated});
+    const HostWeight weight{
+        .parts = kept_parts(matrix.sources, matches, matrix.feeds_residual ? residual_gain : 1),
+        .gated = matrix.gated,
+        .experts = matrix.experts,
+        .quantize = matrix.float8 && (!matches || quantization.at_load)};
+    if (weight.float8()) check_float8_stacking(matrix);
+    matrix.packed = backend.pack(weight);
     release(matrix.sources, matches);
   }
   for (RotaryTable& table : rotary_tables) load_rotary_table(table, backend, context);
+}
+
+bool takes_float8_input(Backend& backend) {
+  const HostMatrix block{.rows = kScaleBlock, .columns = kScaleBlock, .row_stride = kScaleBlock};
+  return backend.pack({.parts = {block}, .quantize = true})->float8_input;
 }
 
 }  // namespace katydid

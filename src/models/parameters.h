@@ -6,8 +6,10 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "checkpoint/quantization.h"
 #include "models/rope.h"
 #include "models/shard.h"
 #include "ops/backend.h"
@@ -15,6 +17,15 @@
 namespace katydid {
 
 class Safetensors;
+
+// Where an expert's matrix lies in a tensor that holds them all: [experts, parts * rows, columns].
+struct FusedPlace {
+  std::string name;
+  int32_t expert = 0;
+  int32_t experts = 1;
+  int32_t part = 0;
+  int32_t parts = 1;
+};
 
 // A tensor that the config calls for, and the part of it that this rank keeps.
 struct Source {
@@ -26,16 +37,25 @@ struct Source {
   bool transposed = false;        // stored as [columns, rows]
   Range kept_rows;                // of each section
   Range kept_columns{0, 1};
+  std::string module;  // set for a linear module's weight, the one kind of tensor that may be FP8
+  FusedPlace fused;    // where else it may be stored
 };
 
 // Layers point to these from the start; Parameters::load fills them.
 
 struct Matrix {
-  std::vector<Source> sources;  // stacked by rows
+  std::vector<Source> sources;  // stacked by rows, one expert after another
   bool gated = false;
+  int32_t experts = 1;
+  bool feeds_residual = false;
+  // Its scales, if the config or --quantization makes it FP8. Stored tensors overrule the config.
+  std::optional<ScaleLayout> float8;
+  const Matrix* same_type_as = nullptr;  // an earlier one, which is FP8 if and only if this is
   std::unique_ptr<Weight> packed;
 
-  int32_t outputs() const;
+  int32_t rows() const;  // of one expert
+  int32_t columns() const { return sources.front().kept_columns.size; }
+  int32_t outputs() const { return gated ? rows() / 2 : rows(); }
 };
 
 // FP32 values in a backend's memory.
@@ -66,17 +86,23 @@ struct LayerStack {
 // Everything that a model reads from a checkpoint or works out at load. A Loader makes the entries.
 struct Parameters {
   std::string config_source;
+  Quantization quantization;
   std::string optional_prefix;  // some checkpoints leave it off their names
   std::vector<std::string> ignored_endings;
+  std::vector<std::pair<std::string, std::string>> other_names;  // parts of names, and what may replace each
   std::vector<LayerStack> stacks;
   // Deques, because their elements never move.
   std::deque<Matrix> matrices;
   std::deque<Vector> vectors;
   std::deque<RotaryTable> rotary_tables;
 
+  bool awaits_float8() const;  // whether a matrix that is not yet packed will be FP8
   size_t bytes(int32_t context) const;
   // With no tensors, the weights are dummies that keep activations near 1.
   void load(Safetensors* tensors, Backend& backend, int32_t context);
 };
+
+// Whether the backend multiplies FP8 weights by FP8 activations.
+bool takes_float8_input(Backend& backend);
 
 }  // namespace katydid

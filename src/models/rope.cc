@@ -12,7 +12,6 @@ namespace katydid {
 namespace {
 
 constexpr double kTurn = 2 * std::numbers::pi;
-constexpr double kDefaultTheta = 10000;
 constexpr std::string_view kOriginalLength = "original_max_position_embeddings";
 
 // A config in the old form may be overridden in the new one and the other way round, so both may be there.
@@ -22,14 +21,14 @@ std::optional<Config> scaling_section(const Config& config) {
   return config.section(old_form ? "rope_scaling" : "rope_parameters");
 }
 
-double read_theta(const Config& config) {
+double read_theta(const Config& config, double fallback) {
   if (!config.is_overridden("rope_theta")) {
     for (const std::optional<Config>& section :
          {scaling_section(config), config.section("rope_parameters")}) {
       if (section && section->has("rope_theta")) return section->positive("rope_theta");
     }
   }
-  return config.positive("rope_theta", kDefaultTheta);
+  return config.positive("rope_theta", fallback);
 }
 
 void refuse_unsupported(const Config& settings) {
@@ -103,9 +102,9 @@ void scale_as_yarn(Rope& rope, const Config& scaling, double original_length, do
 
 }  // namespace
 
-Rope read_rope(const Config& config, int32_t rotary_size, int32_t positions) {
+Rope read_rope(const Config& config, int32_t rotary_size, int32_t positions, double default_theta) {
   refuse_unsupported(config);
-  const double theta = read_theta(config);
+  const double theta = read_theta(config, default_theta);
   if (theta <= 1) config.refuse("rope_theta", "must be above 1");
   Rope rope{.context_limit = positions};
   for (int32_t channel = 0; channel < rotary_size; channel += 2) {

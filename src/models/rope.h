@@ -8,6 +8,8 @@ namespace katydid {
 
 class Config;
 
+inline constexpr double kDefaultRopeTheta = 10000;
+
 // Rotary position embedding, with any scaling worked in.
 struct Rope {
   std::vector<float> frequencies;  // radians for each position, of each pair of channels
@@ -18,7 +20,8 @@ struct Rope {
 };
 
 // Reads rope_parameters, or the older rope_theta and rope_scaling. `positions` is max_position_embeddings.
-Rope read_rope(const Config& config, int32_t rotary_size, int32_t positions);
+Rope read_rope(const Config& config, int32_t rotary_size, int32_t positions,
+               double default_theta = kDefaultRopeTheta);
 
 // Fills whole rows of Attention::rotary_table, from that of `first_position` on.
 void fill_rotary_table(const Rope& rope, int32_t first_position, std::span<float> rows);

@@ -19,7 +19,17 @@ Range share_of(const Extent& extent, Shard shard, Rank rank) {
   return {start(rank.index), start(rank.index + 1) - start(rank.index)};
 }
 
-HostMatrix slice(HostMatrix whole, Range rows, Range columns) {
+HostMatrix slice(HostMatrix whole, Range rows, Range columns, std::string_view name) {
+  if (HostScales& scales = whole.scales; scales.values != nullptr) {
+    const auto first_block = [&](Range range, int32_t block) {
+      if (range.first % block != 0 && range.first % block + range.size > block) {
+        fail("{} cannot be divided at {}, which is inside a block of its scales", name, range.first);
+      }
+      return range.first / block;
+    };
+    scales.values +=
+        first_block(rows, scales.block_rows) * scales.stride + first_block(columns, scales.block_columns);
+  }
   const int64_t offset = rows.first * whole.row_stride + columns.first * whole.column_stride;
   if (whole.data != nullptr) {
     whole.data = static_cast<const std::byte*>(whole.data) + offset * size_of(whole.type);

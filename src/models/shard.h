@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 #include "ops/weight.h"
 
@@ -36,7 +37,7 @@ struct Range {
 // The part of a divided dimension that `rank` holds. Fails when it cannot be divided.
 Range share_of(const Extent& extent, Shard shard, Rank rank);
 
-// A view of part of a stored or dummy matrix.
-HostMatrix slice(HostMatrix whole, Range rows, Range columns);
+// A view of part of a stored or dummy matrix. Fails, naming the tensor, where FP8 scales would not line up.
+HostMatrix slice(HostMatrix whole, Range rows, Range columns, std::string_view name);
 
 }  // namespace katydid

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "base/arithmetic.h"
+#include "models/parameters.h"
 #include "ops/backend.h"
 
 namespace katydid {
@@ -14,15 +15,13 @@ namespace katydid {
 // a smaller step never needs more room than a larger one.
 class Step {
  public:
-  // A dry run, which issues nothing and only measures the arena.
-  Step(const StepShape& shape, DType activation_type) : shape_(shape), activation_type_(activation_type) {}
+  // A dry run, which issues nothing and only measures the arena. `float8_input` is what the backend will say
+  // of FP8 matrices that are not yet packed.
+  Step(const StepShape& shape, Backend& backend, bool float8_input)
+      : shape_(shape), backend_(backend), dry_run_(true), float8_input_(float8_input) {}
 
   Step(const StepShape& shape, Backend& backend, void* arena, std::span<const Buffer> states)
-      : shape_(shape),
-        activation_type_(backend.activation_type()),
-        backend_(&backend),
-        arena_(static_cast<std::byte*>(arena)),
-        states_(states) {}
+      : shape_(shape), backend_(backend), arena_(static_cast<std::byte*>(arena)), states_(states) {}
 
   // Tensors taken during its life are given back at its end.
   class Scratch {
@@ -39,28 +38,54 @@ class Step {
 
   const StepShape& shape() const { return shape_; }
   size_t peak_bytes() const { return peak_bytes_; }
-  void* state(int32_t index) const { return backend_ != nullptr ? states_[index].get() : nullptr; }
+  void* state(int32_t index) const { return dry_run_ ? nullptr : states_[index].get(); }
+  DType activation_type() const { return backend_.activation_type(); }
 
-  Tensor take(int32_t rows, int32_t columns) { return take(rows, columns, activation_type_); }
+  // The public fields of the matrix's Weight, which are known before it is packed.
+  Weight outline(const Matrix& matrix) const {
+    if (matrix.packed) return *matrix.packed;
+    Weight weight;
+    weight.rows = matrix.rows();
+    weight.columns = matrix.columns();
+    weight.gated = matrix.gated;
+    weight.experts = matrix.experts;
+    weight.float8_input = matrix.float8 && float8_input_;
+    return weight;
+  }
+
+  DType input_type(const Matrix& matrix) const {
+    return outline(matrix).float8_input ? DType::kFloat8 : activation_type();
+  }
+
+  Tensor take(int32_t rows, int32_t columns) { return take(rows, columns, activation_type()); }
 
   Tensor take(int32_t rows, int32_t columns, DType type) {
-    const Tensor tensor{backend_ != nullptr ? arena_ + used_bytes_ : nullptr, type, rows, columns};
-    used_bytes_ += round_up(tensor.bytes(), kAlignment);
-    peak_bytes_ = std::max(peak_bytes_, used_bytes_);
+    Tensor tensor{nullptr, type, rows, columns};
+    tensor.data = take_bytes(tensor.bytes());
     return tensor;
   }
 
+  void* take_scratch(const MixtureOfExperts& op) { return take_bytes(backend_.scratch_bytes(op)); }
+
   template <typename Op>
   void run(const Op& op) {
-    if (backend_ != nullptr) backend_->run(op);
+    if (!dry_run_) backend_.run(op);
   }
 
  private:
   static constexpr size_t kAlignment = 256;
 
+  void* take_bytes(size_t bytes) {
+    void* start = dry_run_ ? nullptr : arena_ + used_bytes_;
+    used_bytes_ += round_up(bytes, kAlignment);
+    peak_bytes_ = std::max(peak_bytes_, used_bytes_);
+    return start;
+  }
+
   StepShape shape_;
-  DType activation_type_;
-  Backend* backend_ = nullptr;
+  Backend& backend_;
+  bool dry_run_ = false;
+  bool float8_input_ = false;
   std::byte* arena_ = nullptr;
   std::span<const Buffer> states_;
   size_t used_bytes_ = 0;

@@ -11,6 +11,7 @@
 
 #include "base/format.h"
 #include "checkpoint/safetensors.h"
+#include "models/parameters.h"
 #include "tests/backends/backends.h"
 #include "tests/models/expected.h"
 #include "tests/models/model_driver.h"
@@ -46,8 +47,9 @@ class Trial {
     size_t context = 0;
     for (const ExpectedSequence& sequence : sequences_) context = std::max(context, sequence.tokens.size());
     Safetensors tensors(folder);
-    driver_.emplace(backend.make(), read_model_config(folder, overrides), &tensors, count(),
-                    static_cast<int32_t>(context));
+    const Config config = read_model_config(folder, overrides);
+    driver_.emplace(backend.make(), config, &tensors, count(), static_cast<int32_t>(context),
+                    read_quantization(config, folder, expected.quantization));
   }
 
   LogitError error(Feeding feeding) {
@@ -90,8 +92,7 @@ class Trial {
       const std::vector<ScoredToken> chosen = driver_->choose(pieces);
       for (int32_t index = 0; index < count(); ++index) {
         const ExpectedSequence& sequence = sequences_[index];
-        if (chosen[index].token != sequence.tokens[sequence.prompt_size() + step])
-          leads.push_back(sequence.leads[step]);
+        if (chosen[index].token != sequence.choices[step]) leads.push_back(sequence.leads[step]);
       }
     }
     return leads;
@@ -134,8 +135,8 @@ bool agrees(std::string_view what, const LogitError& error, const Expected& expe
 void check_agreement(const BackendChoice& backend, const fs::path& folder, const fs::path& expected_file,
                      double theta_factor) {
   SCOPED_TRACE(expected_file.string());
-  const Expected expected = read_expected(expected_file);
-  std::cout << formatted("{:<22}", expected_file.stem().string());
+  const Expected expected = read_expected(expected_file, takes_float8_input(*backend.make()));
+  std::cout << formatted("{:<24}", expected_file.stem().string());
   {
     Trial trial(backend, folder, expected);
     // Chunks come first, so that they cannot pass on what the whole prompt left in the cache.
@@ -151,6 +152,11 @@ void check_agreement(const BackendChoice& backend, const fs::path& folder, const
     Trial trial(backend, folder, expected,
                 formatted(R"({{"rope_theta": {}}})", *expected.rope_theta * theta_factor));
     EXPECT_FALSE(agrees("wrong theta", trial.error(Feeding::kWhole), expected));
+  }
+  if (expected.experts_per_token > 0) {
+    Trial trial(backend, folder, expected,
+                formatted(R"({{"num_experts_per_tok": {}}})", expected.experts_per_token == 1 ? 2 : 1));
+    EXPECT_FALSE(agrees("wrong experts", trial.error(Feeding::kWhole), expected));
   }
   const TemporaryFolder perturbed;
   copy_with_scaled_tensor(folder, perturbed.path(), expected.norm_gain, kWrongGain);

@@ -13,6 +13,7 @@ namespace {
 namespace fs = std::filesystem;
 
 DType type_named(const Json& name) {
+  if (name == "F8_E4M3") return DType::kFloat8;
   if (name == "F32") return DType::kFloat32;
   return name == "F16" ? DType::kFloat16 : DType::kBFloat16;
 }
@@ -56,18 +57,24 @@ int scale_in_place(const fs::path& path, const std::string& ending, float factor
 
 }  // namespace
 
-Expected read_expected(const fs::path& file) {
+Expected read_expected(const fs::path& file, bool float8_input) {
   const Json json = read_json_file(file);
-  const Json& error = json.at("bfloat16_error");
+  const std::string variant = float8_input && json.contains("float8_input_sequences") ? "float8_input_" : "";
+  const Json& error = json.at(variant + "bfloat16_error");
   Expected expected{
+      .quantization = json.value("quantization", ""),
       .bfloat16_error = {error.at("root_mean_square").get<double>(), error.at("largest").get<double>()},
       .bfloat16_lead_error = error.at("largest_in_lead").get<double>(),
       .norm_gain = json.at("norm_gain").get<std::string>()};
+  expected.experts_per_token = json.value("experts_per_token", 0);
   if (!json.at("rope_theta").is_null()) expected.rope_theta = json.at("rope_theta").get<double>();
-  for (const Json& sequence : json.at("sequences")) {
-    expected.sequences.push_back({sequence.at("tokens").get<std::vector<int32_t>>(),
-                                  sequence.at("leads").get<std::vector<float>>(),
-                                  sequence.at("logits").get<std::vector<float>>()});
+  for (const Json& entry : json.at(variant + "sequences")) {
+    ExpectedSequence sequence{.tokens = entry.at("tokens").get<std::vector<int32_t>>(),
+                              .leads = entry.at("leads").get<std::vector<float>>(),
+                              .logits = entry.at("logits").get<std::vector<float>>()};
+    sequence.choices = entry.value(
+        "choices", std::vector(sequence.tokens.begin() + sequence.prompt_size(), sequence.tokens.end()));
+    expected.sequences.push_back(std::move(sequence));
   }
   return expected;
 }
@@ -76,25 +83,29 @@ SeededCheckpoint read_seeded_checkpoint(const fs::path& file) {
   const Json json = read_json_file(file);
   SeededCheckpoint checkpoint{json_text(json.at("config")), type_named(json.at("storage")),
                               json.at("shards").get<size_t>()};
+  if (json.contains("modelopt_file")) checkpoint.modelopt_file = json_text(json.at("modelopt_file"));
   for (const Json& tensor : json.at("tensors")) {
     checkpoint.tensors.push_back({.name = tensor.at("name").get<std::string>(),
                                   .shape = tensor.at("shape").get<std::vector<int64_t>>(),
                                   .seed = checkpoint.tensors.size(),
                                   .mean = tensor.at("mean").get<float>(),
                                   .amplitude = tensor.at("amplitude").get<float>()});
+    if (tensor.contains("type")) checkpoint.tensors.back().type = type_named(tensor.at("type"));
   }
   return checkpoint;
 }
 
 void SeededCheckpoint::write(const fs::path& folder) const {
   std::ofstream(folder / "config.json") << config;
+  if (!modelopt_file.empty()) std::ofstream(folder / "hf_quant_config.json") << modelopt_file;
   Json index;
   for (size_t shard = 0; shard < shards; ++shard) {
     const std::string file =
         shards == 1 ? "model.safetensors" : formatted("model-{:05}-of-{:05}.safetensors", shard + 1, shards);
     SafetensorsWriter writer;
     for (size_t next = shard; next < tensors.size(); next += shards) {
-      writer.add(tensors[next].name, storage, tensors[next].shape, values_of(tensors[next]));
+      writer.add(tensors[next].name, tensors[next].type.value_or(storage), tensors[next].shape,
+                 values_of(tensors[next]));
       index["weight_map"][tensors[next].name] = file;
     }
     writer.write(folder / file);

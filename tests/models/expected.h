@@ -15,10 +15,13 @@ namespace katydid::testing {
 // Of each position's logits this many are kept, drawn by random_bits under the sequence's index.
 inline constexpr int32_t kSamplesPerPosition = 8;
 
-// A prompt and its greedy continuation, as transformers computes them in FP32.
+// A prompt and its continuation, as transformers computes them in FP32.
 struct ExpectedSequence {
   std::vector<int32_t> tokens;
-  std::vector<float> leads;   // of each token of the continuation, over the runner-up's logit
+  // The greedy choice in the place of each token of the continuation; that token, unless it was picked to
+  // keep a router clear of ties.
+  std::vector<int32_t> choices;
+  std::vector<float> leads;   // of each choice, over the runner-up's logit
   std::vector<float> logits;  // [tokens, kSamplesPerPosition]
 
   int32_t prompt_size() const { return static_cast<int32_t>(tokens.size() - leads.size()); }
@@ -30,6 +33,7 @@ struct LogitError {
 };
 
 struct Expected {
+  std::string quantization;  // --quantization
   std::vector<ExpectedSequence> sequences;
   // How far transformers' own BF16 run is from its FP32 run.
   LogitError bfloat16_error;
@@ -37,9 +41,11 @@ struct Expected {
   // What to perturb, to show that the comparison would notice.
   std::string norm_gain;  // the end of a tensor's name
   std::optional<double> rope_theta;
+  int32_t experts_per_token = 0;
 };
 
-Expected read_expected(const std::filesystem::path& file);
+// With `float8_input`, the values for a backend that gives FP8 weights FP8 activations.
+Expected read_expected(const std::filesystem::path& file, bool float8_input);
 
 // Its elements are mean + amplitude * random_signed(seed, index).
 struct SeededTensor {
@@ -48,6 +54,7 @@ struct SeededTensor {
   uint64_t seed = 0;
   float mean = 0;
   float amplitude = 1;
+  std::optional<DType> type;  // by default, the checkpoint's
 };
 
 // The recipe for a checkpoint, which the files in tests/oracle/expected/seeded hold too.
@@ -56,6 +63,7 @@ struct SeededCheckpoint {
   DType storage = DType::kBFloat16;
   size_t shards = 1;
   std::vector<SeededTensor> tensors;
+  std::string modelopt_file;  // optional
 
   void write(const std::filesystem::path& folder) const;
 };

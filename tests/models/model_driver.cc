@@ -8,9 +8,9 @@ constexpr int32_t kPageSize = 16;
 }  // namespace
 
 ModelDriver::ModelDriver(std::unique_ptr<Backend> backend, const Config& config, Safetensors* tensors,
-                         int32_t sequences, int32_t context)
+                         int32_t sequences, int32_t context, const Quantization& quantization)
     : backend_(std::move(backend)),
-      model_(config),
+      model_(config, quantization),
       capacity_{.tokens = sequences * context,
                 .slots = sequences,
                 .logit_rows = sequences * context,

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "checkpoint/config.h"
+#include "checkpoint/quantization.h"
 #include "models/model.h"
 
 namespace katydid::testing {
@@ -22,7 +23,7 @@ class ModelDriver {
   };
 
   ModelDriver(std::unique_ptr<Backend> backend, const Config& config, Safetensors* tensors, int32_t sequences,
-              int32_t context);
+              int32_t context, const Quantization& quantization = {});
 
   const Model& model() const { return model_; }
 

@@ -11,6 +11,7 @@
 #include "ops/reference/reference_backend.h"
 #include "tests/models/expected.h"
 #include "tests/models/model_driver.h"
+#include "tests/models/seeded_models.h"
 #include "tests/support/errors.h"
 #include "tests/support/files.h"
 #include "tests/support/safetensors_writer.h"
@@ -21,26 +22,6 @@ namespace {
 using ::testing::ContainsRegex;
 using ::testing::ElementsAre;
 using ::testing::ThrowsMessage;
-
-SeededCheckpoint seeded(std::string_view name) {
-  return read_seeded_checkpoint(repository_path(formatted("tests/oracle/expected/seeded/{}.json", name)));
-}
-
-Config config_of(std::string_view name, std::string_view overrides = {}) {
-  return Config::from_text(seeded(name).config).overridden(overrides);
-}
-
-std::vector<float> logits_with(const Config& config, Safetensors* tensors) {
-  const std::vector<int32_t> tokens{3, 1, 4, 1, 5};
-  return ModelDriver(make_reference_backend(), config, tensors, 1, 8).logits({{.tokens = tokens}});
-}
-
-std::vector<float> logits_of(const SeededCheckpoint& checkpoint, std::string_view overrides = {}) {
-  const TemporaryFolder folder;
-  checkpoint.write(folder.path());
-  Safetensors tensors(folder.path());
-  return logits_with(read_model_config(folder.path(), overrides), &tensors);
-}
 
 TEST(ModelConfig, RefusesWhatItCannotHonourByName) {
   const std::pair<const char*, const char*> cases[] = {
@@ -78,8 +59,9 @@ TEST(ModelConfig, RefusesWhatItCannotHonourByName) {
 // vector.
 TEST(ModelConfig, DefaultsAreThoseOfTransformers) {
   const std::tuple<const char*, int64_t, int32_t> cases[] = {
-      {"gpt2", 249122304, 1024},     {"llama", 13477363712, 2048},  {"mistral", 14483996672, 131072},
-      {"qwen2", 24101011456, 32768}, {"qwen3", 24099471360, 32768},
+      {"gpt2", 249122304, 1024},         {"llama", 13477363712, 2048},      {"mistral", 14483996672, 131072},
+      {"qwen2", 24101011456, 32768},     {"qwen3", 24099471360, 32768},     {"mixtral", 93406117888, 131072},
+      {"qwen2_moe", 28632064000, 32768}, {"qwen3_moe", 30701670400, 32768},
   };
   for (const auto& [type, bytes, positions] : cases) {
     const Model model(Config::from_text(formatted(R"({{"model_type": "{}"}})", type)));
@@ -113,7 +95,7 @@ TEST(ModelFacts, ScalingExtendsTheContextButLearnedPositionsEndIt) {
 TEST(ModelMemory, LayersShareTheirScratch) {
   const auto arena = [](int32_t layers, int32_t logit_rows) {
     return Model(config_of("llama_defaults", formatted(R"({{"num_hidden_layers": {}}})", layers)))
-        .activation_bytes({.tokens = 64, .logit_rows = logit_rows}, DType::kBFloat16);
+        .activation_bytes({.tokens = 64, .logit_rows = logit_rows}, *make_reference_backend());
   };
   EXPECT_EQ(arena(1, 1), arena(50, 1));
   EXPECT_GT(arena(1, 64), 64 * 251 * sizeof(float));

@@ -5,21 +5,18 @@ docs/models.md has the commands. tests/models/expected.h describes the files.
 
 import argparse
 import json
-import math
 import tempfile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
-from numpy.typing import NDArray
-from safetensors.torch import save_file
-from seeded_cases import CASES, LARGE_CONFIG, Case
+from float8 import quantize_inputs, write_widened
+from recipes import DEVICE, random_tokens, write_config, write_weights
+from routing import decisive_tokens, experts_chosen, has_experts
+from seeded_cases import BLOCKS, CASES, LARGE_CONFIG, Case
 
 EXPECTED = Path(__file__).parent / "expected"
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-STORAGE_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 SAMPLES_PER_POSITION = 8
 TRAINED_MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
 PROMPTS = [
@@ -30,67 +27,9 @@ PROMPTS = [
 ]
 
 
-def random_bits(key: int, count: int) -> NDArray[np.uint64]:
-    """random_bits of src/base/random.h, for the counters below `count`."""
-    bits = np.uint64(key) + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.asarray(bits ^ (bits >> np.uint64(31)))
-
-
-def random_signed(key: int, count: int) -> NDArray[np.float32]:
-    whole = (random_bits(key, count) >> np.uint64(40)).astype(np.float32)
-    return whole * np.float32(2**-23) - np.float32(1)
-
-
-def random_tokens(key: int, count: int, vocabulary: int) -> list[int]:
-    return [int(bits) % vocabulary for bits in random_bits(key, count)]
-
-
-def describe_tensor(name: str, shape: list[int], inputs: int) -> dict[str, Any]:
-    """Each weight is large enough to matter, and attention is sharp enough for positions to."""
-    if len(shape) == 2:
-        mean, amplitude = 0, math.sqrt(3 / inputs) * (1.25 if "q_proj" in name or "k_proj" in name else 1)
-    else:
-        mean, amplitude = (1, 0.5) if name.endswith("weight") else (0, 0.25)
-    # A short binary fraction reads the same in every language and precision.
-    return {"name": name, "shape": shape, "mean": mean, "amplitude": round(amplitude * 1024) / 1024}
-
-
-def write_config(folder: Path, case: Case) -> list[dict[str, Any]]:
-    """Returns the tensors that transformers wants for the config."""
-    (folder / "config.json").write_text(json.dumps(case.config, indent=2))
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
-    tensors = []
-    for name, parameter in model.named_parameters():
-        shape = list(parameter.shape)
-        transposed = isinstance(model.get_submodule(name.rpartition(".")[0]), transformers.Conv1D)
-        tensors.append(
-            describe_tensor(name.removeprefix(case.dropped_prefix), shape, shape[0 if transposed else -1])
-        )
-    return tensors + [describe_tensor(name, shape, 1) for name, shape in case.buffers.items()]
-
-
-def write_weights(folder: Path, tensors: list[dict[str, Any]], storage: str, reproducible: bool) -> None:
-    """Reproducible weights are those that the C++ tests make from `tensors`; the others are made faster."""
-    torch.manual_seed(0)
-    weights = {}
-    for seed, tensor in enumerate(tensors):
-        count = math.prod(tensor["shape"])
-        noise = (
-            torch.from_numpy(random_signed(seed, count))
-            if reproducible
-            else torch.rand(count, device=DEVICE) * 2 - 1
-        )
-        values = tensor["mean"] + tensor["amplitude"] * noise
-        weights[tensor["name"]] = values.reshape(tensor["shape"]).to(STORAGE_TYPES[storage]).cpu()
-    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
-
-
 def load(folder: Path, dtype: Any) -> Any:
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, output_loading_info=True
+        folder, dtype=dtype, experts_implementation="eager", output_loading_info=True
     )
     if report["missing_keys"]:
         raise SystemExit(f"{folder} lacks {sorted(report['missing_keys'])}")
@@ -115,12 +54,11 @@ def rounded(values: Any) -> list[float]:
     return [round(value, 5) for value in values.flatten().tolist()]
 
 
-def expected_values(folder: Path, prompts: list[list[int]], new_tokens: int) -> dict[str, Any]:
-    exact, coarse = load(folder, torch.float32), load(folder, torch.bfloat16)
+def compare(exact: Any, coarse: Any, token_lists: list[list[int]], new_tokens: int) -> dict[str, Any]:
+    """The last `new_tokens` of each list are those that a greedy choice is recorded for."""
     sequences, errors, lead_errors = [], [], []
-    greedy_differences = 0
-    for seed, prompt in enumerate(prompts):
-        tokens = continue_greedily(exact, prompt, new_tokens)
+    greedy_differences = routing_differences = 0
+    for seed, tokens in enumerate(token_lists):
         logits = logits_of(exact, tokens)
         coarse_logits = logits_of(coarse, tokens)
         error = coarse_logits - logits
@@ -129,27 +67,63 @@ def expected_values(folder: Path, prompts: list[list[int]], new_tokens: int) -> 
         errors.append(error.gather(1, sample).flatten())
         best = logits.topk(2)
         lead_errors.append(error.gather(1, best.indices).diff())
-        choosing = slice(len(prompt) - 1, -1)
+        choosing = slice(-new_tokens - 1, -1)
         leads = rounded(-best.values.diff()[choosing])
         greedy_differences += int((coarse_logits.argmax(1) != logits.argmax(1))[choosing].sum())
         sequences.append({"tokens": tokens, "leads": leads, "logits": rounded(logits.gather(1, sample))})
+        if (choices := best.indices[choosing, 0].tolist()) != tokens[-new_tokens:]:
+            sequences[-1]["choices"] = choices
+        if has_experts(exact):
+            differs = experts_chosen(exact, tokens) != experts_chosen(coarse, tokens)
+            routing_differences += int(differs.any(-1).sum())
 
     all_errors = torch.cat(errors)
+    summary = {
+        "root_mean_square": float(all_errors.square().mean().sqrt()),
+        "largest": float(all_errors.abs().max()),
+        "largest_in_lead": float(torch.cat(lead_errors).abs().max()),
+        "greedy_differences": greedy_differences,
+    }
+    if has_experts(exact):
+        summary["routing_differences"] = routing_differences
+    return {"bfloat16_error": summary, "sequences": sequences}
+
+
+def expected_values(
+    folder: Path, prompts: list[list[int]], new_tokens: int, quantization: str = "", decisive: bool = False
+) -> dict[str, Any]:
+    """With `decisive`, a mixture of experts gets as many other tokens, which keep its routing from ties."""
+    with tempfile.TemporaryDirectory() as widened:
+        float8_weights = write_widened(folder, Path(widened), at_load=bool(quantization))
+        plain = Path(widened) if float8_weights else folder
+        exact, coarse = load(plain, torch.float32), load(plain, torch.bfloat16)
+    if decisive and has_experts(exact):
+        token_lists = [decisive_tokens(exact, len(prompt), len(prompt) + new_tokens) for prompt in prompts]
+    else:
+        token_lists = [continue_greedily(exact, prompt, new_tokens) for prompt in prompts]
     gains = [
         name for name, _ in exact.named_parameters() if name.endswith(("layernorm.weight", "ln_1.weight"))
     ]
-    return {
+    if any("q_norm" in name for name, _ in exact.named_parameters()):
+        del gains[0]  # the heads' own norms undo most of a change in the gain before attention
+    compared = compare(exact, coarse, token_lists, new_tokens)
+    expected = {
         "made_with": f"transformers {transformers.__version__}, torch {torch.__version__}, {DEVICE}",
-        "bfloat16_error": {
-            "root_mean_square": float(all_errors.square().mean().sqrt()),
-            "largest": float(all_errors.abs().max()),
-            "largest_in_lead": float(torch.cat(lead_errors).abs().max()),
-            "greedy_differences": greedy_differences,
-        },
+        "bfloat16_error": compared["bfloat16_error"],
         "norm_gain": gains[0].removeprefix(f"{exact.base_model_prefix}."),
         "rope_theta": (getattr(exact.config, "rope_parameters", None) or {}).get("rope_theta"),
-        "sequences": sequences,
+        "sequences": compared["sequences"],
     }
+    if has_experts(exact):
+        expected["experts_per_token"] = exact.config.num_experts_per_tok
+    if quantization:
+        expected["quantization"] = quantization
+    if float8_weights:
+        quantize_inputs(exact, float8_weights)
+        quantize_inputs(coarse, float8_weights)
+        for key, value in compare(exact, coarse, token_lists, new_tokens).items():
+            expected[f"float8_input_{key}"] = value
+    return expected
 
 
 def write_expected(path: Path, expected: dict[str, Any]) -> None:
@@ -163,7 +137,7 @@ def write_expected(path: Path, expected: dict[str, Any]) -> None:
     path.write_text(
         "{\n" + ",\n".join(f'"{key}": {text(value)}' for key, value in expected.items()) + "\n}\n"
     )
-    print(path, expected["bfloat16_error"])
+    print(path, *(value for key, value in expected.items() if key.endswith("bfloat16_error")))
 
 
 def generate_seeded(names: list[str]) -> None:
@@ -180,18 +154,23 @@ def generate_seeded(names: list[str]) -> None:
                 "shards": case.shards,
                 "tensors": tensors,
             }
-            write_expected(
-                EXPECTED / "seeded" / f"{name}.json", manifest | expected_values(folder, prompts, 8)
-            )
+            if case.modelopt_file:
+                manifest["modelopt_file"] = case.modelopt_file
+            expected = expected_values(folder, prompts, 8, case.quantization, decisive=True)
+            if any(
+                isinstance(value, dict) and value.get("routing_differences") for value in expected.values()
+            ):
+                raise SystemExit(f"BF16 chooses other experts in {name}, so its error would be no yardstick")
+            write_expected(EXPECTED / "seeded" / f"{name}.json", manifest | expected)
 
 
-def generate_for_folder(folder: Path, output: Path) -> None:
+def generate_for_folder(folder: Path, output: Path, quantization: str = "") -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     prompts = [tokenizer.encode(prompt) for prompt in PROMPTS]
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": PROMPTS[-1]}]
         prompts.append(tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False))
-    write_expected(output, expected_values(folder, prompts, 32))
+    write_expected(output, expected_values(folder, prompts, 32, quantization))
 
 
 def generate_trained() -> None:
@@ -206,9 +185,13 @@ def generate_trained() -> None:
 
 def generate_random(folder: Path, config: dict[str, Any], tokens: int) -> None:
     folder.mkdir(parents=True)
-    write_weights(folder, write_config(folder, Case(config)), "BF16", reproducible=False)
+    quantization = config.get("quantization_config")
+    if quantization and "weight_block_size" not in quantization:
+        raise SystemExit("of the quantised formats, only block FP8 can be made at random")
+    case = Case(config, float8=[BLOCKS] if quantization else [])
+    write_weights(folder, write_config(folder, case), "BF16", reproducible=False)
     prompts = [random_tokens(length, length, config["vocab_size"]) for length in (tokens, 5)]
-    write_expected(folder / "expected.json", expected_values(folder, prompts, 16))
+    write_expected(folder / "expected.json", expected_values(folder, prompts, 16, decisive=True))
 
 
 def main() -> None:
@@ -220,6 +203,7 @@ def main() -> None:
     existing = modes.add_parser("folder", help="write expected values for a checkpoint that has a tokenizer")
     existing.add_argument("folder", type=Path)
     existing.add_argument("output", type=Path)
+    existing.add_argument("--quantization", choices=["fp8"], default="", help="as when serving")
     random = modes.add_parser("random", help="make a random checkpoint in a new folder, with expected.json")
     random.add_argument("folder", type=Path)
     random.add_argument("--config", type=Path, help="by default, two layers of Llama-3.1-8B")
@@ -233,7 +217,7 @@ def main() -> None:
     elif arguments.mode == "trained":
         generate_trained()
     elif arguments.mode == "folder":
-        generate_for_folder(arguments.folder, arguments.output)
+        generate_for_folder(arguments.folder, arguments.output, arguments.quantization)
     else:
         config = json.loads(arguments.config.read_text("utf-8-sig")) if arguments.config else LARGE_CONFIG
         generate_random(arguments.folder, config, arguments.tokens)

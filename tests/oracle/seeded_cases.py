@@ -1,7 +1,21 @@
 """The small checkpoints that every backend is checked on. Between them they use each setting."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+
+@dataclass(frozen=True)
+class Float8:
+    """How some weights are stored as FP8."""
+
+    scale_shape: list[str]  # of "rows", "down" and "across", which count blocks, and "1"
+    type: str = "F32"  # of the scales
+    names: str = r"_proj|\.w[123]\."  # a regular expression that finds the weights
+    suffix: str = "_scale"
+    input_scales: bool = False
+
+
+BLOCKS = Float8(["down", "across"], suffix="_scale_inv")
 
 
 @dataclass(frozen=True)
@@ -11,12 +25,16 @@ class Case:
     shards: int = 1
     dropped_prefix: str = ""
     buffers: dict[str, list[int]] = field(default_factory=dict)  # stored tensors that are not weights
+    fused_experts: bool = False  # as save_pretrained writes them without save_original_format
+    float8: list[Float8] = field(default_factory=list)  # the first that finds a weight has it
+    modelopt_file: dict[str, Any] = field(default_factory=dict)  # hf_quant_config.json
+    quantization: str = ""  # --quantization
 
 
 def llama_style(family: str, **settings: Any) -> dict[str, Any]:
     return {
         "architectures": [f"{family}ForCausalLM"],
-        "model_type": family.lower(),
+        "model_type": family.lower().replace("moe", "_moe"),
         "vocab_size": 251,
         "hidden_size": 64,
         "intermediate_size": 104,
@@ -42,6 +60,34 @@ def gpt2(**settings: Any) -> dict[str, Any]:
 
 def yarn(**settings: Any) -> dict[str, Any]:
     return {"rope_type": "yarn", "original_max_position_embeddings": 32, **settings}
+
+
+def wide(family: str, **settings: Any) -> dict[str, Any]:
+    """Wide enough for several blocks of scales, the last of them partial. A low theta keeps RoPE audible."""
+    sizes = {"hidden_size": 160, "intermediate_size": 144, "num_key_value_heads": 2, "head_dim": 48}
+    return llama_style(family, **sizes | {"rope_theta": 10.0} | settings)
+
+
+def block_float8(**settings: Any) -> dict[str, Any]:
+    return {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+        **settings,
+    }
+
+
+def compressed_tensors(ignore: list[str], *groups: tuple[str, dict[str, Any]]) -> dict[str, Any]:
+    float8 = {"type": "float", "num_bits": 8, "symmetric": True}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "ignore": ignore,
+        "config_groups": {
+            f"group_{index}": {"targets": [target], "weights": float8 | weights, "input_activations": float8}
+            for index, (target, weights) in enumerate(groups)
+        },
+    }
 
 
 # Windows and original lengths are well below the longest sequence, which has 90 tokens.
@@ -188,6 +234,164 @@ CASES = {
         storage="F16",
     ),
     "gpt2_unscaled": Case(gpt2(n_head=8, activation_function="gelu", scale_attn_weights=False)),
+    "mixtral_defaults": Case(llama_style("Mixtral", num_key_value_heads=2, intermediate_size=40)),
+    "mixtral_fused": Case(
+        llama_style(
+            "Mixtral",
+            num_key_value_heads=1,
+            num_local_experts=3,
+            num_experts_per_tok=1,
+            sliding_window=21,
+            rope_theta=1e3,
+        ),
+        fused_experts=True,
+    ),
+    "qwen2_moe_shared": Case(
+        llama_style(
+            "Qwen2Moe",
+            num_key_value_heads=2,
+            num_experts=6,
+            moe_intermediate_size=24,
+            shared_expert_intermediate_size=72,
+            rope_theta=1e3,
+        ),
+        shards=2,
+    ),
+    "qwen2_moe_window": Case(
+        llama_style(
+            "Qwen2Moe",
+            num_hidden_layers=3,
+            num_key_value_heads=1,
+            num_experts=5,
+            num_experts_per_tok=2,
+            moe_intermediate_size=32,
+            shared_expert_intermediate_size=32,
+            norm_topk_prob=True,
+            mlp_only_layers=[1],
+            qkv_bias=False,
+            use_sliding_window=True,
+            sliding_window=12,
+            max_window_layers=2,
+            rope_theta=1e3,
+        ),
+        storage="F16",
+    ),
+    "qwen3_moe_normalized": Case(
+        llama_style("Qwen3Moe", num_experts=12, moe_intermediate_size=24, norm_topk_prob=True, rope_theta=1e3)
+    ),
+    "qwen3_moe_sparse_step": Case(
+        llama_style(
+            "Qwen3Moe",
+            num_hidden_layers=4,
+            head_dim=32,
+            num_local_experts=7,
+            num_experts_per_tok=3,
+            moe_intermediate_size=48,
+            decoder_sparse_step=2,
+            mlp_only_layers=[3],
+            attention_bias=True,
+            use_sliding_window=True,
+            sliding_window=30,
+            rope_theta=1e3,
+        ),
+        fused_experts=True,
+    ),
+    "fp8_block_qwen3_moe": Case(
+        wide(
+            "Qwen3Moe",
+            head_dim=128,
+            num_attention_heads=2,
+            num_key_value_heads=1,
+            num_experts=4,
+            num_experts_per_tok=2,
+            moe_intermediate_size=144,
+            norm_topk_prob=True,
+            mlp_only_layers=[0],
+            quantization_config=block_float8(modules_to_not_convert=["lm_head", "model.layers.1.mlp.gate"]),
+        ),
+        float8=[BLOCKS],
+        shards=2,
+    ),
+    "fp8_block_fused": Case(
+        wide(
+            "Mixtral",
+            intermediate_size=128,
+            num_local_experts=3,
+            quantization_config=block_float8(ignored_layers=["o_proj"]),
+        ),
+        fused_experts=True,
+        float8=[replace(BLOCKS, names="[^o]_proj", type="BF16")],
+    ),
+    "fp8_tensor": Case(
+        wide("Qwen2", quantization_config={"quant_method": "fp8", "activation_scheme": "static"}),
+        float8=[Float8([], input_scales=True)],
+        buffers={"model.layers.0.self_attn.kv_scale": []},
+    ),
+    "fp8_compressed_channel": Case(
+        wide(
+            "Qwen2Moe",
+            num_experts=4,
+            num_experts_per_tok=2,
+            moe_intermediate_size=48,
+            shared_expert_intermediate_size=144,
+            quantization_config=compressed_tensors(
+                ["lm_head", "re:.*gate$"], ("Linear", {"strategy": "channel"})
+            ),
+        ),
+        float8=[Float8(["rows", "1"], "BF16")],
+    ),
+    # An FP8 head, and an FP8 down_proj after 16-bit gate_proj and up_proj.
+    "fp8_compressed_groups": Case(
+        wide(
+            "Llama",
+            quantization_config=compressed_tensors(
+                [r"re:model\.layers\.0\.mlp\.(gate|up)"],
+                ("Linear", {"strategy": "tensor"}),
+                ("re:.*self_attn", {"strategy": "block", "block_structure": [128, 128]}),
+            ),
+        ),
+        float8=[
+            Float8(["down", "across"], "F16", "self_attn"),
+            Float8(["1"], "F16", r"lm_head|down_proj|1\.mlp", input_scales=True),
+        ],
+    ),
+    "fp8_modelopt_tensor": Case(
+        wide("Mixtral", intermediate_size=48, num_local_experts=4),
+        modelopt_file={
+            "quantization": {
+                "quant_algo": "FP8",
+                "kv_cache_quant_algo": "FP8",
+                "exclude_modules": ["lm_head", "*.gate", "model.layers.1.self_attn*"],
+            }
+        },
+        float8=[Float8([], names=r"0\.self_attn|experts", input_scales=True)],
+        buffers={
+            "model.layers.0.self_attn.k_proj.k_scale": [],
+            "model.layers.0.self_attn.v_proj.v_scale": [],
+        },
+    ),
+    "fp8_modelopt_channel": Case(
+        wide(
+            "Qwen3",
+            quantization_config={
+                "quant_method": "modelopt",
+                "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN",
+                "ignore": ["lm_head"],
+            },
+        ),
+        float8=[Float8(["rows"])],
+    ),
+    "fp8_at_load_qwen2_moe": Case(
+        wide(
+            "Qwen2Moe",
+            num_experts=4,
+            num_experts_per_tok=2,
+            moe_intermediate_size=48,
+            shared_expert_intermediate_size=144,
+        ),
+        quantization="fp8",
+    ),
+    "fp8_at_load_gpt2": Case(gpt2(n_embd=144, n_head=3, n_inner=176), quantization="fp8"),
 }
 
 # Llama-3.1-8B with two of its 32 layers.

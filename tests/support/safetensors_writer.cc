@@ -18,6 +18,7 @@ SafetensorsWriter& SafetensorsWriter::add(std::string_view name, DType type,
   std::string data(values.size() * size_of(type), '\0');
   int64_t index = 0;
   for (const float value : values) store_element(data.data(), type, index++, value);
+  if (type == DType::kFloat8) return add_raw(name, "F8_E4M3", shape, data);
   if (type == DType::kFloat32) return add_raw(name, "F32", shape, data);
   return add_raw(name, type == DType::kFloat16 ? "F16" : "BF16", shape, data);
 }

@@ -9,7 +9,10 @@ namespace katydid {
 Decoder build_gpt2(const Config& config, const Loader& root);
 Decoder build_llama(const Config& config, const Loader& root);
 Decoder build_mistral(const Config& config, const Loader& root);
+Decoder build_mixtral(const Config& config, const Loader& root);
 Decoder build_qwen2(const Config& config, const Loader& root);
+Decoder build_qwen2_moe(const Config& config, const Loader& root);
 Decoder build_qwen3(const Config& config, const Loader& root);
+Decoder build_qwen3_moe(const Config& config, const Loader& root);
 
 }  // namespace katydid

@@ -6,7 +6,7 @@ namespace katydid {
 namespace {
 
 Heads read_heads(const Config& config, const Extent& hidden, const LlamaDefaults& defaults) {
-  const Extent query = read_extent(config, "num_attention_heads", 32);
+  const Extent query = read_extent(config, "num_attention_heads", defaults.query_heads);
   const bool ungrouped = defaults.key_value_heads == 0 || config.is_null("num_key_value_heads");
   const Extent key_value =
       read_extent(config, "num_key_value_heads", ungrouped ? query.size : defaults.key_value_heads);
@@ -18,7 +18,11 @@ Heads read_heads(const Config& config, const Extent& hidden, const LlamaDefaults
 
 int32_t window_of_layer(const Config& config, const SlidingWindow& window, int32_t layer) {
   const auto types = config.find<std::vector<std::string>>("layer_types");
-  if (!types) return layer >= window.first_layer ? window.size : 0;
+  if (!types) {
+    const bool slides =
+        layer >= window.first_layer && layer < window.end_layer && layer % window.layer_step == 0;
+    return slides ? window.size : 0;
+  }
   if (static_cast<size_t>(layer) >= types->size())
     config.refuse("layer_types", "is shorter than num_hidden_layers");
   const std::string& type = (*types)[layer];
@@ -36,15 +40,24 @@ int32_t read_window_size(const Config& config) {
   return config.is_null("sliding_window") ? 0 : config.size("sliding_window", 4096);
 }
 
+std::unique_ptr<Sublayer> gated_mlp(const Loader& module, const Extent& hidden, const Extent& intermediate,
+                                    Activation activation, bool bias) {
+  const Projection up = module.linear({{"gate_proj", intermediate}, {"up_proj", intermediate}}, hidden,
+                                      {.shard = Shard::kOutput, .bias = bias, .gated = true});
+  return mlp(up, activation,
+             module.linear({{"down_proj", hidden}}, intermediate, {.shard = Shard::kInput, .bias = bias}));
+}
+
 Decoder build_llama_style(const Config& config, const Loader& root, const LlamaStyle& style) {
   const Extent vocabulary = read_extent(config, "vocab_size", style.defaults.vocabulary);
-  const Extent hidden = read_extent(config, "hidden_size", 4096);
+  const Extent hidden = read_extent(config, "hidden_size", style.defaults.hidden);
   const Extent intermediate = read_extent(config, "intermediate_size", style.defaults.intermediate);
   const Heads heads = read_heads(config, hidden, style.defaults);
   const Activation activation = read_activation(config, "hidden_act", "silu");
-  const double epsilon = config.positive("rms_norm_eps", 1e-6);
+  const double epsilon = config.positive("rms_norm_eps", style.defaults.epsilon);
   const int32_t positions = config.size("max_position_embeddings", style.defaults.positions);
-  const RotaryTable* rotary_table = root.rotary_table(read_rope(config, heads.size.size, positions));
+  const RotaryTable* rotary_table =
+      root.rotary_table(read_rope(config, heads.size.size, positions, style.defaults.rope_theta));
 
   const auto attention = [&](const Loader& module, int32_t window) {
     return self_attention(
@@ -59,12 +72,11 @@ Decoder build_llama_style(const Config& config, const Loader& root, const LlamaS
                  .rotary_table = rotary_table,
                  .window = window});
   };
-  const auto gated_mlp = [&](const Loader& module) {
-    const Projection up = module.linear({{"gate_proj", intermediate}, {"up_proj", intermediate}}, hidden,
-                                        {.shard = Shard::kOutput, .bias = style.mlp_bias, .gated = true});
-    return mlp(up, activation,
-               module.linear({{"down_proj", hidden}}, intermediate,
-                             {.shard = Shard::kInput, .bias = style.mlp_bias}));
+  const auto feed_forward = [&](const Loader& layer, int32_t index) {
+    std::unique_ptr<Sublayer> own =
+        style.feed_forward ? style.feed_forward(layer, index, hidden, activation) : nullptr;
+    return own ? std::move(own)
+               : gated_mlp(layer.at("mlp"), hidden, intermediate, activation, style.mlp_bias);
   };
 
   const Loader body = root.body("model");
@@ -72,12 +84,13 @@ Decoder build_llama_style(const Config& config, const Loader& root, const LlamaS
                                   config.get<bool>("tie_word_embeddings", false));
   decoder.context_limit = rotary_table->rope.context_limit;
   int32_t index = 0;
-  for (const Loader& layer : body.layers("layers", config, "num_hidden_layers", 32)) {
+  for (const Loader& layer : body.layers("layers", config, "num_hidden_layers", style.defaults.layers)) {
     decoder.blocks.push_back(
         {layer.rms_norm("input_layernorm", hidden, epsilon),
-         attention(layer.at("self_attn"), window_of_layer(config, style.window, index++))});
+         attention(layer.at("self_attn"), window_of_layer(config, style.window, index))});
     decoder.blocks.push_back(
-        {layer.rms_norm("post_attention_layernorm", hidden, epsilon), gated_mlp(layer.at("mlp"))});
+        {layer.rms_norm("post_attention_layernorm", hidden, epsilon), feed_forward(layer, index)});
+    ++index;
   }
   decoder.final_norm = body.rms_norm("norm", hidden, epsilon);
   for (const char* buffer : {"rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"}) {

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <limits>
 
 #include "models/layers.h"
 
@@ -13,12 +15,24 @@ struct LlamaDefaults {
   int32_t positions = 0;
   int32_t key_value_heads = 0;  // 0 is as many as there are query heads
   int32_t head_size = 0;        // 0 is the hidden size over the query heads
+  int32_t hidden = 4096;
+  int32_t layers = 32;
+  int32_t query_heads = 32;
+  double epsilon = 1e-6;
+  double rope_theta = kDefaultRopeTheta;
 };
 
 struct SlidingWindow {
-  int32_t size = 0;         // 0 is none
-  int32_t first_layer = 0;  // unless layer_types says which layers slide
+  int32_t size = 0;  // 0 is none
+  // The layers that slide, unless layer_types says.
+  int32_t first_layer = 0;
+  int32_t end_layer = std::numeric_limits<int32_t>::max();
+  int32_t layer_step = 1;
 };
+
+// Makes what a layer has in place of the usual MLP, or nothing if it has that.
+using FeedForward = std::function<std::unique_ptr<Sublayer>(const Loader& layer, int32_t index,
+                                                            const Extent& hidden, Activation activation)>;
 
 // The ways in which the families that share Llama's layout and names differ.
 struct LlamaStyle {
@@ -28,10 +42,15 @@ struct LlamaStyle {
   bool mlp_bias = false;
   bool query_key_norm = false;
   SlidingWindow window;
+  FeedForward feed_forward;  // optional
 };
 
 // RMS norms, grouped-query attention with RoPE, and gated MLPs.
 Decoder build_llama_style(const Config& config, const Loader& root, const LlamaStyle& style);
+
+// The modules gate_proj, up_proj and down_proj.
+std::unique_ptr<Sublayer> gated_mlp(const Loader& module, const Extent& hidden, const Extent& intermediate,
+                                    Activation activation, bool bias = false);
 
 // The setting sliding_window, which is off when null but on when missing.
 int32_t read_window_size(const Config& config);

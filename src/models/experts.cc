@@ -1,0 +1,80 @@
+#include "models/experts.h"
+
+#include <utility>
+
+#include "base/format.h"
+
+namespace katydid {
+namespace {
+
+Tensor logits_of(Step& step, const Projection& projection, const Tensor& input) {
+  const Tensor logits = step.take(input.rows, projection.weight->outputs(), DType::kFloat32);
+  project(step, projection, input, logits);
+  return logits;
+}
+
+class Mixture final : public Sublayer {
+ public:
+  explicit Mixture(MixtureParts parts) : parts_(std::move(parts)) {}
+
+  DType input_type(const Step& step) const override { return step.activation_type(); }
+
+  void forward(Step& step, const Tensor& input, const Tensor& out) const override {
+    const Weight gate_up = step.outline(*parts_.experts.gate_up);
+    const Weight down = step.outline(*parts_.experts.down);
+    MixtureOfExperts op{.input = input,
+                        .router_logits = logits_of(step, parts_.router, input),
+                        .routing = parts_.routing,
+                        .gate_up = &gate_up,
+                        .down = &down,
+                        .activation = parts_.activation,
+                        .out = out};
+    if (parts_.shared) {
+      op.shared_gate = logits_of(step, parts_.shared->gate, input);
+      op.shared_output = step.take(input.rows, input.columns);
+      const Step::Scratch scratch(step);
+      parts_.shared->network->forward(step, input, op.shared_output);
+    }
+    op.scratch = step.take_scratch(op);
+    op.gate_up = parts_.experts.gate_up->packed.get();
+    op.down = parts_.experts.down->packed.get();
+    step.run(op);
+  }
+
+ private:
+  MixtureParts parts_;
+};
+
+}  // namespace
+
+std::string_view expert_count_key(const Config& config) {
+  constexpr std::string_view kLocal = "num_local_experts";
+  return config.has(kLocal) && !config.is_overridden("num_experts") ? kLocal : "num_experts";
+}
+
+ExpertSettings read_expert_settings(const Config& config, int32_t default_count, int32_t default_per_token) {
+  constexpr std::string_view kPerToken = "num_experts_per_tok";
+  const std::string_view count_key = expert_count_key(config);
+  const Extent count = read_extent(config, count_key, default_count);
+  if (count.size > kMaxExperts) config.refuse(count_key, formatted("must be at most {}", kMaxExperts));
+  const int32_t per_token = config.size(kPerToken, default_per_token);
+  if (per_token > kMaxExpertsPerToken)
+    config.refuse(kPerToken, formatted("must be at most {}", kMaxExpertsPerToken));
+  if (per_token > count.size)
+    config.refuse(kPerToken, formatted("is {}, which is more than {}", per_token, count.origin));
+  return {.count = count, .routing = {.experts_per_token = per_token}};
+}
+
+MixtureParts routed_experts(const Loader& module, const ExpertSettings& settings, const Extent& hidden,
+                            Activation activation, const ExpertNames& names) {
+  return {.router = module.linear({{"gate", settings.count}}, hidden, {.role = Role::kRouter}),
+          .routing = settings.routing,
+          .experts = module.experts("experts", settings.count, settings.intermediate, hidden, names),
+          .activation = activation};
+}
+
+std::unique_ptr<Sublayer> mixture_of_experts(MixtureParts parts) {
+  return std::make_unique<Mixture>(std::move(parts));
+}
+
+}  // namespace katydid
