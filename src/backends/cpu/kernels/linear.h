@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <type_traits>
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/kernels/simd.h"
@@ -14,9 +15,10 @@ inline constexpr int32_t kPanelWidth = 2 * kLanes;
 inline constexpr int32_t kSumsStride = kMaxTaskPanels * kPanelWidth;
 
 // A weight format turns one input channel of a panel into two vectors. The channel is one of the kDepthStep
-// that begin at `step`.
+// that begin at `step`. Each takes kChannelWords there, and took kPackedWords in the packed weight.
 struct BFloat16Format {
   static constexpr int32_t kChannelWords = kPanelWidth;
+  static constexpr int32_t kPackedWords = kChannelWords;
   static constexpr bool kScaled = false;
 
   static void widen(const uint16_t* step, int32_t channel, Floats& first, Floats& second) {
@@ -28,6 +30,7 @@ struct BFloat16Format {
 
 struct Float16Format {
   static constexpr int32_t kChannelWords = kPanelWidth;
+  static constexpr int32_t kPackedWords = kChannelWords;
   static constexpr bool kScaled = false;
 
   static void widen(const uint16_t* step, int32_t channel, Floats& first, Floats& second) {
@@ -39,12 +42,38 @@ struct Float16Format {
 // Going by way of FP16 is exact even for subnormals, and makes none in FP32, where they would be slow.
 struct Float8Format {
   static constexpr int32_t kChannelWords = kPanelWidth / 2;
+  static constexpr int32_t kPackedWords = kChannelWords;
   static constexpr bool kScaled = true;
 
   static void widen(const uint16_t* step, int32_t channel, Floats& first, Floats& second) {
     constexpr auto kSignAndSevenBits = static_cast<int16_t>(0xBF80);
     const auto pairs = load<Shorts>(step + channel / 2 * kPanelWidth);
     widen_halves(((channel % 2 == 0 ? pairs << 8 : pairs) >> 1) & kSignAndSevenBits, first, second);
+  }
+};
+
+// A piece of an FP8 panel that has been widened once, for several tiles to use.
+struct WidenedFormat {
+  static constexpr int32_t kChannelWords = 2 * kPanelWidth;
+  static constexpr int32_t kPackedWords = Float8Format::kPackedWords;
+  static constexpr bool kScaled = true;
+
+  static void widen(const uint16_t* step, int32_t channel, Floats& first, Floats& second) {
+    first = load(step + channel * kChannelWords);
+    second = load(step + channel * kChannelWords + kPanelWidth);
+  }
+
+  static void make(const uint16_t* packed, int32_t depth, uint16_t* out) {
+    for (int32_t done = 0; done < depth; done += kDepthStep, packed += kDepthStep * kPackedWords) {
+#pragma GCC unroll 8
+      for (int32_t channel = 0; channel < kDepthStep; ++channel, out += kChannelWords) {
+        Floats first;
+        Floats second;
+        Float8Format::widen(packed, channel, first, second);
+        store(out, first);
+        store(out + kPanelWidth, second);
+      }
+    }
   }
 };
 
@@ -74,59 +103,73 @@ struct TilePass {
   int64_t ahead_step;
 };
 
-// A scaled format sums each block from zero, and adds that times its scale to what came before.
+// For a scaled format the pass is one block, which is summed from zero and then added to what came before.
 template <typename Format, int32_t kRows, int32_t kPanels>
-[[gnu::noinline]] void multiply_tile(const TilePass& pass) {
+[[gnu::noinline]] void multiply_block(const TilePass& pass) {
   constexpr int32_t kVectors = 2 * kPanels;
-  constexpr int32_t kChannelsPerLine = kCacheLine / (2 * Format::kChannelWords);
-  const int32_t block_depth = Format::kScaled ? kScaleBlock : pass.depth;
+  constexpr int32_t kChannelsPerLine = kCacheLine / (2 * Format::kPackedWords);
+  const auto scales = [&](int32_t i) {
+    return pass.scales + i % kVectors / 2 * pass.scale_stride + i % 2 * kLanes;
+  };
+  Floats sums[kRows][kVectors];
+#pragma GCC unroll 24
+  for (int32_t i = 0; i < kRows * kVectors; ++i) {
+    const float* saved = pass.sums + i / kVectors * kSumsStride + i % kVectors * kLanes;
+    sums[i / kVectors][i % kVectors] = !Format::kScaled && pass.resume ? load(saved) : Floats{};
+    if (Format::kScaled && i < kVectors) __builtin_prefetch(scales(i) + kPanelWidth);
+  }
   const float* tile = pass.tile;
   const uint16_t* weights = pass.weights;
   const char* ahead = pass.ahead;
-  for (int32_t start = 0; start < pass.depth; start += block_depth) {
-    const auto saved = [out = pass.sums](int32_t i) {
-      return out + i / kVectors * kSumsStride + i % kVectors * kLanes;
-    };
-    const auto scales = [&](int32_t i) {
-      return pass.scales + i % kVectors / 2 * pass.scale_stride + start / kScaleBlock * kPanelWidth +
-             i % 2 * kLanes;
-    };
-    Floats sums[kRows][kVectors];
-#pragma GCC unroll 24
-    for (int32_t i = 0; i < kRows * kVectors; ++i) {
-      sums[i / kVectors][i % kVectors] = !Format::kScaled && pass.resume ? load(saved(i)) : Floats{};
-      if (Format::kScaled && i < kVectors) __builtin_prefetch(scales(i) + kPanelWidth);
-    }
-    for (int32_t left = std::min(block_depth, pass.depth - start); left > 0; left -= kDepthStep) {
+  int32_t left = pass.depth;
+  // With no way round the loop, the compiler keeps every sum in its register.
+  do {
 #pragma GCC unroll 8
-      for (int32_t channel = 0; channel < kDepthStep; ++channel) {
-        const bool new_line = channel % kChannelsPerLine == 0;
-        for (int32_t panel = 0; panel < kPanels; ++panel) {
-          if (new_line) __builtin_prefetch(ahead + panel * pass.panel_stride * 2);
-          Floats first;
-          Floats second;
-          Format::widen(weights + panel * pass.panel_stride, channel, first, second);
+    for (int32_t channel = 0; channel < kDepthStep; ++channel) {
+      const bool new_line = channel % kChannelsPerLine == 0;
+      for (int32_t panel = 0; panel < kPanels; ++panel) {
+        if (new_line) __builtin_prefetch(ahead + panel * pass.panel_stride * 2);
+        Floats first;
+        Floats second;
+        Format::widen(weights + panel * pass.panel_stride, channel, first, second);
 #pragma GCC unroll 12
-          for (int32_t row = 0; row < kRows; ++row) {
-            const Floats input = broadcast(tile[row * kDepthStep + channel]);
-            add_product(sums[row][2 * panel], input, first);
-            add_product(sums[row][2 * panel + 1], input, second);
-          }
+        for (int32_t row = 0; row < kRows; ++row) {
+          const Floats input = broadcast(tile[row * kDepthStep + channel]);
+          add_product(sums[row][2 * panel], input, first);
+          add_product(sums[row][2 * panel + 1], input, second);
         }
-        if (new_line) ahead += pass.ahead_step;
-        // Makes the compiler load a pair of channels again, which is cheaper than a register to hold it.
-        if (Format::kScaled && kRows > 2) asm("" : "+r"(weights));
       }
-      tile += kRows * kDepthStep;
-      weights += kDepthStep * Format::kChannelWords;
+      if (new_line) ahead += pass.ahead_step;
+      // Makes the compiler load a pair of channels again, which is cheaper than a register to hold it.
+      if (Format::kScaled && kRows > 2) asm("" : "+r"(weights));
     }
-    const bool resume = pass.resume || start > 0;
+    tile += kRows * kDepthStep;
+    weights += kDepthStep * Format::kChannelWords;
+    left -= kDepthStep;
+  } while (left > 0);
+  float* const out = pass.sums;
+  const bool resume = pass.resume;
 #pragma GCC unroll 24
-    for (int32_t i = 0; i < kRows * kVectors; ++i) {
-      Floats sum = sums[i / kVectors][i % kVectors];
-      if (Format::kScaled) sum = multiply_add(sum, load(scales(i)), resume ? load(saved(i)) : Floats{});
-      store(saved(i), sum);
-    }
+  for (int32_t i = 0; i < kRows * kVectors; ++i) {
+    float* saved = out + i / kVectors * kSumsStride + i % kVectors * kLanes;
+    Floats sum = sums[i / kVectors][i % kVectors];
+    if (Format::kScaled) sum = multiply_add(sum, load(scales(i)), resume ? load(saved) : Floats{});
+    store(saved, sum);
+  }
+}
+
+template <typename Format, int32_t kRows, int32_t kPanels>
+void multiply_tile(const TilePass& pass) {
+  if constexpr (!Format::kScaled) return multiply_block<Format, kRows, kPanels>(pass);
+  TilePass block = pass;
+  for (int32_t start = 0; start < pass.depth; start += kScaleBlock) {
+    block.depth = std::min(kScaleBlock, pass.depth - start);
+    multiply_block<Format, kRows, kPanels>(block);
+    block.tile += kScaleBlock * kRows;
+    block.weights += kScaleBlock * Format::kChannelWords;
+    block.scales += kPanelWidth;
+    block.resume = true;
+    block.ahead += kScaleBlock * 2 * Format::kPackedWords / kCacheLine * pass.ahead_step;
   }
 }
 
@@ -163,7 +206,9 @@ void stream_panels(const LinearTask& task, float* sums) {
 // level.
 template <typename Format>
 void reuse_panels(const LinearTask& task, float* sums) {
-  constexpr int32_t kMaxPieceDepth = kLanes == 16 ? 384 : 576;
+  constexpr bool kWidened = std::is_same_v<Format, WidenedFormat>;
+  constexpr int32_t kMaxPieceDepth = kWidened ? 2048 / kLanes : kLanes == 16 ? 384 : 576;
+  alignas(kCacheLine) uint16_t widened[kWidened ? kMaxPieceDepth * Format::kChannelWords : 1];
   const int32_t depth = task.panels.depth;
   const int32_t piece_depth = round_up(divide_up(depth, divide_up(depth, kMaxPieceDepth)),
                                        Format::kScaled ? kScaleBlock : kDepthStep);
@@ -171,24 +216,28 @@ void reuse_panels(const LinearTask& task, float* sums) {
   for (int64_t start = 0; start < depth; start += piece_depth) {
     for (int32_t panel = 0; panel < task.panel_count; ++panel) {
       TilePass pass = whole_panel(task, panel);
-      pass.weights += start * Format::kChannelWords;
+      pass.weights += start * Format::kPackedWords;
       if (Format::kScaled) pass.scales += start / kScaleBlock * kPanelWidth;
       const uint16_t* next = pass.weights + pass.panel_stride;
       if (panel + 1 == task.panel_count) {
         next = pass.weights;
         if (start + piece_depth < depth)
-          next += piece_depth * Format::kChannelWords - panel * pass.panel_stride;
+          next += piece_depth * Format::kPackedWords - panel * pass.panel_stride;
       }
       pass.depth = std::min(piece_depth, static_cast<int32_t>(depth - start));
       pass.resume = start > 0;
       pass.ahead = reinterpret_cast<const char*>(next);
       pass.ahead_step = ahead_step;
+      if constexpr (kWidened) {
+        Format::make(pass.weights, pass.depth, widened);
+        pass.weights = widened;
+      }
       for (int32_t row = 0; row < task.rows; row += task.tile_rows) {
         const int32_t rows = std::min(task.tile_rows, task.rows - row);
         pass.tile = task.tiles + int64_t{row} * depth + start * rows;
         pass.sums = sums + row * kSumsStride + panel * kPanelWidth;
         with_constant<kMaxTileRows>(rows, [&]<int32_t kRows> { multiply_tile<Format, kRows, 1>(pass); });
-        pass.ahead += pass.depth * 2 * Format::kChannelWords / kCacheLine * ahead_step;
+        pass.ahead += pass.depth * 2 * Format::kPackedWords / kCacheLine * ahead_step;
       }
     }
   }
@@ -262,6 +311,8 @@ inline void multiply(const LinearTask& task) {
   alignas(kCacheLine) float sums[kMaxTaskRows * kSumsStride];
   if (task.panels.type == DType::kBFloat16) {
     accumulate<BFloat16Format>(task, sums);
+  } else if (task.panels.type == DType::kFloat8 && task.rows > task.tile_rows) {
+    reuse_panels<WidenedFormat>(task, sums);
   } else if (task.panels.type == DType::kFloat8) {
     accumulate<Float8Format>(task, sums);
   } else {
