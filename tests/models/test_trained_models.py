@@ -1,4 +1,3 @@
-import json
 import os
 import re
 import subprocess
@@ -18,6 +17,5 @@ def test_logits_and_greedy_text_agree_with_transformers(name, hub_model, build_d
     )
     assert run.returncode == 0, run.stdout + run.stderr
 
-    # The BF16 cache can settle a near tie the other way, but on a CPU no more often than BF16 transformers.
     differences = int(re.search(r"/cpu\n.*greedy differences (\d+)", run.stdout)[1])
-    assert differences <= json.loads(expected.read_text())["bfloat16_error"]["greedy_differences"], run.stdout
+    assert differences == 0, run.stdout
