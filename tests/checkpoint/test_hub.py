@@ -19,6 +19,7 @@ from safetensors.numpy import save_file
 WEIGHTS = "model.safetensors"
 TEXT = {
     "config.json": b'{"model_type": "llama"}',
+    "hf_quant_config.json": b"{}",
     "tokenizer.json": b'{"model": {}}',
     "chat_template.jinja": b"",
     "additional_chat_templates/tool_use.jinja": b"{{ tools }}",

@@ -76,6 +76,16 @@ def test_generate_as_a_chat(katydid, smol):
     assert result.stdout.endswith(" Pa\n")
 
 
+def test_quantization_at_load_shrinks_the_weights_and_keeps_the_answer(katydid, smol):
+    def run(*flags):
+        result = katydid("generate", smol, "--chat", "What is the capital of France?", *GREEDY, *flags)
+        assert "Paris" in result.stdout
+        return float(re.search(r"weights ([\d.]+) MiB", result.stderr)[1])
+
+    # A fifth of this model is its embedding, which keeps its 16 bits.
+    assert run("--quantization", "fp8") / run() == pytest.approx(0.61, abs=0.02)
+
+
 def test_chat_keeps_its_turns_until_cleared(katydid, smol):
     france, italy = "What is the capital of France?", "And of Italy?"
     result = katydid("chat", smol, *GREEDY, stdin=f"{france}\n\n{italy}\r\n/clear\n{france}\n/exit\nunread\n")
