@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/json.h"
+#include "text/default_tokens.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/strings.h"
 #include "text/jinja/template.h"
@@ -108,17 +109,15 @@ Sources replacement_sources(const std::string& replacement, const fs::path& fold
   return {{"default", own.at(replacement)}};
 }
 
-// The tokens that transformers' tokenizer classes supply when the files name none.
 Dict default_special_tokens(const fs::path& folder, const Value& settings) {
   Value family = member_of(settings, "tokenizer_class");
   if (!family.is(Kind::kString)) family = member_of(read_settings(folder / "config.json"), "model_type");
-  const std::string name = family.is(Kind::kString) ? jinja::lower_case(family.string()) : "";
-  const Value end = "<|endoftext|>";
-  if (name.starts_with("gpt2")) return {{"bos_token", end}, {"eos_token", end}, {"unk_token", end}};
-  if (name.starts_with("qwen")) return {{"eos_token", end}, {"unk_token", end}, {"pad_token", end}};
-  if (name.starts_with("llamatokenizer"))
-    return {{"bos_token", "<s>"}, {"eos_token", "</s>"}, {"unk_token", "<unk>"}};
-  return {};
+  Dict tokens;
+  if (!family.is(Kind::kString)) return tokens;
+  for (const DefaultToken& token : default_tokens(family.string())) {
+    tokens.emplace_back(std::string(token.role), std::string(token.content));
+  }
+  return tokens;
 }
 
 void add_special_tokens(Dict& tokens, const Value& settings, bool any_name = false) {

@@ -212,7 +212,11 @@ LAYOUTS = {
     "stale token map": settings(chat_template=TOKENS, added_tokens_decoder={}) | OLD_TOKENS,
     **{
         name: {"tokenizer_config.json": {"tokenizer_class": name, "chat_template": TOKENS}}
-        for name in ["GPT2Tokenizer", "LlamaTokenizerFast", "Qwen2Tokenizer"]
+        for name in ["GPT2Tokenizer", "LlamaTokenizerFast", "Qwen2Tokenizer", "RobertaTokenizer"]
+    },
+    **{
+        name: {"tokenizer_config.json": {"chat_template": TOKENS}, "config.json": {"model_type": name}}
+        for name in ["gpt2", "llama", "mistral", "qwen3_moe"]
     },
 }
 

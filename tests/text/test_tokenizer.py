@@ -352,6 +352,14 @@ CONFIGS = {
         "tokenizer_config.json": {"eos_token": "<s>"},
         "special_tokens_map.json": {"eos_token": "</s>", "pad_token": entry("<new>", rstrip=True)},
     },
+    "bare list": {
+        "tokenizer_config.json": {"pad_token": "<newer>"},
+        "added_tokens.json": {"<newer>": 9001, "<new>": 9000},
+    },
+    "stale bare list": {
+        "tokenizer_config.json": {"added_tokens_decoder": {}},
+        "added_tokens.json": {"<new>": 9000},
+    },
     "extra": {"tokenizer_config.json": {"additional_special_tokens": ["<newer>"], "image_token": "<new>"}},
     "split": {"tokenizer_config.json": {"split_special_tokens": True}},
 }

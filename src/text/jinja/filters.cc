@@ -15,7 +15,7 @@ namespace katydid::jinja {
 namespace {
 
 // A filter's result is safe as HTML when its input was.
-Value like(const Value& source, Value text) {
+Value like(const Value& source, const Value& text) {
   return text.marked(source.is(Kind::kString) && source.is_marked());
 }
 

@@ -6,6 +6,7 @@
 #include "text/jinja/builtins.h"
 #include "text/jinja/formatting.h"
 #include "text/jinja/strings.h"
+#include "text/unicode.h"
 
 namespace katydid::jinja {
 namespace {
@@ -27,7 +28,7 @@ class Lexer {
 
   std::vector<Token> run() {
     try {
-      if (const size_t valid = valid_utf8_size(rest_); valid < rest_.size()) {
+      if (const size_t valid = unicode::find_invalid(rest_); valid < rest_.size()) {
         skip(valid);
         fail("the text is not UTF-8; save it as UTF-8");
       }

@@ -7,14 +7,15 @@
 
 #include "base/error.h"
 #include "text/jinja/budget.h"
+#include "text/unicode.h"
 
 namespace katydid::jinja {
 namespace {
 
+using unicode::is_continuation;
+
 constexpr size_t kNowhere = std::string_view::npos;
 constexpr char32_t kReplacement = 0xFFFD;
-
-bool is_continuation(char byte) { return (static_cast<unsigned char>(byte) & 0xC0) == 0x80; }
 
 utf8proc_category_t category(char32_t code_point) {
   return utf8proc_category(static_cast<utf8proc_int32_t>(code_point));
@@ -136,20 +137,17 @@ std::vector<std::string_view> split_at(std::string_view text, std::string_view s
 }  // namespace
 
 char32_t next_code_point(std::string_view text, size_t& offset) {
-  const auto* bytes = reinterpret_cast<const utf8proc_uint8_t*>(text.data() + offset);
-  if (*bytes < 0x80) return text[offset++];
-  utf8proc_int32_t code_point = 0;
-  const auto size = utf8proc_iterate(bytes, static_cast<utf8proc_ssize_t>(text.size() - offset), &code_point);
-  offset += size > 0 ? size : 1;
-  return size > 0 ? code_point : kReplacement;
+  const size_t start = offset;
+  const unicode::Prefix prefix = unicode::scan_prefix(text.substr(start));
+  const bool valid = prefix.kind == unicode::Prefix::Kind::kCharacter;
+  offset += valid ? prefix.size : 1;
+  return valid ? unicode::character_at(text, start).code : kReplacement;
 }
 
 void append_code_point(std::string& text, char32_t code_point) {
-  const auto number = static_cast<utf8proc_int32_t>(code_point);
-  if (!utf8proc_codepoint_valid(number)) fail("U+{:X} is not a character", static_cast<uint32_t>(number));
-  std::array<utf8proc_uint8_t, 4> bytes{};
-  const auto size = utf8proc_encode_char(number, bytes.data());
-  text.append(reinterpret_cast<const char*>(bytes.data()), size);
+  if (!utf8proc_codepoint_valid(static_cast<utf8proc_int32_t>(code_point)))
+    fail("U+{:X} is not a character", static_cast<uint32_t>(code_point));
+  unicode::append(text, code_point);
 }
 
 std::u32string code_points(std::string_view text) {
@@ -171,14 +169,6 @@ size_t byte_offset(std::string_view text, size_t position) {
   }
   Budget::spend_on_text(offset);
   return offset;
-}
-
-size_t valid_utf8_size(std::string_view text) {
-  for (size_t offset = 0; offset < text.size();) {
-    const size_t start = offset;
-    if (next_code_point(text, offset) == kReplacement && offset == start + 1) return start;
-  }
-  return text.size();
 }
 
 bool is_space(char32_t code_point) {

@@ -16,8 +16,6 @@ std::u32string code_points(std::string_view text);
 size_t count_code_points(std::string_view text);
 // The byte at which code point `position` starts, or the size of the text.
 size_t byte_offset(std::string_view text, size_t position);
-// The number of bytes before the first that is not valid UTF-8.
-size_t valid_utf8_size(std::string_view text);
 
 bool is_space(char32_t code_point);
 bool is_letter(char32_t code_point);

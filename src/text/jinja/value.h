@@ -109,10 +109,12 @@ class Value {
   Value(Kind kind, std::shared_ptr<void> contents) : contents_(std::move(contents)), kind_(kind) {}
   void contain(const Value& part);
 
+  // NOLINTBEGIN(readability-identifier-naming): private to the class, though public to the union
   union {
     Integer integer_ = 0;
     double real_;
   };
+  // NOLINTEND(readability-identifier-naming)
   std::shared_ptr<void> contents_;
   Kind kind_ = Kind::kUndefined;
   bool marked_ = false;

@@ -3,17 +3,17 @@
 #include <algorithm>
 
 #include "text/tokenizer/pattern.h"
-#include "text/tokenizer/unicode.h"
+#include "text/unicode.h"
 
 namespace katydid {
 namespace {
 
 bool touches_word(std::string_view text, size_t begin, size_t end) {
-  static const Pattern kWordCharacter = Pattern::regex(R"([\w\u200C\u200D])");
+  static const Pattern word_character = Pattern::regex(R"([\w\u200C\u200D])");
   const size_t before = begin > 0 ? unicode::character_before(text, begin).size : 0;
   const size_t after = end < text.size() ? unicode::character_at(text, end).size : 0;
-  return kWordCharacter.occurs_in(text.substr(begin - before, before)) ||
-         kWordCharacter.occurs_in(text.substr(end, after));
+  return word_character.occurs_in(text.substr(begin - before, before)) ||
+         word_character.occurs_in(text.substr(end, after));
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <map>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "text/tokenizer/pre_tokenizer.h"
@@ -16,6 +17,8 @@ namespace katydid {
 struct AddedToken {
   // Reads an object with "content" and flags, or a bare string.
   AddedToken(const Setting& setting, bool always_special);
+  AddedToken(std::string text, bool is_special)
+      : content(std::move(text)), spelling(content), special(is_special), normalized(!is_special) {}
 
   std::string content;
   std::string spelling;  // what the text holds: the content, normalized if the token is

@@ -5,7 +5,7 @@
 #include <functional>
 
 #include "base/error.h"
-#include "text/tokenizer/unicode.h"
+#include "text/unicode.h"
 
 namespace katydid {
 namespace {

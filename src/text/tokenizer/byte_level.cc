@@ -3,7 +3,7 @@
 #include <array>
 #include <cstdint>
 
-#include "text/tokenizer/unicode.h"
+#include "text/unicode.h"
 
 namespace katydid {
 namespace {

@@ -9,7 +9,7 @@
 #include "text/tokenizer/pattern.h"
 #include "text/tokenizer/pre_tokenizer.h"
 #include "text/tokenizer/setting.h"
-#include "text/tokenizer/unicode.h"
+#include "text/unicode.h"
 
 namespace katydid {
 namespace {

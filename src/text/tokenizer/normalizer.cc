@@ -2,7 +2,7 @@
 
 #include "text/tokenizer/byte_level.h"
 #include "text/tokenizer/pattern.h"
-#include "text/tokenizer/unicode.h"
+#include "text/unicode.h"
 
 namespace katydid {
 namespace {

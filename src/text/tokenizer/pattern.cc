@@ -8,7 +8,7 @@
 
 #include "base/error.h"
 #include "text/tokenizer/regex_dialect.h"
-#include "text/tokenizer/unicode.h"
+#include "text/unicode.h"
 
 namespace katydid {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
-#include "text/tokenizer/unicode.h"
+#include "text/unicode.h"
 
 namespace katydid {
 
@@ -28,10 +28,10 @@ Setting Setting::child(const Json& value, std::string path) const {
 }
 
 Setting Setting::operator[](std::string_view key) const {
-  static const Json kAbsent;
+  static const Json absent;
   if (*this && !value_->is_object()) refuse("must be an object");
   const auto found = value_->find(std::string(key));
-  return child(found == value_->end() ? kAbsent : *found,
+  return child(found == value_->end() ? absent : *found,
                path_.empty() ? std::string(key) : formatted("{}.{}", path_, key));
 }
 

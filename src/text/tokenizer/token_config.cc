@@ -2,8 +2,9 @@
 
 #include <algorithm>
 #include <charconv>
+#include <set>
 
-#include "text/tokenizer/unicode.h"
+#include "text/default_tokens.h"
 
 namespace katydid {
 namespace {
@@ -14,23 +15,10 @@ using Settings = std::map<std::string, Setting>;
 constexpr std::string_view kRoles[] = {"bos_token", "eos_token", "unk_token", "sep_token",
                                        "pad_token", "cls_token", "mask_token"};
 
-// Tokens that transformers' classes assume when no file names them.
-struct DefaultToken {
-  std::string_view family;  // starts the tokenizer_class, or else the model_type, in lower case
-  std::string_view role;
-  std::string_view content;
-};
-constexpr DefaultToken kDefaultTokens[] = {
-    {"gpt2", "bos_token", "<|endoftext|>"}, {"gpt2", "eos_token", "<|endoftext|>"},
-    {"qwen", "eos_token", "<|endoftext|>"}, {"llama", "bos_token", "<s>"},
-    {"llama", "eos_token", "</s>"},         {"roberta", "bos_token", "<s>"},
-    {"roberta", "eos_token", "</s>"},
-};
-
 std::string read_family(const std::filesystem::path& folder, const Setting& config) {
   Setting name = config["tokenizer_class"];
   if (!name) name = Setting::read_optional(folder / "config.json")["model_type"];
-  return name.is_text() ? unicode::lowercase(name.text()) : "";
+  return name.is_text() ? std::string(name.text()) : "";
 }
 
 std::map<int32_t, AddedToken> read_numbered(const Setting& tokens) {
@@ -44,8 +32,8 @@ std::map<int32_t, AddedToken> read_numbered(const Setting& tokens) {
   return result;
 }
 
-// Special tokens that have none of the standard roles.
-std::vector<Setting> other_special_tokens(const Settings& settings) {
+// Every special token that the settings name, with a standard role or not.
+std::vector<Setting> named_special_tokens(const Settings& settings) {
   std::vector<Setting> tokens;
   for (const auto& [key, value] : settings) {
     if (key.ends_with("_token") && (value.is_text() || value.has("content"))) tokens.push_back(value);
@@ -60,6 +48,18 @@ std::vector<Setting> other_special_tokens(const Settings& settings) {
     }
   }
   return tokens;
+}
+
+// The oldest list of added tokens, which has ids but no flags.
+std::map<int32_t, AddedToken> read_bare_tokens(const Setting& ids, const Settings& settings) {
+  std::set<std::string> special;
+  for (const Setting& token : named_special_tokens(settings)) {
+    if (token) special.insert(AddedToken(token, true).content);
+  }
+  std::map<int32_t, AddedToken> result;
+  for (const auto& [content, id] : ids.members())
+    result.emplace(id.count(), AddedToken(content, special.contains(content)));
+  return result;
 }
 
 }  // namespace
@@ -82,6 +82,10 @@ TokenConfig::TokenConfig(const std::filesystem::path& folder, const TokenizerFil
     for (const auto& [key, value] : Setting::read_optional(folder / "special_tokens_map.json").members()) {
       settings.insert_or_assign(key, value);
     }
+    for (auto& [id, token] :
+         read_bare_tokens(Setting::read_optional(folder / "added_tokens.json"), settings)) {
+      if (!index_of_.contains(token.content)) add(std::move(token));
+    }
   }
 
   for (const std::string_view role : kRoles) {
@@ -89,15 +93,14 @@ TokenConfig::TokenConfig(const std::filesystem::path& folder, const TokenizerFil
     if (const auto found = settings.find(std::string(role)); found != settings.end()) {
       id = add_special(found->second);
     } else if (role == "bos_token" || role == "eos_token") {
-      const std::string family = read_family(folder, config);
-      for (const DefaultToken& token : kDefaultTokens) {
-        if (token.role == role && family.starts_with(token.family)) id = find(token.content);
+      for (const DefaultToken& token : default_tokens(read_family(folder, config))) {
+        if (token.role == role) id = find(token.content);
       }
     }
     if (role == "bos_token") bos_id_ = id;
     if (role == "eos_token") eos_id_ = id;
   }
-  for (const Setting& token : other_special_tokens(settings)) add_special(token);
+  for (const Setting& token : named_special_tokens(settings)) add_special(token);
 }
 
 std::optional<int32_t> TokenConfig::find(std::string_view content) const {

@@ -11,7 +11,7 @@
 #include "text/tokenizer/pre_tokenizer.h"
 #include "text/tokenizer/token_config.h"
 #include "text/tokenizer/tokenizer_file.h"
-#include "text/tokenizer/unicode.h"
+#include "text/unicode.h"
 
 namespace katydid {
 namespace {

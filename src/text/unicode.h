@@ -22,6 +22,8 @@ Prefix scan_prefix(std::string_view bytes);
 // The offset of the first byte that belongs to no character, or npos.
 size_t find_invalid(std::string_view bytes);
 
+inline bool is_continuation(char byte) { return (byte & 0xC0) == 0x80; }
+
 // Everything below takes valid UTF-8.
 
 struct Character {
@@ -41,7 +43,7 @@ inline Character character_at(std::string_view text, size_t offset) {
 inline Character character_before(std::string_view text, size_t offset) {
   do {
     --offset;
-  } while ((text[offset] & 0xC0) == 0x80);
+  } while (is_continuation(text[offset]));
   return character_at(text, offset);
 }
 
