@@ -2,8 +2,9 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
-#include "base/format.h"
+#include "base/log.h"
 
 namespace katydid {
 namespace {
@@ -23,6 +24,23 @@ std::optional<float> find_between(const Config& config, std::string_view key, fl
   return value;
 }
 
+// Settings that change what transformers generates, and that no request here can ask for.
+void warn_of_unused(const Config& config) {
+  constexpr std::pair<const char*, double> kNeutralNumbers[] = {
+      {"num_beams", 1},  {"no_repeat_ngram_size", 0}, {"typical_p", 1},  {"epsilon_cutoff", 0},
+      {"eta_cutoff", 0}, {"min_new_tokens", 0},       {"min_length", 0}, {"guidance_scale", 1}};
+  std::string unused;
+  const auto add = [&](const char* key) { unused += formatted("{}{}", unused.empty() ? "" : ", ", key); };
+  for (const auto& [key, neutral] : kNeutralNumbers) {
+    if (config.get<double>(key, neutral) != neutral) add(key);
+  }
+  for (const char* key : {"bad_words_ids", "begin_suppress_tokens", "forced_bos_token_id",
+                          "forced_eos_token_id", "sequence_bias", "stop_strings", "suppress_tokens"}) {
+    if (config.has(key)) add(key);
+  }
+  if (!unused.empty()) log_message(LogLevel::kWarning, "{}: not applying {}", config.source(), unused);
+}
+
 }  // namespace
 
 GenerationConfig read_generation_config(const std::filesystem::path& folder, const Config& model_config) {
@@ -31,6 +49,8 @@ GenerationConfig read_generation_config(const std::filesystem::path& folder, con
   std::error_code ignored;
   const bool present = std::filesystem::exists(std::filesystem::symlink_status(path, ignored));
   const Config config = present ? Config::from_file(path) : Config::from_text("{}");
+
+  warn_of_unused(config);
 
   GenerationConfig result;
   add_end_tokens(config, result.eos_token_ids);

@@ -50,6 +50,8 @@ Model::Model(const Config& config, const Quantization& quantization)
     : parameters_(std::make_unique<Parameters>()) {
   const Family& family = find_family(config);
   if (!config.get<bool>("is_causal", true)) config.refuse("is_causal", "must be true");
+  if (const auto layers = config.section("per_layer_config"); layers && !layers->keys().empty())
+    config.refuse("per_layer_config", "is not supported");
   parameters_->quantization = quantization;
   parameters_->config_source = config.source();
   decoder_ = std::make_unique<Decoder>(family.build(config, Loader(*parameters_, facts_)));

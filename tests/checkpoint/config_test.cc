@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "base/log.h"
 #include "checkpoint/generation_config.h"
 #include "tests/support/errors.h"
 #include "tests/support/files.h"
@@ -108,6 +109,21 @@ TEST(GenerationConfig, MergesEndTokensAndKeepsDefaultsOptional) {
   EXPECT_EQ(read_generation_config(folder.path(), model).top_k, 1);
   folder.write("generation_config.json", R"({"top_p": 90})");
   EXPECT_FAILS_WITH(read_generation_config(folder.path(), model), "generation_config.json: top_p must be");
+}
+
+TEST(GenerationConfig, WarnsOfSettingsThatItDoesNotApply) {
+  const TemporaryFolder folder;
+  const auto log_of = [&](std::string_view settings) {
+    folder.write("generation_config.json", settings);
+    set_log_level("info");
+    ::testing::internal::CaptureStderr();
+    read_generation_config(folder.path(), Config::from_text("{}"));
+    return ::testing::internal::GetCapturedStderr();
+  };
+  EXPECT_EQ(log_of(R"({"num_beams": 1, "typical_p": 1.0, "bad_words_ids": null, "top_k": 5})"), "");
+  EXPECT_THAT(
+      log_of(R"({"no_repeat_ngram_size": 3, "suppress_tokens": [7]})"),
+      ::testing::HasSubstr("generation_config.json: not applying no_repeat_ngram_size, suppress_tokens"));
 }
 
 }  // namespace

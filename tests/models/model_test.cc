@@ -30,6 +30,7 @@ TEST(ModelConfig, RefusesWhatItCannotHonourByName) {
       {R"({"architectures": [], "model_type": null})", "architectures is missing"},
       {R"({"quantization_config": {"quant_method": "awq"}})", "quantization_config asks for awq"},
       {R"({"is_causal": false})", "is_causal"},
+      {R"({"per_layer_config": {"1": {"sliding_window": 4}}})", "per_layer_config is not supported"},
       {R"({"hidden_act": "relu2"})", "hidden_act is relu2"},
       {R"({"rope_scaling": {"type": "dynamic", "factor": 2}})", "rope_scaling.type is dynamic"},
       {R"({"rope_parameters": {"rope_type": "longrope"}})", "rope_parameters.rope_type is longrope"},
