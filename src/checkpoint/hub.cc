@@ -51,6 +51,7 @@ class Resolver {
       : model_(request.model),
         revision_(request.revision.empty() ? "main" : request.revision),
         weights_(request.weights),
+        check_before_weights_(request.check_before_weights),
         settings_(settings),
         cache_(settings.cache, model_) {
     if (!is_safe_relative_path(revision_)) fail("--revision '{}' is not a branch, tag or commit", revision_);
@@ -130,6 +131,7 @@ class Resolver {
     }
     download(small_files);
     fs::path snapshot = cache_.snapshot(listing.commit);
+    if (weights_ && check_before_weights_) check_before_weights_(snapshot);
     if (sharded) {
       download(shards_of(snapshot / kWeightsIndexFile));
     } else if (weights_) {
@@ -147,6 +149,7 @@ class Resolver {
   std::string model_;
   std::string revision_;
   bool weights_;
+  std::function<void(const fs::path&)> check_before_weights_;
   const HubSettings& settings_;
   ModelCache cache_;
 };

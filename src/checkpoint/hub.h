@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <string>
 
 namespace katydid {
@@ -10,6 +11,9 @@ struct CheckpointRequest {
   std::string revision;                // a branch, a tag or a commit; empty for main
   bool weights = true;                 // false fetches only the configs, the tokenizer and the chat templates
   std::filesystem::path download_dir;  // takes the place of the standard cache unless empty
+  // Optional. Is shown the folder once it has the small files and before any weights are fetched, and throws
+  // to spare the download of a model that cannot run.
+  std::function<void(const std::filesystem::path&)> check_before_weights;
 };
 
 // The folder that holds a checkpoint's files. A hub model is first brought up to date in the cache that

@@ -95,6 +95,15 @@ def test_fetches_only_what_is_needed(user):
     assert "\x1b" not in user.log
 
 
+def test_a_model_that_cannot_run_is_refused_before_its_weights_are_fetched(user, hub):
+    hub.publish(NEEDED | {"config.json": b'{"quantization_config": {"quant_method": "awq"}}'})
+    assert "asks for awq" in user.error(parts="checked")
+    assert not list(user.blobs.glob(f"{ETAG}*"))
+    hub.publish(NEEDED)
+    assert contents(user.resolve(parts="checked")) == NEEDED
+    assert (user.blobs / ETAG).exists()
+
+
 def test_fetches_the_shards_that_the_index_names(user, hub):
     shards = {f"model-{number}.safetensors": b"shard %d" % (number % 5) for number in range(7)}
     index = {"weight_map": {f"tensor{number}": name for number, name in enumerate(shards)}}

@@ -1,6 +1,7 @@
 // Lets pytest drive src/checkpoint:
-//   checkpoint-probe resolve MODEL REVISION weights|text DOWNLOAD_DIR   prints the folder
-//   checkpoint-probe tensors FOLDER                                     prints each name, dtype and content
+//   checkpoint-probe resolve MODEL REVISION weights|checked|text DOWNLOAD_DIR   prints the folder
+//   checkpoint-probe tensors FOLDER                                             prints names, dtypes and
+//   bytes
 
 #include <cstdio>
 #include <exception>
@@ -9,6 +10,7 @@
 
 #include "base/error.h"
 #include "checkpoint/hub.h"
+#include "checkpoint/quantization.h"
 #include "checkpoint/safetensors.h"
 
 namespace katydid {
@@ -28,7 +30,12 @@ void print_tensors(const std::string& folder) {
 
 void probe(const std::vector<std::string>& words) {
   if (words.size() == 5 && words[0] == "resolve") {
-    std::puts(resolve_checkpoint({words[1], words[2], words[3] == "weights", words[4]}).c_str());
+    const auto check = [](const std::filesystem::path& folder) {
+      read_quantization(read_model_config(folder, ""), folder, "");
+    };
+    CheckpointRequest request{words[1], words[2], words[3] != "text", words[4]};
+    if (words[3] == "checked") request.check_before_weights = check;
+    std::puts(resolve_checkpoint(request).c_str());
   } else if (words.size() == 2 && words[0] == "tensors") {
     print_tensors(words[1]);
   } else {
