@@ -43,12 +43,6 @@ std::optional<uint64_t> element_bits(std::string_view dtype) {
   return std::nullopt;
 }
 
-std::string shape_text(const std::vector<int64_t>& shape) {
-  std::string text;
-  for (const int64_t extent : shape) text += formatted("{}{}", text.empty() ? "" : ", ", extent);
-  return formatted("[{}]", text);
-}
-
 // A file's header and the data after it.
 std::pair<std::string_view, std::string_view> split_file(std::string_view bytes, const std::string& file) {
   if (bytes.starts_with("version https://git-lfs")) {
@@ -146,6 +140,12 @@ std::vector<std::string> file_names(const fs::path& folder) {
 }
 
 }  // namespace
+
+std::string shape_text(const std::vector<int64_t>& shape) {
+  std::string text;
+  for (const int64_t extent : shape) text += formatted("{}{}", text.empty() ? "" : ", ", extent);
+  return formatted("[{}]", text);
+}
 
 DType StoredTensor::float_type() const {
   if (dtype == "BF16") return DType::kBFloat16;

@@ -15,6 +15,9 @@ namespace katydid {
 
 class MappedFile;
 
+// Such as "[2, 3]".
+std::string shape_text(const std::vector<int64_t>& shape);
+
 // A row-major tensor inside a mapped file.
 struct StoredTensor {
   std::string name;

@@ -22,12 +22,6 @@ bool ends_with_any(std::string_view name, const Endings& endings) {
                      [&](std::string_view ending) { return name.ends_with(ending); });
 }
 
-std::string shape_text(const std::vector<int64_t>& shape) {
-  std::string text;
-  for (const int64_t size : shape) text += formatted("{}{}", text.empty() ? "" : ", ", size);
-  return "[" + text + "]";
-}
-
 std::string_view first_component(std::string_view name) { return name.substr(0, name.find('.')); }
 
 bool hold_same_values(const StoredTensor& first, const StoredTensor& second) {
