@@ -26,7 +26,8 @@ def build_dir():
 def hub_model():
     """hub_model(name, weights=True) is the folder of a model in the Hugging Face cache.
 
-    The model is downloaded if need be; where it cannot be, the test is skipped.
+    The model is downloaded if need be; where it cannot be, the test is skipped, or fails if
+    KATYDID_REQUIRE_DOWNLOADS is 1.
     """
     import httpx
     from huggingface_hub import snapshot_download
@@ -42,7 +43,8 @@ def hub_model():
     def folder(name, weights=True):
         result = fetch(name, weights)
         if isinstance(result, Exception):
-            pytest.skip(f"{name} cannot be downloaded: {result}")
+            give_up = pytest.fail if os.environ.get("KATYDID_REQUIRE_DOWNLOADS") == "1" else pytest.skip
+            give_up(f"{name} cannot be downloaded: {result}")
         return result
 
     return folder

@@ -1,14 +1,15 @@
+import platform
 import subprocess
 
 import pytest
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 has these kernels")
 @pytest.mark.parametrize("instructions", ["avx2", "avx512"])
 def test_wide_kernels_define_nothing_that_other_code_could_link_to(build_dir, instructions):
     """A shared inline function compiled here could win at link time, and crash older processors."""
     objects = list(build_dir.glob(f"src/backends/cpu/**/katydid_cpu_{instructions}.dir/**/*.o"))
-    if not objects:
-        pytest.skip("this build has no x86 kernels")
+    assert objects
     listing = subprocess.check_output(
         ["nm", "--demangle", "--defined-only", "--extern-only", *objects], text=True
     )
