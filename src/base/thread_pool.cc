@@ -101,7 +101,7 @@ void ThreadPool::work(int32_t thread) {
       if (!failed_.exchange(true)) failure_ = std::current_exception();
     }
   }
-  if (done > 0 && (unfinished_ -= done) == 0) finished_.notify();
+  if (done > 0 && unfinished_.fetch_sub(done) == done) finished_.notify();
 }
 
 }  // namespace katydid
