@@ -1,6 +1,7 @@
 #include "bench/baseline.h"
 
 #include <algorithm>
+#include <cctype>
 #include <charconv>
 #include <cmath>
 #include <sstream>
@@ -12,26 +13,53 @@ namespace katydid::bench {
 namespace {
 
 std::string trimmed(const std::string& text) {
-  const size_t first = text.find_first_not_of(" \t\r");
-  return first == std::string::npos ? "" : text.substr(first, text.find_last_not_of(" \t\r") - first + 1);
+  const size_t first = text.find_first_not_of(" \t\n");
+  return first == std::string::npos ? "" : text.substr(first, text.find_last_not_of(" \t\n") - first + 1);
 }
 
-std::vector<std::string> split_line(std::string_view line) {
-  std::vector<std::string> cells(1);
+bool is_digit(char letter) { return letter >= '0' && letter <= '9'; }
+
+// Spreadsheets write semicolons in some countries, and tabs when cells are pasted. The header comes first.
+char separator_of(std::string_view text) {
+  const size_t first = text.find_first_of(",;\t");
+  return first == std::string_view::npos ? ',' : text[first];
+}
+
+// Every line, or several where a quoted cell spans them.
+std::vector<Baseline::Row> split_rows(std::string_view text, const std::string& path) {
+  const char separator = separator_of(text);
+  std::vector<Baseline::Row> rows = {{1, {""}}};
+  int32_t line = 1;
   bool quoted = false;
-  for (size_t index = 0; index < line.size(); ++index) {
-    if (quoted && line.substr(index, 2) == "\"\"") {
-      cells.back() += line[index++];
-    } else if (line[index] == '"') {
+  for (size_t index = 0; index < text.size(); ++index) {
+    if (text.substr(index, 2) == "\r\n") continue;
+    const char letter = text[index] == '\r' ? '\n' : text[index];
+    if (letter == '\n') ++line;
+    std::vector<std::string>& cells = rows.back().cells;
+    if (quoted && text.substr(index, 2) == "\"\"") {
+      cells.back() += text[index++];
+    } else if (letter == '"' && (quoted || trimmed(cells.back()).empty())) {
       quoted = !quoted;
-    } else if (line[index] == ',' && !quoted) {
+    } else if (letter == separator && !quoted) {
       cells.emplace_back();
+    } else if (letter == '\n' && !quoted) {
+      rows.push_back({line, {""}});
     } else {
-      cells.back() += line[index];
+      cells.back() += letter;
     }
   }
-  std::transform(cells.begin(), cells.end(), cells.begin(), trimmed);
-  return cells;
+  if (quoted) fail("{}, line {}: a quote is never closed", path, rows.back().line);
+  return rows;
+}
+
+// "m=1" must not find "m=16", nor "768" find "1768".
+bool has_word(const std::string& line, const std::string& word) {
+  for (size_t start = line.find(word); start != std::string::npos; start = line.find(word, start + 1)) {
+    const bool joined_before = start > 0 && is_digit(line[start - 1]) && is_digit(word.front());
+    const bool joined_after = is_digit(word.back()) && is_digit(line[start + word.size()]);
+    if (!joined_before && !joined_after) return true;
+  }
+  return false;
 }
 
 std::vector<std::string> words_of(std::string_view text) {
@@ -44,16 +72,19 @@ std::vector<std::string> words_of(std::string_view text) {
 }  // namespace
 
 Baseline::Baseline(const std::filesystem::path& path) : path_(path.string()) {
-  std::istringstream lines(read_text_file(path));
-  int32_t number = 0;
-  for (std::string line; std::getline(lines, line);) {
-    Row row{++number, split_line(line)};
-    if (std::all_of(row.cells.begin(), row.cells.end(), [](const std::string& cell) { return cell.empty(); }))
-      continue;
+  for (Row& row : split_rows(read_text_file(path), path_)) {
+    std::transform(row.cells.begin(), row.cells.end(), row.cells.begin(), trimmed);
+    while (!row.cells.empty() && row.cells.back().empty()) row.cells.pop_back();
+    if (row.cells.empty()) continue;
     if (header_.empty()) {
+      for (std::string& name : row.cells) {
+        std::transform(name.begin(), name.end(), name.begin(),
+                       [](unsigned char letter) { return std::tolower(letter); });
+      }
       header_ = row.cells;
     } else if (row.cells.size() > header_.size()) {
-      refuse(row, formatted("{} cells under a header of {}", row.cells.size(), header_.size()));
+      refuse(row, formatted("{} cells, but the first line, which must name the columns, has {}",
+                            row.cells.size(), header_.size()));
     } else {
       row.cells.resize(header_.size());
       rows_.push_back(std::move(row));
@@ -66,13 +97,8 @@ std::vector<Baseline::Row> Baseline::rows(std::string_view filter) const {
   std::vector<Row> kept;
   std::copy_if(rows_.begin(), rows_.end(), std::back_inserter(kept), [&](const Row& row) {
     const std::string line = csv_line(row.cells);
-    return std::all_of(words.begin(), words.end(), [&](const std::string& word) {
-      // "m=1" must not find "m=16".
-      for (size_t at = line.find(word); at != std::string::npos; at = line.find(word, at + 1)) {
-        if (std::isdigit(word.back()) == 0 || std::isdigit(line[at + word.size()]) == 0) return true;
-      }
-      return false;
-    });
+    return std::all_of(words.begin(), words.end(),
+                       [&](const std::string& word) { return has_word(line, word); });
   });
   if (kept.empty()) fail("{} has no row{}", path_, words.empty() ? "s" : " that matches --filter");
   return kept;
@@ -80,8 +106,8 @@ std::vector<Baseline::Row> Baseline::rows(std::string_view filter) const {
 
 const std::string& Baseline::text(const Row& row, std::string_view column) const {
   const auto found = std::find(header_.begin(), header_.end(), column);
-  if (found == header_.end())
-    fail("{} has no column '{}' in its first line, of comma-separated names", path_, column);
+  if (found == header_.end()) fail("{} has no column '{}' in its first line", path_, column);
+  if (std::count(header_.begin(), header_.end(), column) > 1) fail("{} has two columns '{}'", path_, column);
   return row.cells[found - header_.begin()];
 }
 
@@ -106,8 +132,11 @@ int32_t Baseline::count(const Row& row, std::string_view column) const {
 std::map<std::string, int32_t> Baseline::sizes(const Row& row, std::string_view column) const {
   std::map<std::string, int32_t> sizes;
   for (const std::string& word : words_of(text(row, column))) {
-    const size_t equals = std::min(word.find('='), word.size() - 1);
+    const size_t equals = word.find('=');
+    if (equals == 0 || equals == std::string::npos)
+      refuse(row, formatted("{} must hold sizes such as m=16, not '{}'", column, word));
     const std::string name = word.substr(0, equals);
+    if (sizes.contains(name)) refuse(row, formatted("{} gives {} twice", column, name));
     sizes[name] = static_cast<int32_t>(parse(row, name, word.substr(equals + 1), true));
   }
   return sizes;
@@ -121,7 +150,7 @@ std::string csv_line(const std::vector<std::string>& cells) {
   std::string line;
   for (const std::string& cell : cells) {
     if (&cell != cells.data()) line += ',';
-    const bool quoted = cell.find_first_of(",\"") != std::string::npos;
+    const bool quoted = cell.find_first_of(",\"\n") != std::string::npos;
     if (quoted) line += '"';
     for (const char letter : cell) line.append(letter == '"' ? 2 : 1, letter);
     if (quoted) line += '"';

@@ -9,7 +9,8 @@
 
 namespace katydid::bench {
 
-// A CSV file of other programs' timings: a header, then a row for each case.
+// A CSV file of other programs' timings: a header, whose names are read in lower case, then a row for each
+// case.
 class Baseline {
  public:
   struct Row {
