@@ -157,7 +157,8 @@ void time_all_tilings(TestBench& bench, const GemmTrial& trial, const std::strin
                       const std::string& shape) {
   if (!bench.device().hopper()) fail("--all-tilings is for the Hopper kernels");
   if constexpr (KATYDID_HOPPER) {
-    for (const cuda::hopper::Tiling& tiling : cuda::hopper::possible_tilings(bench.device(), trial.gemm(0))) {
+    for (const cuda::hopper::Tiling& tiling :
+         cuda::hopper::possible_tilings(cuda::hopper::Machine(bench.device()), trial.gemm(0))) {
       const auto run = [&](const cuda::Gemm& gemm) { cuda::hopper::run_gemm(bench.device(), gemm, tiling); };
       const double time = trial.microseconds(formatted("{} {} {}", op, shape, tiling.name()), run, true);
       bench.record({op, shape, formatted("{:.2f}", time), tiling.name()});

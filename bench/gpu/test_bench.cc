@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
+#include <thread>
 
 #include "backends/cuda/cuda_backend.h"
 #include "backends/cuda/graph.h"
@@ -94,7 +95,7 @@ int32_t TestBench::sets_for(size_t bytes_per_set) {
   return static_cast<int32_t>(std::clamp<size_t>(300'000'000 / bytes_per_set + 1, 2, 64));
 }
 
-double TestBench::microseconds(int32_t sets, const std::function<void(int32_t)>& call, bool briefly) const {
+double TestBench::microseconds(int32_t sets, const std::function<void(int32_t)>& call, bool briefly) {
   const int32_t calls = round_up(8, sets);
   const cuda::Graph graph(device_, [&] {
     for (int32_t index = 0; index < calls; ++index) call(index);
@@ -102,6 +103,9 @@ double TestBench::microseconds(int32_t sets, const std::function<void(int32_t)>&
   const int32_t dropped = briefly ? 1 : 2;
   const int32_t kept = briefly ? 3 : 7;
   const cuda::Event start(true);
+  // A GPU that has just worked hard runs at a lower clock, so each case waits out the one before it.
+  std::this_thread::sleep_until(rested_at_);
+  const auto began = std::chrono::steady_clock::now();
   const cuda::Event end(true);
   std::vector<double> times;
   for (int32_t replay = 0; replay < dropped + kept; ++replay) {
@@ -111,6 +115,8 @@ double TestBench::microseconds(int32_t sets, const std::function<void(int32_t)>&
     end.wait();
     if (replay >= dropped) times.push_back(end.milliseconds_since(start) * 1000.0 / calls);
   }
+  const auto ended = std::chrono::steady_clock::now();
+  rested_at_ = ended + (briefly ? 1 : 3) * (ended - began);
   std::sort(times.begin(), times.end());
   return times[times.size() / 2];
 }

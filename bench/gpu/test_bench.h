@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <fstream>
 #include <functional>
@@ -39,7 +40,7 @@ class TestBench {
   // How many separate sets of data keep every call's operands out of L2.
   static int32_t sets_for(size_t bytes_per_set);
   // The median time of one call, when calls numbered from 0 follow each other in a graph.
-  double microseconds(int32_t sets, const std::function<void(int32_t)>& call, bool briefly = false) const;
+  double microseconds(int32_t sets, const std::function<void(int32_t)>& call, bool briefly = false);
 
   // Adds a line to the output file, if there is one.
   void record(const std::vector<std::string>& cells);
@@ -50,6 +51,7 @@ class TestBench {
   cuda::GemmRunner gemm_;
   Buffer noise_;
   uint64_t inputs_made_ = 0;
+  std::chrono::steady_clock::time_point rested_at_;
   std::ofstream out_;
 };
 

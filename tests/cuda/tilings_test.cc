@@ -115,7 +115,7 @@ class CudaTilings : public ::testing::TestWithParam<DType> {
     // Two right answers can lie a step of the output's format apart; FP8 tensor cores add their own 2^-10 or
     // so.
     const float step = gemm.out.type == DType::kFloat8 ? 0x1p-3F : 0x1p-7F;
-    for (const hopper::Tiling& tiling : hopper::possible_tilings(*device_, gemm)) {
+    for (const hopper::Tiling& tiling : hopper::possible_tilings(hopper::Machine(*device_), gemm)) {
       const std::vector<float> actual =
           outputs(gemm.out, groups, [&] { hopper::run_gemm(*device_, gemm, tiling); });
       for (size_t row = 0; row < expected.size(); row += shape.outputs) {

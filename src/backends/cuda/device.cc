@@ -26,6 +26,12 @@ void allow_shared_memory(const void* kernel, size_t bytes) {
   limit = bytes;
 }
 
+cudaLaunchAttribute cluster_attribute(uint32_t blocks) {
+  cudaLaunchAttribute attribute{.id = cudaLaunchAttributeClusterDimension};
+  attribute.val.clusterDim = {blocks, 1, 1};
+  return attribute;
+}
+
 }  // namespace
 
 void check(cudaError_t status, const char* action) {
@@ -86,6 +92,16 @@ void Device::copy(void* destination, const void* source, size_t bytes) const {
   if (bytes > 0) check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault, stream_), "copying");
 }
 
+int32_t most_resident_blocks(const void* kernel, const LaunchShape& shape) {
+  allow_shared_memory(kernel, shape.shared_bytes);
+  cudaLaunchAttribute attribute = cluster_attribute(shape.cluster);
+  const cudaLaunchConfig_t config{shape.grid, dim3(shape.threads), shape.shared_bytes,
+                                  nullptr,    &attribute,          1};
+  int clusters = 0;
+  check(cudaOccupancyMaxActiveClusters(&clusters, kernel, &config), "asking how many blocks fit");
+  return clusters * static_cast<int32_t>(shape.cluster);
+}
+
 void launch_kernel(const Device& device, const void* kernel, const LaunchShape& shape, void** arguments) {
   if (shape.grid.x == 0) return;
   allow_shared_memory(kernel, shape.shared_bytes);
@@ -100,11 +116,7 @@ void launch_kernel(const Device& device, const void* kernel, const LaunchShape& 
     attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attribute.val.programmaticStreamSerializationAllowed = 1;
   }
-  if (shape.cluster > 1) {
-    cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
-    attribute.id = cudaLaunchAttributeClusterDimension;
-    attribute.val.clusterDim = {shape.cluster, 1, 1};
-  }
+  if (shape.cluster > 1) attributes[config.numAttrs++] = cluster_attribute(shape.cluster);
   check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
 }
 

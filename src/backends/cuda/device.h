@@ -35,6 +35,7 @@ class Device {
   // Queues a copy in any direction. Pageable host memory may be reused as soon as this returns.
   void copy(void* destination, const void* source, size_t bytes) const;
 
+  int32_t index() const { return index_; }
   const std::string& name() const { return name_; }
   cudaStream_t stream() const { return stream_; }
   int32_t multiprocessors() const { return multiprocessors_; }
@@ -58,6 +59,9 @@ struct LaunchShape {
   size_t shared_bytes = 0;
   uint32_t cluster = 1;  // blocks along x
 };
+
+// How many of a kernel's blocks the current GPU can run at once.
+int32_t most_resident_blocks(const void* kernel, const LaunchShape& shape);
 
 // Every kernel launched here must call wait_for_predecessor before it touches what earlier kernels read or
 // write, and must not end without having called it: order is only kept from one kernel to the next.

@@ -1,15 +1,21 @@
 #include "backends/cuda/gemm.h"
 
+#include <algorithm>
+
 #include "backends/cuda/hopper/gemm.h"
+#include "backends/cuda/hopper/tiling_chooser.h"
 #include "backends/cuda/portable/gemm.h"
 #include "base/error.h"
 
 namespace katydid::cuda {
 
-GemmRunner::GemmRunner(const Device& device, bool repeatable)
-    : device_(device),
-      repeatable_(repeatable),
-      workspace_(device.allocate_zeroed(portable::kGemmWorkspaceBytes)) {}
+GemmRunner::GemmRunner(const Device& device, bool repeatable) : device_(device) {
+  if (!repeatable) workspace_ = device.allocate_zeroed(portable::kGemmWorkspaceBytes);
+  if constexpr (KATYDID_HOPPER) {
+    if (device.hopper())
+      chooser_ = std::make_shared<hopper::TilingChooser>(hopper::Machine(device), repeatable);
+  }
+}
 
 void GemmRunner::run(const Gemm& gemm) const {
   KATYDID_CHECK(gemm.input.type == gemm.weights.type);
@@ -17,14 +23,16 @@ void GemmRunner::run(const Gemm& gemm) const {
   KATYDID_CHECK(gemm.out.columns == gemm.weights.rows && gemm.out.rows == gemm.input.rows);
   KATYDID_CHECK(gemm.out.type != DType::kFloat8 ||
                 (gemm.weights.gated && gemm.weights.type == DType::kFloat8));
-  if (gemm.input.rows == 0) return;
+  if (gemm.input.rows == 0 ||
+      (gemm.grouped() && std::min(gemm.grouping.count, gemm.grouping.total_rows) == 0))
+    return;
   if constexpr (KATYDID_HOPPER) {
-    if (device_.hopper() && hopper::supports(gemm)) {
-      hopper::run_gemm(device_, gemm, hopper::choose_tiling(device_, gemm, repeatable_));
+    if (chooser_ && hopper::supports(gemm)) {
+      hopper::run_gemm(device_, gemm, chooser_->choose(gemm));
       return;
     }
   }
-  portable::run_gemm(device_, gemm, repeatable_ ? nullptr : workspace_.get());
+  portable::run_gemm(device_, gemm, workspace_.get());
 }
 
 }  // namespace katydid::cuda

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 
 #include "backends/cuda/device.h"
 #include "backends/cuda/packed_weight.h"
@@ -9,6 +10,9 @@
 #include "ops/ops.h"
 
 namespace katydid::cuda {
+
+// The most blocks that divide one tile's K.
+inline constexpr int32_t kMostSplits = 8;
 
 // Linear, for one matrix or for groups. The input has the weights' type. The output is BF16 or FP32, or FP8
 // for gated FP8 weights.
@@ -20,7 +24,11 @@ struct Gemm {
   Tensor out;
   Grouping grouping;  // without groups, one matrix multiplies every row
 
-  bool grouped() const { return grouping.groups != nullptr; }
+  // The kernel just before this one is a GEMM on the same groups. A GEMM lets its successor start only after
+  // its own wait, so the groups can be read, and weights fetched, without waiting.
+  bool groups_settled = false;
+
+  KATYDID_SHARED bool grouped() const { return grouping.groups != nullptr; }
 
   // The outputs that a tile of so many weight rows yields.
   KATYDID_SHARED int32_t tile_outputs(int32_t tile_rows) const {
@@ -42,6 +50,10 @@ struct Gemm {
   }
 };
 
+namespace hopper {
+class TilingChooser;
+}
+
 // Runs GEMMs on the best kernel that the device has for each.
 class GemmRunner {
  public:
@@ -52,8 +64,8 @@ class GemmRunner {
 
  private:
   const Device& device_;
-  bool repeatable_;
-  Buffer workspace_;
+  Buffer workspace_{nullptr, nullptr};
+  std::shared_ptr<hopper::TilingChooser> chooser_;  // only on Hopper
 };
 
 }  // namespace katydid::cuda

@@ -45,7 +45,7 @@ class TileWalker {
 
   __device__ bool find(int item, GemmTile& tile) {
     RowGroup group{0, 0, gemm_.input.rows};
-    if (gemm_.grouping.groups != nullptr && !find_group(item, group)) return false;
+    if (gemm_.grouped() && !find_group(item, group)) return false;
     const int units = token_units(group.rows);
     if (item >= units * column_units_) return false;
 
@@ -71,37 +71,49 @@ class TileWalker {
     return (divide_up(rows, kTokens) + cluster_.tokens - 1) >> (cluster_.tokens - 1);
   }
 
-  // Looks at 32 groups at a time. Leaves `item` counted from the start of its group.
+  // Looks at 32 groups at a time, one to a lane. Leaves `item` counted from the start of its group.
   __device__ bool find_group(int& item, RowGroup& group) {
-    for (; first_group_ < gemm_.grouping.count; first_group_ += 32) {
-      const int index = first_group_ + lane_index();
-      const RowGroup mine = index < gemm_.grouping.count ? gemm_.grouping.groups[index] : RowGroup{};
-      const int items = token_units(mine.rows) * column_units_;
-      const int end = items_before_ + warp_running_sum(items);
-      const uint32_t later = __ballot_sync(kWholeWarp, item < end);
-      if (later != 0) {
-        const int owner = __ffs(static_cast<int>(later)) - 1;
-        group = {__shfl_sync(kWholeWarp, mine.expert, owner), __shfl_sync(kWholeWarp, mine.first_row, owner),
-                 __shfl_sync(kWholeWarp, mine.rows, owner)};
-        item -= __shfl_sync(kWholeWarp, end - items, owner);
-        return true;
-      }
-      items_before_ = __shfl_sync(kWholeWarp, end, 31);
+    while (item >= window_end_) {
+      if (next_group_ >= gemm_.grouping.count) return false;
+      const int index = next_group_ + lane_index();
+      // Past L1, which may still hold an earlier layer's groups when this kernel has not waited.
+      const int4 loaded = index < gemm_.grouping.count
+                              ? __ldcg(reinterpret_cast<const int4*>(gemm_.grouping.groups) + index)
+                              : int4{};
+      own_group_ = {loaded.x, loaded.y, loaded.z};
+      own_end_ = window_end_ + warp_running_sum(token_units(own_group_.rows) * column_units_);
+      window_end_ = __reduce_max_sync(kWholeWarp, own_end_);
+      next_group_ += 32;
     }
-    return false;
+    const int own_start = own_end_ - token_units(own_group_.rows) * column_units_;
+    // Reductions, unlike shuffles, give results that the compiler keeps in uniform registers.
+    const bool owner = item >= own_start && item < own_end_;
+    const auto from_owner = [&](int value) { return __reduce_add_sync(kWholeWarp, owner ? value : 0); };
+    group = {from_owner(own_group_.expert), from_owner(own_group_.first_row), from_owner(own_group_.rows)};
+    item -= from_owner(own_start);
+    return true;
   }
 
   const Gemm& gemm_;
   TileCluster cluster_;
   int rank_;
   int column_units_;
-  int first_group_ = 0;
-  int items_before_ = 0;
+  int next_group_ = 0;
+  int window_end_ = 0;  // the first item beyond the groups that the lanes hold
+  RowGroup own_group_;
+  int own_end_ = 0;
 };
 
-__device__ __forceinline__ void accumulate(Floats<4>& total, const Floats<4>& part) {
+// Adds `load(split)` over the splits of K, always in order, with all the loads in flight at once.
+template <int kMost = kMostSplits, typename Load>
+__device__ __forceinline__ Floats<4> sum_of_splits(int splits, Load load) {
+  Floats<4> parts[kMost];
 #pragma unroll
-  for (int index = 0; index < 4; ++index) total[index] += part[index];
+  for (int split = 0; split < kMost; ++split)
+    parts[split] = split < 2 || split < splits ? load(split) : Floats<4>{};
+#pragma unroll
+  for (int index = 4; index < 4 * kMost; ++index) parts[0][index % 4] += parts[index / 4][index % 4];
+  return parts[0];
 }
 
 // Applies channel scales and the bias to the sums of kCount neighbouring weight rows.
@@ -121,42 +133,74 @@ __device__ __forceinline__ void scale_and_bias(const Gemm& gemm, WeightRow sourc
   }
 }
 
-template <int kRows, bool kGated, typename Sums>
-__device__ __forceinline__ void finish_quads(const Gemm& gemm, const GemmTile& tile, int worker, int workers,
-                                             Sums sums) {
-  constexpr int kQuads = kRows / (kGated ? 8 : 4);
-  for (int quad = worker; quad < tile.tokens * kQuads; quad += workers) {
+// A run of a tile's tokens, and their whole sums as [token][weight row].
+struct TileSums {
+  const float* sums;
+  int pitch;
+  int first_token;
+  int end_token;
+
+  template <int kCount>
+  __device__ __forceinline__ Floats<kCount> at(int token, int tile_row) const {
+    return *reinterpret_cast<const Floats<kCount>*>(sums + token * pitch + tile_row);
+  }
+};
+
+template <int kRows, int kThreads, bool kGated>
+__device__ __forceinline__ void finish_quads(const Gemm& gemm, const GemmTile& tile, const TileSums& sums) {
+  constexpr uint32_t kQuads = kRows / (kGated ? 8 : 4);
+  const uint32_t end = sums.end_token * kQuads;
+  // Lanes stay together, since quantising shuffles between them; spare ones repeat the last quad.
+#pragma unroll 1
+  for (uint32_t first = sums.first_token * kQuads + warp_index() * 32; first < end; first += kThreads) {
+    const uint32_t quad = min(first + lane_index(), end - 1);
     const int token = quad / kQuads;
     const int column = quad % kQuads * 4;
-    Floats<4> values = sums(token, column);
+    Floats<4> values = sums.at<4>(token, column);
     Floats<4> up;
-    if constexpr (kGated) {
-      up = sums(token, column + kRows / 2);
-      scale_and_bias(gemm, {tile.matrix + 1, tile.first_output + column}, up);
+    if constexpr (kGated) up = sums.at<4>(token, column + kRows / 2);
+    if (gemm.bias != nullptr || gemm.weights.channel_scales != nullptr) {
+      scale_and_bias(gemm, {tile.matrix, tile.first_output + column}, values);
+      if constexpr (kGated) scale_and_bias(gemm, {tile.matrix + 1, tile.first_output + column}, up);
     }
-    scale_and_bias(gemm, {tile.matrix, tile.first_output + column}, values);
-    if (gemm.activation != Activation::kNone) {
-#pragma unroll
-      for (int index = 0; index < 4; ++index) values[index] = activate(gemm.activation, values[index]);
-    }
+    activate(gemm.activation, values);
     if constexpr (kGated) {
 #pragma unroll
       for (int index = 0; index < 4; ++index) values[index] *= up[index];
     }
     store_columns(gemm.out, tile.first_token + token, tile.first_output + column, values);
+    __syncwarp();
   }
 }
 
-// Writes a tile's outputs. `sums(token, tile_row)` gives the whole sums of four neighbouring weight rows.
-// Workers are whole warps; an FP8 output needs a gated tile of 256 rows, so that a warp holds one scale
-// block.
-template <int kRows, typename Sums>
-__device__ __forceinline__ void finish_tile(const Gemm& gemm, const GemmTile& tile, int worker, int workers,
-                                            Sums sums) {
+// The commonest case, with nothing to decide inside its loop.
+template <int kRows, int kThreads>
+__device__ __forceinline__ void finish_plain(const Tensor& out, const GemmTile& tile, const TileSums& sums) {
+  constexpr uint32_t kQuads = kRows / 4;
+  BFloat16* corner = out.as<BFloat16>() + int64_t{tile.first_token} * out.columns + tile.first_output;
+#pragma unroll 4
+  for (uint32_t quad = sums.first_token * kQuads + threadIdx.x; quad < sums.end_token * kQuads;
+       quad += kThreads) {
+    const int token = quad / kQuads;
+    const int column = quad % kQuads * 4;
+    const Floats<4> values = sums.at<4>(token, column);
+    if (tile.first_output + column >= out.columns) continue;
+    *reinterpret_cast<uint2*>(corner + token * out.columns + column) = {pack_bfloat16(values[0], values[1]),
+                                                                        pack_bfloat16(values[2], values[3])};
+  }
+}
+
+// Writes outputs from sums, with a block's first kThreads threads. An FP8 output needs a gated tile of 256
+// rows, so that a warp holds one scale block.
+template <int kRows, int kThreads>
+__device__ __forceinline__ void finish_tile(const Gemm& gemm, const GemmTile& tile, const TileSums& sums) {
   if (gemm.weights.gated) {
-    finish_quads<kRows, true>(gemm, tile, worker, workers, sums);
+    finish_quads<kRows, kThreads, true>(gemm, tile, sums);
+  } else if (gemm.out.type == DType::kBFloat16 && gemm.out.columns % 4 == 0 && gemm.bias == nullptr &&
+             gemm.weights.channel_scales == nullptr && gemm.activation == Activation::kNone) {
+    finish_plain<kRows, kThreads>(gemm.out, tile, sums);
   } else {
-    finish_quads<kRows, false>(gemm, tile, worker, workers, sums);
+    finish_quads<kRows, kThreads, false>(gemm, tile, sums);
   }
 }
 

@@ -56,7 +56,8 @@ void MixtureRunner::run(const MixtureOfExperts& op, const TokenPlace* places) co
 
   portable::route_and_group(device_, op, dispatch);
   gemm_.run({dispatch.inputs, PackedWeight::of(*op.gate_up), nullptr, op.activation, activated, grouping});
-  gemm_.run({activated, PackedWeight::of(*op.down), nullptr, Activation::kNone, dispatch.outputs, grouping});
+  gemm_.run(
+      {activated, PackedWeight::of(*op.down), nullptr, Activation::kNone, dispatch.outputs, grouping, true});
   portable::combine_experts(device_, op, dispatch);
 }
 

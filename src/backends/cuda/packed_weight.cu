@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <numeric>
 #include <vector>
 
 #include "backends/cuda/packed_weight.h"
@@ -162,6 +163,7 @@ std::unique_ptr<PackedWeight> WeightPacker::pack(const HostWeight& weight) {
   if (weight.float8()) matrices.block_scales = scales + channels;
 
   std::vector<float> host_scales(has_scales(weight.parts.front()) ? channels + blocks : 0, 1.0F);
+  matrices.equal_scale_rows = kScaleBlock;
   int64_t rows_done = 0;
   for (const HostMatrix& part : weight.parts) {
     const auto matrix = static_cast<int32_t>(rows_done / matrices.rows);
@@ -169,6 +171,7 @@ std::unique_ptr<PackedWeight> WeightPacker::pack(const HostWeight& weight) {
     require(!weight.float8() || first_row % kScaleRows == 0, "stacked FP8 weights need multiples of 16 rows");
     require(has_scales(part) != host_scales.empty(),
             "weights that are multiplied together must all be FP8, or none");
+    matrices.equal_scale_rows = std::gcd(matrices.equal_scale_rows, first_row);
     pack_piece(device_, staging_.get(), {part, matrices, matrix, first_row, 0});
     if (has_scales(part)) {
       PackedMatrices tables = matrices;

@@ -25,6 +25,7 @@ struct PackedMatrices {
   int32_t matrices = 0;
   int32_t rows = 0;  // of one matrix, and so the outputs
   int32_t slabs = 0;
+  int32_t equal_scale_rows = 0;     // FP8: aligned runs of this many rows share their block scales
   float* block_scales = nullptr;    // FP8: [matrix][rows / kScaleRows][slab]
   float* channel_scales = nullptr;  // FP8, optional: [matrix][row], applied on top
 

@@ -227,19 +227,21 @@ __device__ __forceinline__ float sigmoid(float value) {
 
 __device__ __forceinline__ float silu(float value) { return value * sigmoid(value); }
 
-__device__ __forceinline__ float activate(Activation activation, float value) {
-  switch (activation) {
-    case Activation::kSilu:
-      return silu(value);
-    case Activation::kGeluTanh:
-      // (1 + tanh(x)) / 2 = sigmoid(2x)
-      return value * sigmoid(1.5957691216F * (value + 0.044715F * value * value * value));
-    case Activation::kGeluErf:
-      return 0.5F * value * (1.0F + erff(value * 0.7071067812F));
-    case Activation::kRelu:
-      return value < 0 ? 0 : value;
-    default:
-      return value;
+template <int kCount>
+__device__ __forceinline__ void activate(Activation activation, Floats<kCount>& values) {
+  const auto apply = [&](auto function) {
+#pragma unroll
+    for (int index = 0; index < kCount; ++index) values[index] = function(values[index]);
+  };
+  if (activation == Activation::kSilu) {
+    apply([](float x) { return silu(x); });
+  } else if (activation == Activation::kGeluTanh) {
+    // (1 + tanh(x)) / 2 = sigmoid(2x)
+    apply([](float x) { return x * sigmoid(1.5957691216F * (x + 0.044715F * x * x * x)); });
+  } else if (activation == Activation::kGeluErf) {
+    apply([](float x) { return 0.5F * x * (1.0F + erff(x * 0.7071067812F)); });
+  } else if (activation == Activation::kRelu) {
+    apply([](float x) { return x < 0 ? 0 : x; });
   }
 }
 

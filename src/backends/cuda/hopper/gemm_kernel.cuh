@@ -9,59 +9,89 @@
 
 namespace katydid::cuda::hopper {
 
+// Replaces this block's sums, for the tokens that it finishes, with those of the whole cluster.
+template <typename Tile, int kMost>
+__device__ __forceinline__ void add_up_cluster(float* sums, const TileSums& own, int splits) {
+  constexpr int kThreads = 128 * Tile::kWarpGroups;
+  constexpr uint32_t kQuads = Tile::kRows / 4;
+  constexpr int kBatch = kMostSplits / kMost * (Tile::kTokens == kWideTokens ? 2 : 1);
+  const uint32_t end = own.end_token * kQuads;
+  const auto place = [&](uint32_t quad) { return sums + quad / kQuads * own.pitch + quad % kQuads * 4; };
+#pragma unroll 1
+  for (uint32_t first = own.first_token * kQuads + threadIdx.x; first < end; first += kBatch * kThreads) {
+    Floats<4> totals[kBatch] = {};
+#pragma unroll
+    for (int index = 0; index < kBatch; ++index) {
+      if (first + index * kThreads >= end) continue;
+      const uint32_t address = shared_address(place(first + index * kThreads));
+      totals[index] =
+          sum_of_splits<kMost>(splits, [&](int rank) { return load_from_cluster(in_block(address, rank)); });
+    }
+#pragma unroll
+    for (int index = 0; index < kBatch; ++index) {
+      if (first + index * kThreads < end)
+        *reinterpret_cast<Floats<4>*>(place(first + index * kThreads)) = totals[index];
+    }
+  }
+}
+
 // Gathers a tile's sums in shared memory and writes its outputs. When K is split, each block of the cluster
-// takes a share of the outputs and adds up all blocks' sums for it, always in rank order.
+// finishes a share of the tokens.
 template <typename Tile>
 __device__ __forceinline__ void finish_through_shared(const GemmArguments& arguments, std::byte* shared,
                                                       const GemmTile& tile, const Tile& product) {
   constexpr int kThreads = 128 * Tile::kWarpGroups;
-  constexpr int kPitch = sums_pitch(Tile::kTokens, Tile::kRows);
   auto* sums = reinterpret_cast<float*>(shared + arguments.layout.outputs);
+  TileSums own{sums, sums_pitch(Tile::kTokens, Tile::kRows), 0, max(tile.tokens, 0)};
   // Other warps may still be reading this memory: as stages, or as the last tile's sums.
   synchronize_first<kThreads>();
   product.spill(sums, tile.tokens);
   const int splits = arguments.tiling.splits;
-  if (splits == 1) {
-    synchronize_first<kThreads>();
-    finish_tile<Tile::kRows>(arguments.gemm, tile, threadIdx.x, kThreads, [&](int token, int row) {
-      return *reinterpret_cast<const Floats<4>*>(sums + token * kPitch + row);
-    });
-    return;
-  }
-  synchronize_cluster();
-  const int worker = (threadIdx.x / 32 * splits + __clusterRelativeBlockRank()) * 32 + lane_index();
-  finish_tile<Tile::kRows>(arguments.gemm, tile, worker, kThreads * splits, [&](int token, int row) {
-    const uint32_t address = shared_address(sums + token * kPitch + row);
-    Floats<4> parts[kMostSplits];
-#pragma unroll
-    for (int split = 0; split < kMostSplits; ++split) {
-      parts[split] = split < splits ? load_from_cluster(in_block(address, split)) : Floats<4>{};
+  if (splits > 1) {
+    own.first_token = share_start(arguments, tile.tokens, __clusterRelativeBlockRank());
+    own.end_token = share_start(arguments, tile.tokens, __clusterRelativeBlockRank() + 1);
+    synchronize_cluster();
+    if (splits <= 2) {
+      add_up_cluster<Tile, 2>(sums, own, splits);
+    } else if (splits <= 4) {
+      add_up_cluster<Tile, 4>(sums, own, splits);
+    } else {
+      add_up_cluster<Tile, kMostSplits>(sums, own, splits);
     }
-#pragma unroll
-    for (int split = 1; split < kMostSplits; ++split) accumulate(parts[0], parts[split]);
-    return parts[0];
-  });
+    __syncwarp();
+    arrive_in_cluster();
+  }
+  synchronize_first<kThreads>();
+  finish_tile<Tile::kRows, kThreads>(arguments.gemm, tile, own);
+  __syncwarp();
+  // A block's shared memory must outlast its partners' use of it.
+  if (splits > 1) wait_for_cluster();
 }
 
 template <typename Tile>
 __device__ __forceinline__ void multiply_tiles(const GemmArguments& arguments, std::byte* shared) {
   Ring<Tile::kTokens, Tile::kRows> ring(arguments, shared);
   BlockWork<Tile::kTokens, Tile::kRows> work(arguments);
-  wait_for_predecessor();
+  // These warps write only after tokens have arrived, and their loader waits for the predecessor.
   for (GemmTile tile; work.next(tile);) {
     Tile product;
     product.multiply(ring, work.end_slab - work.first_slab, tile);
     if constexpr (Tile::kTokens == kWideTokens) {
       if (arguments.direct) {
         product.store_directly(arguments, shared, tile);
+        // Unless the warp provably ends a tile together, ptxas keeps the whole loop out of uniform registers.
+        __syncwarp();
         continue;
       }
     }
     finish_through_shared(arguments, shared, tile, product);
   }
   if constexpr (Tile::kTokens == kWideTokens) wait_for_store_sources<0>();
-  // A block's shared memory must outlast its partners' use of it.
-  if (__clusterSizeInBlocks() > 1) meet_cluster();
+  if (work.sharing != Sharing::kNothing) {
+    // The partner may still be releasing stages on this block's barriers.
+    arrive_in_cluster();
+    wait_for_cluster();
+  }
 }
 
 template <typename Tile>
@@ -77,14 +107,20 @@ __global__ __launch_bounds__(Tile::kThreads, Tile::kBlocksPerMultiprocessor) voi
     prefetch_map(arguments.tokens);
     if (kWide && arguments.direct) prefetch_map(arguments.out);
   }
-  if (threadIdx.x < arguments.tiling.stages) {
-    const auto stage = Ring<Tile::kTokens, Tile::kRows>(arguments, shared).stage(threadIdx.x);
-    stage.full.initialize(2);
-    stage.empty.initialize(kMultiplyingWarps * (paired ? 2 : 1));
+  if (warp == 0 && elect_one()) {
+    const Ring<Tile::kTokens, Tile::kRows> ring(arguments, shared);
+#pragma unroll 4
+    for (int index = 0; index < arguments.tiling.stages; ++index) {
+      ring.stage(index).full.initialize(2);
+      ring.stage(index).empty.initialize(kMultiplyingWarps * (paired ? 2 : 1));
+    }
     Barrier::publish_initialization();
   }
   __syncthreads();
-  if (paired) meet_cluster();
+  if (paired) {
+    arrive_in_cluster();
+    wait_for_cluster();
+  }
 
   if (warp >= kMultiplyingWarps) {
     if constexpr (kWide) lower_registers<40>();

@@ -13,9 +13,12 @@ struct GemmArguments {
   Gemm gemm;
   Tiling tiling;
   SharedLayout layout;
+  int32_t token_box_rows;
+
+  uint32_t split_reciprocal;  // 2^32 / splits, rounded up
+
   bool direct;
-  bool weights_read_once;
-  bool release_early;
+  bool streams_weights;
 };
 
 struct GemmKernel {

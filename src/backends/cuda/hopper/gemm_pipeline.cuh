@@ -8,6 +8,11 @@
 
 namespace katydid::cuda::hopper {
 
+// Where a rank's share starts when the splits of a cluster divide `count` things.
+__device__ __forceinline__ int share_start(const GemmArguments& arguments, int count, int rank) {
+  return static_cast<int>(__umulhi(count * rank, arguments.split_reciprocal));
+}
+
 // One warp's place in the ring. A stage holds a slab of weights, then one of tokens. Its `full` barrier opens
 // when both loaders' bytes have landed, and its `empty` one when every multiplying warp that reads it is
 // done.
@@ -18,7 +23,7 @@ class Ring {
     uint32_t weights;
     uint32_t tokens;
     const float* token_scales;
-    const float* weight_scales;  // one for each kScaleRows rows
+    const float* weight_scales;  // one for each scale_run of rows
     Barrier full;
     Barrier empty;
   };
@@ -51,12 +56,9 @@ class Ring {
 
   // The whole warp calls it. A block that shares loads writes into its partner's stages, so both must hear.
   __device__ __forceinline__ void release(Barrier empty) const {
+    const bool paired = kTokens == kWideTokens && arguments_.tiling.sharing != Sharing::kNothing;
     __syncwarp();
-    if (kTokens == kWideTokens && arguments_.tiling.sharing != Sharing::kNothing) {
-      if (lane_index() < 2) empty.arrive_in_block(lane_index());
-    } else if (lane_index() == 0) {
-      empty.arrive();
-    }
+    empty.arrive_in_block(paired ? lane_index() % 2 : __clusterRelativeBlockRank(), lane_index() <= paired);
   }
 
  private:
@@ -82,11 +84,12 @@ struct BlockWork {
             arguments.gemm,
             {.tokens = sharing == Sharing::kWeights ? 2 : 1, .columns = sharing == Sharing::kTokens ? 2 : 1},
             rank) {
+    if (arguments.gemm.grouped() && !arguments.gemm.groups_settled) wait_for_predecessor();
     const int splits = arguments.tiling.splits;
     end_slab = arguments.gemm.weights.slabs;
     if (splits > 1) {
-      first_slab = end_slab * rank / splits;
-      end_slab = end_slab * (rank + 1) / splits;
+      first_slab = share_start(arguments, end_slab, rank);
+      end_slab = share_start(arguments, end_slab, rank + 1);
     }
   }
 
@@ -109,15 +112,17 @@ struct BlockWork {
 template <bool kFloat8, int kTokens, int kRows>
 __device__ __forceinline__ void load_weights(const GemmArguments& arguments, std::byte* shared) {
   const Gemm& gemm = arguments.gemm;
-  if (gemm.grouping.groups != nullptr) wait_for_predecessor();
+
   Ring<kTokens, kRows> ring(arguments, shared);
   BlockWork<kTokens, kRows> work(arguments);
-  const uint64_t policy = cache_policy(arguments.weights_read_once ? Reuse::kOnce : Reuse::kAgain);
+  const uint64_t policy = cache_policy(arguments.streams_weights ? Reuse::kOnce : Reuse::kAgain);
+  constexpr int kRun = scale_run(kTokens, kRows);
   constexpr uint32_t kHalfBytes = kRows / 2 * kSlabBytes;
   for (GemmTile tile; work.next(tile);) {
     const WeightRow second = weight_row<kRows>(gemm, tile, kRows / 2);
-    const bool loads_scale = kFloat8 && lane_index() < kRows / kScaleRows;
-    const WeightRow scaled = weight_row<kRows>(gemm, tile, loads_scale ? lane_index() * kScaleRows : 0);
+
+    const bool loads_scale = kFloat8 && lane_index() < kRows / kRun;
+    const WeightRow scaled = weight_row<kRows>(gemm, tile, loads_scale ? lane_index() * kRun : 0);
     const float* scales = gemm.weights.scales_of_row(scaled.matrix, min(scaled.row, gemm.weights.rows - 1));
 #pragma unroll 1
     for (int slab = work.first_slab; slab < work.end_slab; ++slab) {
@@ -150,22 +155,32 @@ __device__ __forceinline__ void load_tokens(const GemmArguments& arguments, std:
   Ring<kTokens, kRows> ring(arguments, shared);
   BlockWork<kTokens, kRows> work(arguments);
   const uint64_t policy = cache_policy(Reuse::kAgain);
+  GemmTile tile;
+
+  bool found = work.next(tile);
   wait_for_predecessor();
-  if (arguments.release_early) release_successor();
-  for (GemmTile tile; work.next(tile);) {
+
+  for (; found; found = work.next(tile)) {
+    // Rows past the tile's tokens keep whatever the stage held, which reaches only sums that are never
+    // stored.
+    const int box_rows = arguments.token_box_rows;
+    int rows = 0;
+    while (rows < tile.tokens) rows += box_rows;
     const uint32_t scale_bytes = kFloat8 ? round_up(max(tile.tokens, 0), 4) * sizeof(float) : 0;
+    const bool sharing = work.sharing == Sharing::kTokens;
 #pragma unroll 1
     for (int slab = work.first_slab; slab < work.end_slab; ++slab) {
       const auto stage = ring.next_empty();
       if (!elect_one()) continue;
-      stage.full.arrive_expecting(kTokens * kSlabBytes + scale_bytes);
-      if (work.sharing == Sharing::kTokens) {
-        const int first = work.rank * (kTokens / 2);
-        load_box_for_pair(stage.tokens + first * kSlabBytes, arguments.tokens,
-                          {slab * kSlabBytes, tile.first_token + first, 0}, stage.full, policy);
-      } else {
-        load_box(stage.tokens, arguments.tokens, {slab * kSlabBytes, tile.first_token, 0}, stage.full,
-                 policy);
+      stage.full.arrive_expecting(rows * kSlabBytes + scale_bytes);
+#pragma unroll 1
+      for (int row = sharing ? work.rank * box_rows : 0; row < rows; row += (sharing ? 2 : 1) * box_rows) {
+        const int3 corner = {slab * kSlabBytes, tile.first_token + row, 0};
+        if (sharing) {
+          load_box_for_pair(stage.tokens + row * kSlabBytes, arguments.tokens, corner, stage.full, policy);
+        } else {
+          load_box(stage.tokens + row * kSlabBytes, arguments.tokens, corner, stage.full, policy);
+        }
       }
       if (scale_bytes > 0) {
         load_bytes(shared_address(stage.token_scales),

@@ -32,14 +32,27 @@ __device__ __forceinline__ Floats<4> load_from_cluster(uint32_t address) {
   return values;
 }
 
-// A barrier over every thread of the cluster that has not ended. It makes earlier writes visible.
+// A barrier over every thread of the cluster that has not ended. It makes earlier writes to shared memory
+// visible.
 __device__ __forceinline__ void synchronize_cluster() {
+#if CUDART_VERSION >= 12080
+  // The barrier's own ordering covers global memory too, which takes a microsecond when memory is busy.
+  asm volatile(
+      "fence.release.sync_restrict::shared::cta.cluster;"
+      "barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;"
+      "fence.acquire.sync_restrict::shared::cluster.cluster;" ::
+          : "memory");
+#else
   asm volatile("barrier.cluster.arrive.release.aligned; barrier.cluster.wait.acquire.aligned;" ::: "memory");
+#endif
 }
 
-// The same without the cost of ordering memory.
-__device__ __forceinline__ void meet_cluster() {
-  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+// The same in two halves, and without the cost of ordering memory.
+__device__ __forceinline__ void arrive_in_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+}
+__device__ __forceinline__ void wait_for_cluster() {
+  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }
 
 // A barrier over a block's first kThreads threads.
@@ -71,12 +84,13 @@ struct Barrier {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
 
-  __device__ __forceinline__ void arrive() const {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
-  }
-
-  __device__ __forceinline__ void arrive_in_block(int rank) const {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(address, rank)) : "memory");
+  // Predicated, since a branch would take the caller's loop off the uniform path.
+  __device__ __forceinline__ void arrive_in_block(int rank, bool arriving) const {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(
+            in_block(address, rank)),
+        "r"(static_cast<int>(arriving))
+        : "memory");
   }
 
   __device__ __forceinline__ void arrive_expecting(uint32_t bytes) const {

@@ -6,7 +6,7 @@
 // column 8 * (i / 4) + 2 * (l % 4) + i % 2.
 
 #include <boost/preprocessor/arithmetic/add.hpp>
-#include <boost/preprocessor/arithmetic/inc.hpp>
+
 #include <boost/preprocessor/control/expr_if.hpp>
 #include <boost/preprocessor/repetition/enum.hpp>
 #include <boost/preprocessor/repetition/repeat.hpp>
@@ -19,21 +19,21 @@ namespace katydid::cuda::hopper {
 #define KATYDID_NAME(number) "%" BOOST_PP_STRINGIZE(number)
 #define KATYDID_LIST_NAME(unused, index, data) BOOST_PP_EXPR_IF(index, ", ") KATYDID_NAME(index)
 #define KATYDID_BIND(unused, index, data) "+f"(sums[index])
-#define KATYDID_WGMMA(count, shape_and_types, flags)                                      \
-  asm volatile("{ .reg .pred keep; setp.ne.b32 keep, " KATYDID_NAME(BOOST_PP_ADD(         \
-      count, 2)) ", 0;"                                                                   \
-                 "wgmma.mma_async.sync.aligned.m64n" shape_and_types                      \
-                 " {" BOOST_PP_REPEAT(count, KATYDID_LIST_NAME, ) "}, " KATYDID_NAME(     \
-                     count) ", " KATYDID_NAME(BOOST_PP_INC(count)) ", keep, " flags "; }" \
-               : BOOST_PP_ENUM(count, KATYDID_BIND, )                                     \
+#define KATYDID_INPUT(count, index) KATYDID_NAME(BOOST_PP_ADD(count, index))
+#define KATYDID_WGMMA(count, shape_and_types, transposes) \
+  asm volatile("{ .reg .pred keep; setp.ne.b32 keep, " KATYDID_INPUT(count, 2) ", 0;" \
+               "wgmma.mma_async.sync.aligned.m64n" shape_and_types \
+               " {" BOOST_PP_REPEAT(count, KATYDID_LIST_NAME, ) "}, " KATYDID_INPUT(count, 0) ", " \
+               KATYDID_INPUT(count, 1) ", keep, 1, 1" transposes "; }" \
+               : BOOST_PP_ENUM(count, KATYDID_BIND, ) \
                : "l"(left), "l"(right), "r"(static_cast<int>(keep)))
 #define KATYDID_DEFINE_WGMMA(columns, count)                                                              \
   template <bool kFloat8>                                                                                 \
   __device__ __forceinline__ void wgmma(float (&sums)[count], uint64_t left, uint64_t right, bool keep) { \
     if constexpr (kFloat8) {                                                                              \
-      KATYDID_WGMMA(count, #columns "k32.f32.e4m3.e4m3", "1, 1");                                         \
+      KATYDID_WGMMA(count, #columns "k32.f32.e4m3.e4m3", "");                                             \
     } else {                                                                                              \
-      KATYDID_WGMMA(count, #columns "k16.f32.bf16.bf16", "1, 1, 0, 0");                                   \
+      KATYDID_WGMMA(count, #columns "k16.f32.bf16.bf16", ", 0, 0");                                       \
     }                                                                                                     \
   }
 KATYDID_DEFINE_WGMMA(16, 8)
@@ -48,6 +48,7 @@ KATYDID_DEFINE_WGMMA(224, 112)
 KATYDID_DEFINE_WGMMA(256, 128)
 #undef KATYDID_DEFINE_WGMMA
 #undef KATYDID_WGMMA
+#undef KATYDID_INPUT
 #undef KATYDID_BIND
 #undef KATYDID_LIST_NAME
 #undef KATYDID_NAME
@@ -70,12 +71,11 @@ __device__ __forceinline__ void pin(float (&sums)[kCount]) {
 template <bool kFloat8, int kCount>
 __device__ __forceinline__ void multiply_slabs(float (&sums)[kCount], uint32_t left, uint32_t right,
                                                bool keep) {
-  const uint64_t left_descriptor = slab_descriptor(left);
-  const uint64_t right_descriptor = slab_descriptor(right);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
-    wgmma<kFloat8>(sums, left_descriptor + 2 * step, right_descriptor + 2 * step, keep || step > 0);
+    wgmma<kFloat8>(sums, slab_descriptor(left) + 2 * step, slab_descriptor(right) + 2 * step,
+                   keep || step > 0);
   }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }

@@ -1,6 +1,7 @@
 // Tiles for many tokens, where the time goes into the tensor cores. Two warpgroups take 64 tokens each and
 // never wait for each other, so one scales or stores while the other multiplies.
 
+#include <bit>
 #include <utility>
 
 #include "backends/cuda/hopper/gemm_kernel.cuh"
@@ -122,30 +123,31 @@ class WideTile {
   __device__ __forceinline__ void add_scaled_slab(Ring<kTokens, kRows>& ring) {
     // The widest tiles leave no registers for a second full set of sums.
     constexpr int kPasses = kRows > 192 ? 2 : 1;
-    constexpr int kPassRows = kRows / kPasses;
-    constexpr int kRuns = kPassRows / kScaleRows;
+    constexpr int kPassSums = kSums / kPasses;
+    constexpr int kRun = scale_run(kTokens, kRows);
     const auto stage = ring.next_full();
-    float token_scales[2];
+    float scales[kRows / kRun][2];
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      float unscaled[kPassRows / 2];
-      multiply_slabs<true>(unscaled, own_tokens(stage), stage.weights + pass * kPassRows * kSlabBytes, false);
+      float unscaled[kPassSums];
+      multiply_slabs<true>(unscaled, own_tokens(stage), stage.weights + pass * 2 * kPassSums * kSlabBytes,
+                           false);
       if (pass == 0) {
-        token_scales[0] = stage.token_scales[own_token()];
-        token_scales[1] = stage.token_scales[own_token() + 8];
-      }
-      float weight_scales[kRuns];
-      const auto* quads = reinterpret_cast<const Floats<4>*>(stage.weight_scales);
+        const auto weight_scales =
+            *reinterpret_cast<const Floats<std::bit_ceil(uint32_t{kRows / kRun})>*>(stage.weight_scales);
 #pragma unroll
-      for (int run = 0; run < kRuns; ++run)
-        weight_scales[run] = quads[(pass * kRuns + run) / 4][(pass * kRuns + run) % 4];
+        for (int index = 0; index < 2 * kRows / kRun; ++index) {
+          scales[index / 2][index % 2] =
+              stage.token_scales[own_token() + index % 2 * 8] * weight_scales[index / 2];
+        }
+      }
       wait_for_products<0>();
       pin(unscaled);
       if (pass == kPasses - 1) ring.release(stage.empty);
 #pragma unroll
-      for (int index = 0; index < kPassRows / 2; ++index) {
-        float& sum = sums_[pass * kPassRows / 2 + index];
-        sum = fmaf(token_scales[index / 2 % 2] * weight_scales[index / 8], unscaled[index], sum);
+      for (int index = pass * kPassSums; index < (pass + 1) * kPassSums; ++index) {
+        sums_[index] =
+            fmaf(scales[2 * index / kRun][index / 2 % 2], unscaled[index % kPassSums], sums_[index]);
       }
     }
   }

@@ -216,26 +216,23 @@ __global__ __launch_bounds__(Shape::kThreads) void gemm_kernel(const __grid_cons
   }
   __syncthreads();
 
-  const float* sums = reinterpret_cast<float*>(shared);
-  int pitch = Shape::kPitch;
+  auto* sums = reinterpret_cast<float*>(shared);
   if (arguments.splits == 1) {
-    warp.spill(reinterpret_cast<float*>(shared), Shape::kPitch, Shape::kTokens);
-    __syncthreads();
+    warp.spill(sums, Shape::kPitch, Shape::kTokens);
   } else {
-    float* partials = arguments.partials + item * arguments.splits * Shape::kTokens * Shape::kRows;
-    warp.spill(partials + split * Shape::kTokens * Shape::kRows, Shape::kRows, tile.tokens);
+    constexpr int kSplitStride = Shape::kTokens * Shape::kRows;
+    float* partials = arguments.partials + item * arguments.splits * kSplitStride;
+    warp.spill(partials + split * kSplitStride, Shape::kRows, tile.tokens);
     if (!arrives_last(arguments.arrivals + item, arguments.splits)) return;
-    sums = partials;
-    pitch = Shape::kRows;
-  }
-  finish_tile<Shape::kRows>(gemm, tile, threadIdx.x, Shape::kThreads, [&](int token, int row) {
-    Floats<4> total = {};
-    for (int part = 0; part < arguments.splits; ++part) {
-      accumulate(total,
-                 *reinterpret_cast<const Floats<4>*>(sums + (part * Shape::kTokens + token) * pitch + row));
+    for (int index = threadIdx.x * 4; index < tile.tokens * Shape::kRows; index += Shape::kThreads * 4) {
+      *reinterpret_cast<Floats<4>*>(sums + index / Shape::kRows * Shape::kPitch + index % Shape::kRows) =
+          sum_of_splits(arguments.splits, [&](int part) {
+            return *reinterpret_cast<const Floats<4>*>(partials + part * kSplitStride + index);
+          });
     }
-    return total;
-  });
+  }
+  __syncthreads();
+  finish_tile<Shape::kRows, Shape::kThreads>(gemm, tile, {sums, Shape::kPitch, 0, tile.tokens});
 }
 
 template <typename Shape>
@@ -248,7 +245,7 @@ void launch_shape(const Device& device, const Gemm& gemm, void* workspace) {
     const int room = (kGemmWorkspaceBytes / 4 - kMaxSplitTiles) / (tiles * Shape::kTokens * Shape::kRows);
     // Two blocks on every multiprocessor, as long as each has enough slabs to pay for its share of the sum.
     const int wanted = std::min(2 * device.multiprocessors() / tiles, gemm.weights.slabs / 8);
-    arguments.splits = std::max(1, std::min({wanted, room, 8}));
+    arguments.splits = std::max(1, std::min({wanted, room, kMostSplits}));
   }
   launch(device, gemm_kernel<Shape>,
          {dim3(tiles * arguments.splits), Shape::kThreads, Shape::kStages * Shape::kStageBytes}, arguments);

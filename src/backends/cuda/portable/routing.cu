@@ -153,19 +153,24 @@ constexpr int kCombineThreads = 128;
 
 __global__ __launch_bounds__(kCombineThreads) void combine_kernel(
     const __grid_constant__ Arguments arguments) {
-  release_and_wait();
+  release_successor();
   const MixtureOfExperts& op = arguments.op;
   const Dispatch& dispatch = arguments.dispatch;
-  if (blockIdx.x == 0) {
-    for (int expert = threadIdx.x; expert < dispatch.experts; expert += kCombineThreads)
-      dispatch.counts[expert] = 0;
-  }
   const int columns = op.out.columns;
   const int blocks_per_token = divide_up(columns, kCombineThreads * kChunk);
   const int token = blockIdx.x / blocks_per_token;
   const int column = (blockIdx.x % blocks_per_token * kCombineThreads + threadIdx.x) * kChunk;
   const int choices = op.routing.experts_per_token;
-  const Choice own = lane_index() < choices ? dispatch.choices[token * choices + lane_index()] : Choice{};
+  // The GEMMs before this kernel let it start only once the choices were made, so they can be read early,
+  // past L1.
+  const Choice* made = dispatch.choices + token * choices + lane_index();
+  const Choice own =
+      lane_index() < choices ? Choice{.row = __ldcg(&made->row), .weight = __ldcg(&made->weight)} : Choice{};
+  wait_for_predecessor();
+  if (blockIdx.x == 0) {
+    for (int expert = threadIdx.x; expert < dispatch.experts; expert += kCombineThreads)
+      dispatch.counts[expert] = 0;
+  }
 
   Floats<kChunk> sums = {};
   const auto add = [&](const Floats<kChunk>& values, float weight) {
