@@ -33,7 +33,6 @@ struct Conversation {
 // What was loaded, and the limits that were settled at start.
 struct EngineInfo {
   std::string architecture;  // "LlamaForCausalLM"
-  std::string model_type;    // "llama"
   std::string device;        // "NVIDIA H200"
   bool on_gpu = false;
   bool has_tokenizer = false;
@@ -69,7 +68,8 @@ struct Statistics {
 using RequestId = uint64_t;
 
 // Called on one of the engine's threads, one event at a time, so it should return quickly. It may submit and
-// abort, but must not wait for the engine. Throwing aborts the request, which then gets no more events.
+// abort, but must not wait for the engine or destroy it. Throwing aborts the request, which then gets no more
+// events.
 using EventCallback = std::function<void(Event)>;
 
 // A loaded model that serves many requests at once. Every method is safe on any thread.

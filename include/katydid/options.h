@@ -34,7 +34,7 @@ struct EngineOptions {
 
   // A repository or folder to take the tokenizer and chat template from, in place of the model's.
   std::string tokenizer_path;
-  // A Jinja file that replaces the model's chat template.
+  // Replaces the model's chat template: a Jinja file, Jinja text, or the name of another that it has.
   std::string chat_template;
   // Loads no tokenizer: requests and replies are token ids alone.
   bool skip_tokenizer = false;

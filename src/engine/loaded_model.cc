@@ -38,7 +38,7 @@ std::unique_ptr<Backend> choose_backend(const EngineOptions& options) {
 bool wants_tokenizer(const EngineOptions& options, const std::filesystem::path& model_folder) {
   if (options.skip_tokenizer) return false;
   return options.load_format != LoadFormat::kDummy || !options.tokenizer_path.empty() ||
-         std::filesystem::exists(model_folder / "tokenizer.json");
+         !options.chat_template.empty() || std::filesystem::exists(model_folder / "tokenizer.json");
 }
 
 std::filesystem::path text_folder(const EngineOptions& options, const std::filesystem::path& model_folder) {
@@ -47,19 +47,30 @@ std::filesystem::path text_folder(const EngineOptions& options, const std::files
       {.model = options.tokenizer_path, .weights = false, .download_dir = options.download_dir});
 }
 
+MemorySituation situation_before_loading(const EngineOptions& options, const Model& model, Backend& backend) {
+  const MemoryInfo memory = backend.memory();
+  return {
+      .on_gpu = backend.is_gpu(),
+      .total_bytes = memory.total_bytes,
+      .usable_bytes = memory.free_bytes,
+      .weight_bytes = model.weight_bytes(choose_context_length(options, model.facts())),
+      .activation_bytes = [&](const Capacity& capacity) { return model.activation_bytes(capacity, backend); },
+      .scratch_bytes = [&](const Capacity& capacity) { return backend.scratch_bytes(capacity); },
+  };
+}
+
+// Throws unless the model that a folder's config describes is supported and fits.
+void check_can_run(const EngineOptions& options, const std::filesystem::path& folder, Backend& backend) {
+  const Config config = read_model_config(folder, options.json_model_override_args);
+  const Model model(config, read_quantization(config, folder, options.quantization));
+  plan_memory(options, model.facts(), situation_before_loading(options, model, backend));
+}
+
 void load_weights(const EngineOptions& options, const std::filesystem::path& folder, LoadedModel& loaded) {
   Backend& backend = *loaded.backend;
   Model& model = *loaded.model;
   const int32_t context = choose_context_length(options, model.facts());
-  const MemoryInfo before = backend.memory();
-  MemorySituation situation{
-      .on_gpu = backend.is_gpu(),
-      .total_bytes = before.total_bytes,
-      .usable_bytes = before.free_bytes,
-      .weight_bytes = model.weight_bytes(context),
-      .activation_bytes = [&](const Capacity& capacity) { return model.activation_bytes(capacity, backend); },
-      .scratch_bytes = [&](const Capacity& capacity) { return backend.scratch_bytes(capacity); },
-  };
+  MemorySituation situation = situation_before_loading(options, model, backend);
 
   std::optional<Safetensors> tensors;
   if (options.load_format == LoadFormat::kSafetensors) tensors.emplace(folder);
@@ -95,10 +106,9 @@ std::vector<int32_t> end_tokens(const GenerationConfig& generation, const Loaded
   return tokens;
 }
 
-EngineInfo describe(const LoadedModel& loaded, const Config& config, const GenerationConfig& generation) {
+EngineInfo describe(const LoadedModel& loaded, const GenerationConfig& generation) {
   const MemoryPlan& plan = loaded.plan;
   return {.architecture = loaded.model->facts().architecture,
-          .model_type = config.get<std::string>("model_type", ""),
           .device = loaded.backend->description(),
           .on_gpu = loaded.backend->is_gpu(),
           .has_tokenizer = loaded.tokenizer.has_value(),
@@ -138,7 +148,10 @@ LoadedModel::LoadedModel(const EngineOptions& options, const EngineSeam::WrapBac
       resolve_checkpoint({.model = options.model,
                           .revision = options.revision,
                           .weights = options.load_format != LoadFormat::kDummy,
-                          .download_dir = options.download_dir});
+                          .download_dir = options.download_dir,
+                          .check_before_weights = [&](const std::filesystem::path& small_files) {
+                            check_can_run(options, small_files, *backend);
+                          }});
   const Config config = read_model_config(folder, options.json_model_override_args);
   const GenerationConfig generation = read_generation_config(folder, config);
   model.emplace(config, read_quantization(config, folder, options.quantization));
@@ -152,7 +165,7 @@ LoadedModel::LoadedModel(const EngineOptions& options, const EngineSeam::WrapBac
   }
   load_weights(options, folder, *this);
   if (text.valid()) text.get();
-  info = describe(*this, config, generation);
+  info = describe(*this, generation);
   log_plan(info, plan);
 
   backend->reserve(plan.capacity);

@@ -23,7 +23,7 @@ constexpr DeviceDefaults kCpuDefaults{16, 256, 64, 64, 64 * kMebibyte};
 constexpr double kDefaultFraction = 0.9;
 
 // A CPU's memory is shared with everything else on the machine, and the prefix cache fills whatever it is
-// given. So it gets one full context, within these bounds.
+// given. So it gets one full context, within these bounds and half of what is free.
 constexpr size_t kLeastCpuCacheBytes = 128 * kMebibyte;
 constexpr size_t kMostCpuCacheBytes = 4 * kGibibyte;
 
@@ -65,17 +65,18 @@ MemoryPlan plan_steps(const EngineOptions& options, const ModelFacts& facts, con
   }
 }
 
-// How large the cache would be, were memory no object.
+// The size of a cache that the options leave open, before it is cut to what fits.
 int64_t wanted_cache_tokens(const EngineOptions& options, const Capacity& capacity, size_t token_bytes,
-                            bool on_gpu) {
+                            bool on_gpu, size_t free_bytes) {
   const int64_t context = round_up(int64_t{capacity.context}, capacity.page_size);
   const auto tokens_in = [&](size_t bytes) { return static_cast<int64_t>(bytes / token_bytes); };
   // Enough for every slot at full length, and as much again for prefixes.
   const int64_t ample =
       std::min(kMostCacheTokens, 2 * context * std::max(capacity.slots, kCpuDefaults.slots));
   if (on_gpu || options.mem_fraction) return ample;
-  const int64_t one = options.context_length ? context : std::min(context, tokens_in(kMostCpuCacheBytes));
-  return std::min(ample, std::max(one, tokens_in(kLeastCpuCacheBytes)));
+  const int64_t most = std::max(kLeastCacheTokens, tokens_in(std::min(kMostCpuCacheBytes, free_bytes / 2)));
+  const int64_t modest = std::min({ample, most, std::max(context, tokens_in(kLeastCpuCacheBytes))});
+  return options.context_length ? std::max(modest, context) : modest;
 }
 
 }  // namespace
@@ -120,10 +121,10 @@ MemoryPlan plan_memory(const EngineOptions& options, const ModelFacts& facts,
   const size_t room = remainder(situation.usable_bytes, situation.weight_bytes + defaults.spare_bytes);
   if (room == 0) {
     fail(
-        "too little memory: the weights need {} and only {} is free on the {}; free some, or choose another "
-        "--device or a smaller --model-path",
-        formatted_bytes(situation.weight_bytes), formatted_bytes(situation.usable_bytes),
-        situation.on_gpu ? "GPU" : "CPU");
+        "too little memory: the weights need {} with {} to spare, and only {} is free on the {}; free some, "
+        "or choose another --device or a smaller --model-path",
+        formatted_bytes(situation.weight_bytes), formatted_bytes(defaults.spare_bytes),
+        formatted_bytes(situation.usable_bytes), situation.on_gpu ? "GPU" : "CPU");
   }
   MemoryPlan plan = plan_steps(options, facts, situation, defaults, room);
   const int32_t page_size = plan.capacity.page_size;
@@ -132,19 +133,24 @@ MemoryPlan plan_memory(const EngineOptions& options, const ModelFacts& facts,
 
   const double fraction = options.mem_fraction.value_or(kDefaultFraction);
   const auto share = static_cast<size_t>(fraction * static_cast<double>(situation.total_bytes));
-  const size_t left_by_fraction = remainder(share, situation.weight_bytes);
   const size_t left_by_steps = remainder(room, step_bytes);
+  size_t left_by_fraction = remainder(share, situation.weight_bytes);
+  // The default share is only a courtesy, and gives way to a size that was asked for and to weights that
+  // nearly fill the device.
+  if (!options.mem_fraction) {
+    left_by_fraction =
+        options.max_total_tokens ? left_by_steps : std::max(left_by_fraction, left_by_steps / 2);
+  }
   const int64_t fitting = static_cast<int64_t>(std::min(left_by_fraction, left_by_steps) / token_bytes);
   const int64_t fitting_pages = fitting / page_size;
 
   const int64_t least = std::min<int64_t>(
       {kLeastCacheTokens, plan.capacity.context, options.max_total_tokens.value_or(kLeastCacheTokens)});
   if (fitting_pages * page_size < least) {
-    if (left_by_fraction < left_by_steps) {
+    if (options.mem_fraction && left_by_fraction < left_by_steps) {
       fail(
           "too little memory: --mem-fraction-static {} allows {} of {}, and the weights' {} leave too little "
-          "of "
-          "that for a KV cache; raise it",
+          "of that for a KV cache; raise it",
           fraction, formatted_bytes(share), formatted_bytes(situation.total_bytes),
           formatted_bytes(situation.weight_bytes));
     }
@@ -162,7 +168,8 @@ MemoryPlan plan_memory(const EngineOptions& options, const ModelFacts& facts,
            fitting_pages * page_size, left_by_fraction < left_by_steps ? " under --mem-fraction-static" : "");
     }
   } else {
-    const int64_t wanted = wanted_cache_tokens(options, plan.capacity, token_bytes, situation.on_gpu);
+    const int64_t wanted =
+        wanted_cache_tokens(options, plan.capacity, token_bytes, situation.on_gpu, left_by_steps);
     plan.pages = static_cast<int32_t>(std::min(fitting_pages, divide_up(wanted, page_size)));
   }
   plan.cache_bytes = plan.cache_tokens() * token_bytes;

@@ -358,3 +358,17 @@ def test_reads_what_the_safetensors_library_writes(build_dir, tmp_path):
     assert output.splitlines() == [
         f"{name} {name} {tensors[name].tobytes().hex()}" for name in sorted(tensors)
     ]
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [({"model_type": "cricket"}, "cricket"), ({"intermediate_size": 1 << 18}, "too little memory")],
+)
+def test_serve_fetches_no_weights_for_a_model_that_cannot_run(build_dir, user, hub, changes, cause):
+    config = {"model_type": "llama", "vocab_size": 32000, "hidden_size": 8192, "intermediate_size": 8192}
+    config |= {"num_hidden_layers": 1000, "num_attention_heads": 64} | changes
+    hub.publish({"config.json": json.dumps(config).encode(), WEIGHTS: NEEDED[WEIGHTS]})
+    command = [build_dir / "katydid", "serve", MODEL, "--port", "0", "--device", "cpu"]
+    result = subprocess.run(command, env=user.environment, capture_output=True, text=True, timeout=60)
+    assert (result.returncode, cause in result.stderr) == (1, True), result.stderr
+    assert not list(user.blobs.glob(f"{ETAG}*"))

@@ -11,17 +11,17 @@ constexpr size_t kGibibyte = size_t{1} << 30;
 // By default, Llama-3.1-8B's sizes.
 class MemoryPlanTest : public ::testing::Test {
  protected:
-  MemoryPlan plan_for(bool on_gpu, size_t device_bytes) const {
+  MemoryPlan plan_for(bool on_gpu, size_t device_bytes, size_t taken_bytes = 0) const {
     const MemoryPlan plan = plan_memory(
         options_, facts_,
         {.on_gpu = on_gpu,
          .total_bytes = device_bytes,
-         .usable_bytes = device_bytes,
+         .usable_bytes = device_bytes - taken_bytes,
          .weight_bytes = weight_bytes_,
          .activation_bytes = [](const Capacity& size) { return size.tokens * size_t{100'000}; },
          .scratch_bytes = [](const Capacity& size) { return size.logit_rows * size_t{1'000'000}; }});
     EXPECT_LT(plan.weight_bytes + plan.cache_bytes + plan.activation_bytes + plan.scratch_bytes,
-              device_bytes);
+              device_bytes - taken_bytes);
     return plan;
   }
 
@@ -48,6 +48,25 @@ TEST_F(MemoryPlanTest, OnASmallGpuOnlyTheOpenLimitsShrink) {
   EXPECT_LT(plan.prefill_tokens, 8192);
   options_.max_running_requests = 700;
   EXPECT_EQ(plan_for(true, 18 * kGibibyte).capacity.slots, 700);
+}
+
+TEST_F(MemoryPlanTest, FitsCommonGpusAndOnesPartlyInUse) {
+  EXPECT_GT(plan_for(true, 22 * kGibibyte).cache_tokens(), 32768);
+  EXPECT_GT(plan_for(true, 40 * kGibibyte).cache_tokens(), 131072);
+  EXPECT_GT(plan_for(true, 80 * kGibibyte, 60 * kGibibyte).cache_tokens(), 16384);
+}
+
+TEST_F(MemoryPlanTest, TheDefaultFractionNeverStopsAStartThatFits) {
+  weight_bytes_ = 132 * kGibibyte;  // 70 billion parameters
+  EXPECT_GT(plan_for(true, 140 * kGibibyte).cache_bytes, 2 * kGibibyte);
+  options_.max_total_tokens = 40960;
+  EXPECT_EQ(plan_for(true, 140 * kGibibyte).cache_bytes, 5 * kGibibyte);
+}
+
+TEST_F(MemoryPlanTest, OnACpuTheCacheLeavesHalfOfTheFreeMemory) {
+  EXPECT_LE(plan_for(false, 32 * kGibibyte, 14 * kGibibyte).cache_bytes, 3 * kGibibyte / 2);
+  options_.context_length = 16384;
+  EXPECT_EQ(plan_for(false, 32 * kGibibyte, 14 * kGibibyte).cache_bytes, 2 * kGibibyte);
 }
 
 TEST_F(MemoryPlanTest, OnACpuTheCacheIsModestUnlessAskedFor) {
