@@ -48,8 +48,11 @@ void serve(ServeFlags& flags) {
   server->start(std::move(engine));
   log_message(LogLevel::kInfo, "serving {} at {}", name, server->url());
 
-  while (!interrupt.caught() && !terminate.caught())
+  while (!interrupt.caught() && !terminate.caught()) {
+    // A failed device does not recover within a process, and a supervisor restarts only one that has ended.
+    if (const std::optional<std::string> failure = server->failure()) throw Error(*failure);
     std::this_thread::sleep_for(std::chrono::milliseconds(50));
+  }
   log_line(LogLevel::kInfo, "shutting down");
   if (terminate.caught()) server->drain(kDrainTime);
   server.reset();

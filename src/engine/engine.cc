@@ -89,6 +89,10 @@ Engine EngineSeam::start(const EngineOptions& options, const WrapBackend& wrap) 
   return Engine(std::make_unique<Engine::Implementation>(options, wrap));
 }
 
+std::optional<std::string> EngineSeam::failure(const Engine& engine) {
+  return engine.implementation_->loop.failure();
+}
+
 Engine::Engine(const EngineOptions& options) : Engine(EngineSeam::start(options, nullptr)) {}
 
 Engine::Engine(std::unique_ptr<Implementation> implementation) : implementation_(std::move(implementation)) {}

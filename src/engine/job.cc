@@ -14,6 +14,9 @@ namespace {
 // Every byte of every reply is run past each stop string, on a thread that all requests share.
 constexpr size_t kMaxStopStrings = 256;
 constexpr size_t kMaxStopBytes = 16384;
+// These are copied for each prompt, and a salt is also hashed while scheduling and kept with its prefixes.
+constexpr size_t kMaxStopTokens = 1024;
+constexpr size_t kMaxSaltBytes = 4096;
 // Dividing by less would only overflow.
 constexpr float kLowestTemperature = 1e-6F;
 
@@ -107,6 +110,8 @@ void check_stop_strings(const std::vector<std::string>& stops, const EngineInfo&
 
 void check_edits(const Request& request, const EngineInfo& limits) {
   const SamplingParameters& sampling = request.sampling;
+  require(sampling.stop_token_ids.size() <= kMaxStopTokens, "stop_token_ids",
+          formatted("at most {} ids long", kMaxStopTokens), sampling.stop_token_ids.size());
   for (const int32_t token : sampling.stop_token_ids) check_token("stop_token_ids", token, limits);
   for (const auto& [token, bias] : sampling.logit_bias) {
     check_token("logit_bias", token, limits);
@@ -135,6 +140,8 @@ void validate_request(const Request& request, const EngineInfo& limits) {
   check_edits(request, limits);
   check_logprobs("logprobs", request.logprobs, limits);
   check_logprobs("prompt_logprobs", request.prompt_logprobs, limits);
+  require(request.cache_salt.size() <= kMaxSaltBytes, "cache_salt",
+          formatted("at most {} bytes long", kMaxSaltBytes), request.cache_salt.size());
 }
 
 Job make_job(RequestId id, Request request, const EngineInfo& limits, uint64_t spare_seed) {

@@ -2,18 +2,24 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
+#include <string>
 
 #include "katydid/engine.h"
 #include "ops/backend.h"
 
 namespace katydid {
 
-// Lets a test stand between an engine and its device. See tests/support/scripted_backend.h.
+// What Katydid's own code may do with an engine, beyond the public API.
 struct EngineSeam {
   using WrapBackend = std::function<std::unique_ptr<Backend>(std::unique_ptr<Backend>)>;
 
+  // Lets a test stand between an engine and its device; see tests/support/scripted_backend.h.
   // Here EngineOptions::overlap applies to the CPU too, so that it can be tested without a GPU.
   static Engine start(const EngineOptions& options, const WrapBackend& wrap);
+
+  // Why the engine has stopped for good, if it has.
+  static std::optional<std::string> failure(const Engine& engine);
 };
 
 }  // namespace katydid

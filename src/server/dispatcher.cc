@@ -83,6 +83,7 @@ class Dispatcher::Generation : public std::enable_shared_from_this<Generation> {
         for (int32_t index = 0; index < request.n; ++index) choices_.push_back({.counts_prompt = index == 0});
         costly_ = costly_ || request.logprobs || request.prompt_logprobs;
       }
+      costly_ = costly_ || choices_.size() > 1;
       unfinished_ = choices_.size();
       if (!stream_) wholes_.resize(choices_.size());
     }
@@ -103,8 +104,8 @@ class Dispatcher::Generation : public std::enable_shared_from_this<Generation> {
     if (ended_) abort_requests();
   }
 
-  // On the engine's thread. Plain text is written there and then; log-probabilities can run to megabytes, and
-  // go to a worker.
+  // On the engine's thread. One choice's plain text is written there and then; many choices and
+  // log-probabilities can run to megabytes, and go to a worker.
   void receive(Event event) {
     if (ended_) return;
     {
@@ -112,6 +113,10 @@ class Dispatcher::Generation : public std::enable_shared_from_this<Generation> {
       inbox_.push_back({std::move(event), Clock::now()});
       if (std::exchange(draining_, true)) return;
     }
+    begin_draining();
+  }
+
+  void begin_draining() {
     if (costly_) {
       dispatcher_.workers_.post([self = shared_from_this()] { self->drain(); });
     } else {
@@ -119,22 +124,27 @@ class Dispatcher::Generation : public std::enable_shared_from_this<Generation> {
     }
   }
 
-  std::vector<Arrival> take_inbox() {
-    const std::lock_guard lock(mutex_);
+  // Writes only what has arrived so far, so that a stream which never catches up cannot keep a worker.
+  void drain() {
+    std::unique_lock lock(mutex_);
+    std::vector<Arrival> arrivals = std::exchange(inbox_, {});
+    lock.unlock();
+    write_all(std::move(arrivals));
+    lock.lock();
     draining_ = !inbox_.empty();
-    return std::exchange(inbox_, {});
+    if (!draining_) return;
+    lock.unlock();
+    begin_draining();
   }
 
-  void drain() {
-    for (std::vector<Arrival> arrivals; !(arrivals = take_inbox()).empty();) {
-      const std::lock_guard lock(writing_);
-      try {
-        for (Arrival& arrival : arrivals) {
-          if (!ended_) write(std::move(arrival.event), arrival.time);
-        }
-      } catch (const std::exception& error) {
-        write_failure({500, error.what()});
+  void write_all(std::vector<Arrival> arrivals) {
+    const std::lock_guard lock(writing_);
+    try {
+      for (Arrival& arrival : arrivals) {
+        if (!ended_) write(std::move(arrival.event), arrival.time);
       }
+    } catch (const std::exception& error) {
+      write_failure({500, error.what()});
     }
   }
 

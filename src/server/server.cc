@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "base/format.h"
+#include "engine/seam.h"
 #include "server/ascii.h"
 #include "server/dispatcher.h"
 #include "server/openai/openai.h"
@@ -89,6 +90,10 @@ void Server::drain(std::chrono::milliseconds patience) {
   while (!dispatcher_->idle() && std::chrono::steady_clock::now() < deadline) {
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
+}
+
+std::optional<std::string> Server::failure() const {
+  return dispatcher_ ? EngineSeam::failure(dispatcher_->engine()) : std::nullopt;
 }
 
 void Server::handle(HttpRequest request, std::shared_ptr<HttpReply> reply) {

@@ -34,6 +34,8 @@ class Server final : private HttpHandler {
   void start(Engine engine);
   // Answers 503 to new requests, and gives the open ones this long to finish.
   void drain(std::chrono::milliseconds patience);
+  // Why no request can be served again, if none can.
+  std::optional<std::string> failure() const;
 
   int port() const { return http_->port(); }
   std::string url() const { return http_->url(); }

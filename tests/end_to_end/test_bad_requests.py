@@ -54,6 +54,10 @@ BAD_ON_BOTH = [
     {"model": "tests/smol:adapter"},
     {"best_of": 2},
     {"prompt_logprobs": 0},
+    {"logprob_token_ids": [1]},
+    {"session_params": {"id": "earlier"}},
+    {"stop_token_ids": [1] * 2000},
+    *({name: "x" * 2000} for name in ("cache_salt", "extra_key", "model", "rid", "request_id")),
 ]
 BAD = [(route, fields) for route in VALID for fields in BAD_ON_BOTH]
 BAD += [
@@ -75,6 +79,9 @@ BAD += [
         {"logprobs": -1},
         {"logprobs": True},
         {"suffix": "end"},
+        {"top_logprobs": 2},
+        {"echo": True, "logprobs": 32, "n": 1000, "prompt": [1] * 8000},
+        {"return_token_ids": True, "n": 1000, "prompt": [[1] * 8000] * 4},
     ]
 ]
 BAD += [

@@ -100,3 +100,14 @@ def test_a_prompt_larger_than_the_cache(client):
     with pytest.raises(openai.BadRequestError, match="512 tokens"):
         client.completions.create(model="any", prompt=[5] * 900)
     assert client.completions.create(model="any", prompt="hi", max_tokens=1).usage.completion_tokens == 1
+
+
+def test_the_default_limit_gives_way(client):
+    def reply_length(prompt, **extra):
+        answer = client.completions.create(
+            model="any", prompt=prompt, extra_body={"ignore_eos": True} | extra
+        )
+        return answer.usage.completion_tokens
+
+    assert reply_length([5] * 508) == 4
+    assert reply_length("hi", min_tokens=20) == 20

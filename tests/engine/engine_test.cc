@@ -240,9 +240,13 @@ TEST_F(EngineTest, APromptLargerThanThePoolIsRefusedAndTheNextIsServed) {
 TEST_F(EngineTest, ManyRequestsAllFinishInASmallPool) {
   options_.max_total_tokens = 1024;
   Engine engine = script_.start(options_);
-  std::vector<Request> requests;
-  for (int32_t index = 0; index < 32; ++index) requests.push_back(seeded_request(index, 100, 300));
-  for (const Event& reply : generate_together(engine, requests)) EXPECT_EQ(reply.tokens.size(), 300);
+  // With a head start, the first would be out of step with the rest, and they might never peak together.
+  script_.stall();
+  std::vector<Submission> streams;
+  streams.reserve(32);
+  for (int32_t index = 0; index < 32; ++index) streams.emplace_back(engine, seeded_request(index, 100, 300));
+  script_.resume();
+  for (const Submission& stream : streams) EXPECT_EQ(stream.whole().tokens.size(), 300);
   EXPECT_GT(engine.statistics().preemptions, 0);
   EXPECT_TRUE(drains(engine));
 }
@@ -307,6 +311,8 @@ TEST_F(EngineTest, BadRequestsNameTheirFieldWhileOthersCarryOn) {
       {"logit_bias", {{1}, {.logit_bias = {{1, NAN}}}}},
       {"stop", {{1}, {.stop = {std::string(100'000, 'x')}}}},
       {"stop_token_ids", {{1}, {.stop_token_ids = {-1}}}},
+      {"stop_token_ids", {{1}, {.stop_token_ids = std::vector<int32_t>(100'000)}}},
+      {"cache_salt", {.prompt = {1}, .cache_salt = std::string(100'000, 'x')}},
   };
   for (const auto& [field, request] : cases) {
     try {

@@ -81,6 +81,7 @@ TEST_F(Serving, IsUnhealthyWhileTheDeviceStalls) {
   RawClient client(port());
   client.post(kRoute, kWhole);
   EXPECT_TRUE(health_becomes("503"));
+  EXPECT_FALSE(server_->failure());
   script_.resume();
   EXPECT_THAT(client.read_to_end(), StartsWith("HTTP/1.1 200"));
   EXPECT_TRUE(health_becomes("200"));
@@ -117,6 +118,7 @@ TEST_F(Serving, TellsOfADeviceFailureInsideAStreamThatHasBegun) {
                                           HasSubstr("the device is gone"), HasSubstr("data: [DONE]")));
   EXPECT_TRUE(health_becomes("503"));
   EXPECT_THAT(post(kStreamed), StartsWith("HTTP/1.1 500"));
+  EXPECT_THAT(server_->failure().value_or(""), HasSubstr("the device is gone"));
 }
 
 TEST_F(Serving, DrainingFinishesOpenRequestsAndRefusesNewOnes) {

@@ -15,6 +15,10 @@ namespace {
 
 constexpr int32_t kDefaultCompletionTokens = 16;
 constexpr int64_t kMaxChoices = 4096;
+// Every choice repeats its prompt when asked to, so a small request could otherwise fill the memory.
+constexpr int64_t kMaxRepeatedTokens = int64_t{1} << 24;
+// For the strings that are copied to every prompt or chunk.
+constexpr size_t kMaxLabelBytes = 1024;
 // Far above any real text's average, so that a hopeless prompt is refused without the cost of tokenizing it.
 constexpr size_t kMaxBytesPerToken = 256;
 
@@ -25,12 +29,13 @@ constexpr std::string_view kUnsupportedFields[] = {
     "guided_regex", "guided_choice", "guided_grammar", "bad_words", "allowed_token_ids", "stop_regex",
     // Other ways to decode.
     "use_beam_search", "custom_logit_processor", "logits_processors", "thinking_token_budget",
-    "max_thinking_tokens", "lora_path",
+    "max_thinking_tokens", "lora_path", "repetition_detection",
     // Other inputs.
     "suffix", "truncate_prompt_tokens", "chat_template", "functions", "prompt_embeds", "input_embeds",
-    "image_data", "audio_data", "video_data", "web_search_options",
+    "image_data", "audio_data", "video_data", "web_search_options", "session_params",
     // Other outputs.
-    "audio", "prompt_logprobs", "return_hidden_states", "return_routed_experts", "return_meta_info"};
+    "audio", "prompt_logprobs", "return_hidden_states", "return_routed_experts", "return_meta_info",
+    "logprob_token_ids"};
 
 void refuse_unsupported(const Field& body, const ServingOptions& options) {
   for (const std::string_view name : kUnsupportedFields) {
@@ -50,6 +55,15 @@ void refuse_unsupported(const Field& body, const ServingOptions& options) {
   if (body["model"].string().value_or("").starts_with(options.model_name + ":")) {
     reject("model", "model names a LoRA adapter, and adapters are not supported");
   }
+}
+
+std::optional<std::string> read_label(const Field& field) {
+  std::optional<std::string> label = field.string();
+  if (label && label->size() > kMaxLabelBytes) {
+    reject(field.name(), "{} must be at most {} bytes long, but is {}", field.name(), kMaxLabelBytes,
+           label->size());
+  }
+  return label;
 }
 
 std::map<int32_t, float> read_logit_bias(const Field& field) {
@@ -76,13 +90,13 @@ class RequestReader {
     refuse_unsupported(body_, options);
     read_sampling(defaults);
     request_.n = body_["n"].integer().value_or(1);
-    request_.cache_salt = body_["cache_salt"].string().value_or("");
-    if (const auto key = body_["extra_key"].string()) {
+    request_.cache_salt = read_label(body_["cache_salt"]).value_or("");
+    if (const auto key = read_label(body_["extra_key"])) {
       request_.cache_salt = json_text(Json::array({request_.cache_salt, *key}));
     }
     format_ = {
-        .id = body_.first_of({"rid", "request_id"}).string().value_or(""),
-        .model = body_["model"].string().value_or(options.model_name),
+        .id = read_label(body_.first_of({"rid", "request_id"})).value_or(""),
+        .model = read_label(body_["model"]).value_or(options.model_name),
         .choices_per_prompt = request_.n,
         .return_token_ids = body_["return_token_ids"].boolean().value_or(false),
         .tokens_as_ids =
@@ -172,11 +186,32 @@ class RequestReader {
   void add(std::vector<int32_t> tokens) {
     Request& request = job_.requests.emplace_back(request_);
     request.prompt = std::move(tokens);
+    if (!client_names_.contains("max_tokens")) fit_default_limit(request);
     validate(request);
     if (std::ssize(job_.requests) * request.n > kMaxChoices) {
       reject(request.n > 1 ? "n" : "prompt", "the number of prompts times n must be at most {}", kMaxChoices);
     }
-    if (format_.echo || format_.return_token_ids) format_.prompts.push_back({.tokens = request.prompt});
+    if (format_.echo || format_.return_token_ids) keep_prompt(request);
+  }
+
+  // A limit that the client did not set is no reason to refuse its prompt, or its min_tokens.
+  void fit_default_limit(Request& request) const {
+    std::optional<int32_t>& limit = request.sampling.max_tokens;
+    if (!limit) return;
+    limit = std::max(*limit, request.sampling.min_tokens);
+    const EngineInfo& info = engine_.info();
+    if (std::ssize(request.prompt) + *limit > std::min<int64_t>(info.context_length, info.max_total_tokens))
+      limit.reset();
+  }
+
+  void keep_prompt(const Request& request) {
+    repeated_tokens_ += std::ssize(request.prompt) * request.n * (1 + request.prompt_logprobs.value_or(0));
+    if (repeated_tokens_ > kMaxRepeatedTokens) {
+      const char* name = format_.echo ? "echo" : "return_token_ids";
+      reject(name, "{} may repeat {} prompt tokens, counting every choice and alternative; ask for fewer",
+             name, kMaxRepeatedTokens);
+    }
+    format_.prompts.push_back({.tokens = request.prompt});
   }
 
   // Tells of a fault under the name that the client used.
@@ -200,6 +235,7 @@ class RequestReader {
   Request request_;  // everything but the prompt
   AnswerFormat format_;
   Job job_;
+  int64_t repeated_tokens_ = 0;
   std::map<std::string, std::string> client_names_;
 };
 
@@ -275,6 +311,9 @@ Job read_completion(const Json& json, const Engine& engine, const ServingOptions
   RequestReader reader(json, engine, options, {.max_tokens = kDefaultCompletionTokens});
   const Field& body = reader.body();
   if (body["echo"].boolean().value_or(false)) reader.ask_for_echo();
+  if (body["top_logprobs"].integer().value_or(0) != 0) {
+    reject("top_logprobs", "top_logprobs belongs to chat; here logprobs is the number of alternatives");
+  }
   // Clients that share code with chat send false for none.
   if (const Field logprobs = body["logprobs"]; logprobs && logprobs.json() != false) {
     reader.ask_for_logprobs(*logprobs.integer(), "logprobs");

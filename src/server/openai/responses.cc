@@ -92,10 +92,15 @@ class CommonResponder : public Responder {
   }
 
   std::string whole(const std::vector<Event>& choices, const Usage& usage) final {
-    Json answer = envelope(names_.whole);
-    for (const Event& event : choices) answer["choices"].push_back(whole_choice(event));
-    answer["usage"] = usage_json(usage);
-    return json_text(answer);
+    // A choice at a time, since log-probabilities take several times more memory as a tree than as text.
+    std::string answer = json_text(envelope(names_.whole));
+    answer.erase(answer.rfind("]}"));
+    for (const Event& event : choices) {
+      if (&event != choices.data()) answer += ',';
+      answer += json_text(whole_choice(event));
+    }
+    answer += formatted(R"(],"usage":{}}})", json_text(usage_json(usage)));
+    return answer;
   }
 
   std::string end_stream(const Usage& usage) final {
