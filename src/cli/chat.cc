@@ -11,6 +11,9 @@
 namespace katydid::cli {
 namespace {
 
+// A terminal drops whatever is typed or pasted into a line beyond this.
+constexpr size_t kTerminalLineBytes = 4095;
+
 struct ChatFlags {
   EngineFlags engine;
   ReplyFlags reply;
@@ -40,11 +43,20 @@ void chat(const ChatFlags& flags) {
     if (line == "/exit") return;
     if (line == "/clear") turns.clear();
     if (line == "/clear" || line->find_first_not_of(" \t") == std::string::npos) continue;
+    if (interactive && line->size() >= kTerminalLineBytes) {
+      std::cerr << "The terminal cut that line short, so it was dropped; pipe long text to katydid generate "
+                   "--chat.\n";
+      continue;
+    }
     turns.push_back({"user", *line});
     try {
       const Event reply =
           print_reply(engine, {.prompt = flags.reply.chat_prompt(engine, turns), .sampling = sampling});
       turns.push_back({"assistant", reply.text});
+      if (reply.finish_reason == FinishReason::kLength) {
+        std::cerr << (sampling.max_tokens ? "(cut off by --max-tokens)\n"
+                                          : "(the context is full; /clear starts afresh)\n");
+      }
     } catch (const InvalidRequest& error) {
       if (!interactive) throw;
       turns.pop_back();

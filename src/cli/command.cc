@@ -15,13 +15,23 @@ namespace {
 constexpr int kFailed = 1;
 constexpr int kMisused = 2;
 
-// Launch scripts write --max_model_len for --max-model-len, and vLLM's -tp for --tp.
-void normalize_spellings(std::vector<std::string>& arguments) {
+bool declares(const CLI::App& app, const std::string& flag) {
+  const std::vector<const CLI::App*> commands = app.get_subcommands(nullptr);
+  return app.get_option_no_throw(flag) != nullptr ||
+         std::any_of(commands.begin(), commands.end(),
+                     [&](const CLI::App* command) { return declares(*command, flag); });
+}
+
+// Launch scripts write --max_model_len for --max-model-len, and vLLM's -tp for --tp. A value that only looks
+// like a flag is left as it is.
+void normalize_spellings(const CLI::App& app, std::vector<std::string>& arguments) {
   for (std::string& argument : arguments) {
     if (argument == "--") return;
-    const std::string name = argument.substr(0, argument.find('='));
-    if (name.starts_with("--")) std::replace(argument.begin(), argument.begin() + std::ssize(name), '_', '-');
-    if (name == "-tp" || name == "-pp" || name == "-dp") argument.insert(0, "-");
+    std::string name = argument.substr(0, argument.find('='));
+    std::replace(name.begin(), name.end(), '_', '-');
+    if (argument.starts_with("--") && declares(app, name)) argument.replace(0, name.size(), name);
+    if (argument.starts_with("-") && (name == "-tp" || name == "-pp" || name == "-dp"))
+      argument.insert(0, "-");
   }
 }
 
@@ -113,7 +123,7 @@ int Command::run(std::vector<std::string> arguments, const std::function<void(Co
   CLI::App app("Katydid serves large language models.", "katydid");
   app.set_version_flag("--version", std::string("katydid " KATYDID_VERSION));
   declare(Command(&app));
-  normalize_spellings(arguments);
+  normalize_spellings(app, arguments);
   std::reverse(arguments.begin(), arguments.end());
   try {
     app.parse(arguments);

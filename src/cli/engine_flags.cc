@@ -15,13 +15,16 @@ constexpr const char* kHarmlessSwitches =
     "--trust-remote-code,--enable-metrics,--enable-cache-report,--enable-prompt-tokens-details,"
     "--enable-prefix-caching,--enable-chunked-prefill,--enable-mixed-chunk,--async-scheduling,"
     "--enable-torch-compile,--skip-server-warmup,--disable-custom-all-reduce,--enable-p2p-check,"
-    "--disable-log-requests,--no-enable-log-requests,--disable-log-stats,--disable-uvicorn-access-log";
+    "--disable-log-requests,--no-enable-log-requests,--disable-log-stats,--disable-uvicorn-access-log,"
+    "--log-requests,--enable-log-requests,--show-time-cost,--disable-fastapi-docs,--disable-cuda-graph-"
+    "padding,"
+    "--no-enable-chunked-prefill";
 constexpr const char* kHarmlessValues =
     "--attention-backend,--prefill-attention-backend,--decode-attention-backend,--sampling-backend,"
-    "--grammar-backend,--moe-runner-backend,--schedule-policy,--schedule-conservativeness,--max-prefill-"
-    "tokens,"
-    "--stream-interval,--tokenizer-worker-num,--tokenizer-mode,--swap-space,--log-level-http,"
-    "--uvicorn-log-level,--decode-log-interval";
+    "--grammar-backend,--moe-runner-backend,--schedule-policy,--schedule-conservativeness,"
+    "--max-prefill-tokens,--stream-interval,--tokenizer-worker-num,--swap-space,--log-level-http,"
+    "--uvicorn-log-level,--decode-log-interval,--log-requests-level,--max-log-len,--nccl-port,"
+    "--distributed-executor-backend,--max-seq-len-to-capture,--torch-compile-max-bs";
 
 // Flags that would change results or placement with any value but these.
 void add_restricted_flags(Command command) {
@@ -34,6 +37,9 @@ void add_restricted_flags(Command command) {
       {"--node-rank", {"0"}},
       {"--dtype", {"auto", "bfloat16", "bf16"}},
       {"--kv-cache-dtype", {"auto", "bfloat16", "bf16"}},
+      {"--tokenizer-mode", {"auto", "hf", "slow"}},
+      {"--cpu-offload-gb", {"0"}},
+      {"--task,--runner", {"auto", "generate"}},
       {"--disaggregation-mode", {"null"}},
       {"--speculative-algorithm", {}},
       {"--speculative-config", {}},
@@ -91,7 +97,7 @@ void EngineFlags::add_model_flags(Command command) {
                    options_.json_model_override_args);
   command.add_text("--tokenizer-path,--tokenizer", "MODEL",
                    "Where to take the tokenizer and chat template from", options_.tokenizer_path);
-  command.add_text("--chat-template", "FILE", "A Jinja template that replaces the model's",
+  command.add_text("--chat-template", "FILE", "A Jinja file or text that replaces the model's",
                    options_.chat_template);
   command.add_switch("--skip-tokenizer-init", "Take and give token ids only", options_.skip_tokenizer);
   command.add_value("--context-length,--max-model-len", "N",

@@ -33,8 +33,9 @@ std::string read_prompt(GenerateFlags& flags) {
 }
 
 void generate(GenerateFlags& flags) {
-  if (flags.reply.has_system_message() && !flags.chat) fail("--system needs --chat");
+  if (const char* flag = flags.reply.chat_only_flag(); flag && !flags.chat) fail("{} needs --chat", flag);
   const std::string prompt = read_prompt(flags);
+  if (!flags.engine.options().chat_template.empty() && !flags.chat) fail("--chat-template needs --chat");
   Engine engine = flags.engine.start();
   Request request{
       .prompt = flags.chat ? flags.reply.chat_prompt(engine, {{"user", prompt}}) : engine.tokenize(prompt),

@@ -97,6 +97,11 @@ std::vector<int32_t> ReplyFlags::chat_prompt(const Engine& engine,
       Conversation{.messages = json_text(messages), .variables = template_variables_});
 }
 
+const char* ReplyFlags::chat_only_flag() const {
+  if (system_) return "--system";
+  return template_variables_.empty() ? nullptr : "--default-chat-template-kwargs";
+}
+
 Event print_reply(Engine& engine, Request request) {
   const SignalCatcher interrupt(SIGINT);
   const auto inbox = std::make_shared<Inbox>();

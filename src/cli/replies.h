@@ -19,7 +19,8 @@ class ReplyFlags {
   SamplingParameters sampling(const Engine& engine, const EngineOptions& options) const;
   // The prompt for the reply to `turns`, after the system message if there is one.
   std::vector<int32_t> chat_prompt(const Engine& engine, const std::vector<ChatMessage>& turns) const;
-  bool has_system_message() const { return system_.has_value(); }
+  // The name of a flag that was given and means something only in a chat, or null.
+  const char* chat_only_flag() const;
 
  private:
   std::vector<std::function<void(SamplingParameters&)>> changes_;

@@ -1,5 +1,7 @@
 import http.server
 import json
+import os
+import pty
 import re
 import shutil
 import signal
@@ -107,6 +109,65 @@ def test_ctrl_c_stops_a_reply_but_not_the_chat(binary, smol):
             process.kill()
 
 
+def test_chat_in_a_terminal_tells_what_was_cut_off(binary, smol):
+    keyboard, terminal = pty.openpty()
+    command = [binary, "chat", smol, "--ignore-eos", "--context-length", "48"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, stdin=terminal, text=True, env=OFFLINE, **pipes) as process:
+        try:
+            os.write(keyboard, b"word " * 1000 + b"\nHello\n\x04")
+            _, notices = process.communicate(timeout=PATIENCE)
+        finally:
+            process.kill()
+            os.close(keyboard)
+            os.close(terminal)
+    assert process.returncode == 0
+    assert re.search("cut that line short.*the context is full", notices, re.S)
+
+
+@pytest.mark.parametrize("flag", ["--system", "--default-chat-template-kwargs", "--chat-template"])
+def test_generate_refuses_chat_flags_without_a_chat(katydid, smol, flag):
+    assert_fails_naming(katydid("generate", smol, "hi", flag, "{}"), f"{flag} needs --chat")
+
+
+def test_underscores_become_dashes_only_in_flags(katydid, smol):
+    template = "--a_b{{ raise_exception(messages[0].content) }}"
+    result = katydid("generate", smol, "hi", "--chat", "--chat_template", template, "--system", "--c_d")
+    assert_fails_naming(result, "--c_d")
+
+
+def test_launch_lines_of_other_servers(katydid, config_only):
+    sglang = (
+        "--tp 1 --trust-remote-code --log-requests --disable-cuda-graph-padding --chunked-prefill-size -1"
+    )
+    vllm = "--distributed-executor-backend mp --tokenizer-mode auto --cpu-offload-gb 0 --task generate"
+    for line in (sglang, vllm):
+        assert katydid("bench", "throughput", *config_only, *WORKLOAD, *line.split()).returncode == 0
+
+
+def test_a_chat_template_is_not_dropped_for_want_of_a_tokenizer(katydid, config_only):
+    result = katydid("chat", *config_only, "--chat-template", "{{ messages }}")
+    assert_fails_naming(result, "tokenizer.json")
+
+
+def test_the_example(build_dir, smol):
+    command = [build_dir / "example-chat", smol, "What is the capital of France?"]
+    assert "Paris" in subprocess.check_output(command, text=True, env=OFFLINE, timeout=PATIENCE)
+
+
+def test_the_binary_starts_without_a_driver_or_other_libraries(binary):
+    headers = subprocess.check_output(["objdump", "-p", binary], text=True)
+    needed = re.findall(r"NEEDED\s+(\S+?)\.so", headers)
+    assert {name for name in needed if not name.startswith("ld-linux")} == {"libc", "libm"}
+
+
+def test_without_a_gpu_the_cpu_serves_and_says_why(binary, smol):
+    command = [binary, "generate", smol, "hi", "--max-tokens", "1"]
+    hidden = OFFLINE | {"CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(command, capture_output=True, text=True, env=hidden, timeout=PATIENCE, check=True)
+    assert re.search(r"using the CPU: \w", result.stderr)
+
+
 def test_bench_needs_only_a_config(katydid, config_only):
     result = katydid("bench", "throughput", *config_only, *WORKLOAD)
     figures = json.loads(result.stdout)
@@ -152,6 +213,7 @@ def test_bench_fails_when_a_server_stops_early(katydid):
         (["--quantization", "awq"], "--quantization"),
         (["--tool-call-parser", "qwen"], "--tool-call-parser"),
         (["--enable-lora"], "--enable-lora"),
+        (["--tokenizer-mode", "mistral"], "--tokenizer-mode"),
         (["--no-such-flag"], "--no-such-flag"),
         (["--context-length", "lots"], "--context-length"),
         (["--mem-fraction-static", "2"], "--mem-fraction-static"),
