@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(katydid VERSION 0.1.0 LANGUAGES CXX)
 
 option(KATYDID_CUDA "Compile the CUDA backend" OFF)
-option(KATYDID_TESTS "Define the test programs" ON)
+option(KATYDID_TESTS "Define the test programs" ${PROJECT_IS_TOP_LEVEL})
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Release, Debug or Quick" FORCE)
