@@ -248,7 +248,8 @@ Dispatcher::Dispatcher(Engine engine, ServingOptions options, std::optional<int6
 
 Dispatcher::~Dispatcher() { workers_.stop(); }
 
-void Dispatcher::dispatch(const Protocol& protocol, std::string body, std::shared_ptr<HttpReply> reply) {
+void Dispatcher::dispatch(const Protocol& protocol, std::string body,
+                          const std::shared_ptr<HttpReply>& reply) {
   const auto generation = std::make_shared<Generation>(*this, protocol, reply);
   {
     const std::lock_guard lock(mutex_);

@@ -24,7 +24,7 @@ class Dispatcher {
   ~Dispatcher();
 
   // Returns at once. `protocol` must outlive the dispatcher.
-  void dispatch(const Protocol& protocol, std::string body, std::shared_ptr<HttpReply> reply);
+  void dispatch(const Protocol& protocol, std::string body, const std::shared_ptr<HttpReply>& reply);
 
   bool idle() const;
   void fail_all(const Failure& failure);

@@ -101,7 +101,7 @@ void Server::handle(HttpRequest request, std::shared_ptr<HttpReply> reply) {
   if (const std::optional<HttpResponse> response = screen(request, route)) {
     reply->send(*response);
   } else if (route->protocol != nullptr) {
-    dispatcher_->dispatch(*route->protocol, std::move(request.body), std::move(reply));
+    dispatcher_->dispatch(*route->protocol, std::move(request.body), reply);
   } else {
     reply->send((this->*route->query)(request));
   }

@@ -126,7 +126,7 @@ TEST_F(Serving, DrainingFinishesOpenRequestsAndRefusesNewOnes) {
   script_.allow_steps(1);
   RawClient client(port());
   client.post(kRoute, kStreamed).read_through("data: ");
-  const auto draining = std::async(std::launch::async, [&] { server_->drain(60s); });
+  [[maybe_unused]] const auto draining = std::async(std::launch::async, [&] { server_->drain(60s); });
   EXPECT_TRUE(health_becomes("503"));
   EXPECT_THAT(post(kWhole), AllOf(StartsWith("HTTP/1.1 503"), HasSubstr("shutting down")));
   script_.resume();
@@ -138,7 +138,7 @@ TEST_F(Serving, StoppingAnswersOpenRequestsWithoutWaitingForTheDevice) {
   script_.allow_steps(1);
   RawClient client(port());
   client.post(kRoute, kStreamed).read_through("data: ");
-  const auto stopping = std::async(std::launch::async, [&] { server_.reset(); });
+  [[maybe_unused]] const auto stopping = std::async(std::launch::async, [&] { server_.reset(); });
   EXPECT_THAT(client.read_to_end(), AllOf(HasSubstr("shutting down"), HasSubstr("data: [DONE]")));
   script_.resume();
 }
