@@ -11,10 +11,10 @@ namespace {
 // Costs in microseconds and rates in bytes a microsecond, fitted to `katydid bench kernels --all-tilings`.
 
 // One slab of a tile takes the longest of its arithmetic, its loads, and its share of one load's latency.
-constexpr double kWideProduct = 1.89e-05;  // for each sum
+constexpr double kWideProduct = 1.89e-05;    // for each sum
 constexpr double kNarrowProduct = 7.42e-06;  // likewise
 constexpr double kScaling = 7.63e-06;        // likewise, for FP8
-constexpr double kWeightRow = 2.02e-05;     // which wgmma reads from shared memory however few the tokens are
+constexpr double kWeightRow = 2.02e-05;  // which wgmma reads from shared memory however few the tokens are
 constexpr double kSlabOverhead = 0.117;
 constexpr double kMultiprocessorRate = 129000;
 constexpr double kCacheRate = 7.32e+06;
@@ -23,8 +23,8 @@ constexpr double kLoadLatency = 0.88;
 // Turning a tile's sums into outputs.
 constexpr double kFinish = 1.13;
 constexpr double kDirectStore = 1.28e-05;    // for each sum
-constexpr double kGatheredStore = 2.03e-06;    // likewise
-constexpr double kSplit = 0.00501;              // for each block of the cluster
+constexpr double kGatheredStore = 2.03e-06;  // likewise
+constexpr double kSplit = 0.00501;           // for each block of the cluster
 constexpr double kSplitExchange = 0.000203;  // for each sum that moves between blocks
 constexpr double kBlockStart = 4.88;         // of a block that takes another's place
 
@@ -43,8 +43,8 @@ double overlapped(Times... times) {
   return std::sqrt(std::sqrt(((times * times * times * times) + ...)));
 }
 
-// The clusters' items. Real routing is uneven, so where a larger tile is to be had, a tenth of the groups are taken to
-// exceed the mean by a deviation.
+// The clusters' items. Real routing is uneven, so where a larger tile is to be had, a tenth of the groups are
+// taken to exceed the mean by a deviation.
 double expected_items(const Gemm& gemm, const Tiling& tiling) {
   const double rows = gemm.typical_group_rows();
   const int32_t large_groups = tiling.wide() ? 0 : gemm.grouping.count / 10;
