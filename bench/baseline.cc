@@ -159,6 +159,7 @@ std::string csv_line(const std::vector<std::string>& cells) {
 }
 
 std::string RatioSummary::table() const {
+  if (ratios_.empty()) fail("no row of --baseline could be run");
   std::string table =
       formatted("{:<36}{:>6}{:>16}{:>8}\n", "Peer's time over ours", "rows", "geometric mean", "worst");
   for (const auto& [group, ratios] : ratios_) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
+#include <cstring>
 #include <optional>
 
 #include "base/error.h"
@@ -178,15 +179,11 @@ void benchmark_mixture(const KernelOptions& options) {
   std::vector<std::string> header = baseline.header();
   header.emplace_back("katydid_ms");
   TestBench bench(options, header);
-  std::string gpu = bench.device().name();
-  std::transform(gpu.begin(), gpu.end(), gpu.begin(),
-                 [](unsigned char letter) { return std::tolower(letter); });
-
   RatioSummary summary;
   std::optional<Layer> layer;
   int32_t left_out = 0;
   for (Baseline::Row row : rows) {
-    if (gpu.find(baseline.text(row, "gpu")) == std::string::npos ||
+    if (strcasestr(bench.device().name().c_str(), baseline.text(row, "gpu").c_str()) == nullptr ||
         baseline.text(row, "distribution") != "balanced" || baseline.count(row, "moe_ep_size") != 1) {
       ++left_out;
       continue;
