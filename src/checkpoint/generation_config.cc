@@ -70,7 +70,6 @@ GenerationConfig read_generation_config(const std::filesystem::path& folder, con
   }
   result.presence_penalty = find_between(config, "presence_penalty", -2, 2);
   result.frequency_penalty = find_between(config, "frequency_penalty", -2, 2);
-  if (config.has("max_new_tokens")) result.max_new_tokens = config.size("max_new_tokens");
   return result;
 }
 

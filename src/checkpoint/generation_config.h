@@ -20,7 +20,6 @@ struct GenerationConfig {
   std::optional<float> repetition_penalty;
   std::optional<float> presence_penalty;
   std::optional<float> frequency_penalty;
-  std::optional<int32_t> max_new_tokens;
 };
 
 // Reads generation_config.json, which need not exist, and adds the end tokens that `model_config` names.
