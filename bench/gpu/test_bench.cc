@@ -39,7 +39,8 @@ TestBench::TestBench(const KernelOptions& options, const std::vector<std::string
   device_.copy(noise_.get(), noise.data(), noise.size() * sizeof(uint16_t));
   if (!options.out.empty()) {
     std::error_code ignored;
-    if (std::filesystem::equivalent(options.out, options.baseline, ignored)) fail("--out would overwrite --baseline");
+    if (std::filesystem::equivalent(options.out, options.baseline, ignored))
+      fail("--out would overwrite --baseline");
     out_.open(options.out);
     if (!out_) fail("cannot write --out {}", options.out);
   }
