@@ -47,6 +47,8 @@ struct Request {
   std::optional<int32_t> prompt_logprobs;
   // Requests share cached prefixes only with those that have the same salt.
   std::string cache_salt;
+  // Higher ones leave the queue first, and are the last to be preempted when the KV cache is full.
+  int64_t priority = 0;
 };
 
 struct TokenLogprob {

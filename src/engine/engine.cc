@@ -93,6 +93,10 @@ std::optional<std::string> EngineSeam::failure(const Engine& engine) {
   return engine.implementation_->loop.failure();
 }
 
+void EngineSeam::set_pause(Engine& engine, Pause pause) { engine.implementation_->loop.set_pause(pause); }
+
+bool EngineSeam::pause_settled(const Engine& engine) { return engine.implementation_->loop.pause_settled(); }
+
 Engine::Engine(const EngineOptions& options) : Engine(EngineSeam::start(options, nullptr)) {}
 
 Engine::Engine(std::unique_ptr<Implementation> implementation) : implementation_(std::move(implementation)) {}

@@ -16,7 +16,7 @@ constexpr int32_t kLookAhead = 256;
 // leaving none would preempt at once.
 constexpr int32_t kGrowthHorizon = 1024;
 
-bool older(const Sequence* left, const Sequence* right) { return left->id() < right->id(); }
+bool ahead(const Sequence* left, const Sequence* right) { return left->rank() < right->rank(); }
 
 PositionLogprobs read_row(const StepResult& result, size_t row) {
   PositionLogprobs position{result.chosen[row].token, result.chosen[row].logprob};
@@ -39,7 +39,7 @@ void Scheduler::add(const std::shared_ptr<const Job>& job) {
   for (int32_t choice = 0; choice < job->request.n; ++choice) {
     const auto [entry, added] = sequences_.try_emplace(sequence_id(job->id, choice), job, choice);
     KATYDID_CHECK(added);
-    waiting_.emplace(entry->first, &entry->second);
+    waiting_.emplace(entry->second.rank(), &entry->second);
   }
 }
 
@@ -47,8 +47,18 @@ void Scheduler::cancel(SequenceId id) {
   const auto entry = sequences_.find(id);
   if (entry == sequences_.end()) return;
   if (entry->second.running()) stop(entry->second);
-  waiting_.erase(id);
+  waiting_.erase(entry->second.rank());
   sequences_.erase(entry);
+}
+
+void Scheduler::retract_all() {
+  KATYDID_CHECK(in_flight_.empty());
+  while (!running_.empty()) {
+    Sequence& sequence = *running_.back();
+    ++counters_.preemptions;
+    stop(sequence);
+    waiting_.emplace(sequence.rank(), &sequence);
+  }
 }
 
 const Batch* Scheduler::schedule(double now_seconds) {
@@ -82,12 +92,12 @@ bool Scheduler::schedule_decoding() {
     Sequence& sequence = *running_[index];
     if (sequence.backlog() > 1) prefilling_.push_back(&sequence);
     if (sequence.backlog() != 1) continue;
-    // The youngest give way, so the oldest always gets to finish.
+    // The last in rank give way, so the first always gets to finish.
     while (sequence.running() && !cache_.grow(sequence.table(), sequence.length())) {
       Sequence& victim = *running_.back();
       if (victim.backlog() > 0) ++counters_.preemptions;
       stop(victim);
-      waiting_.emplace(victim.id(), &victim);
+      waiting_.emplace(victim.rank(), &victim);
       preempted = true;
     }
     if (!sequence.running()) break;
@@ -97,7 +107,7 @@ bool Scheduler::schedule_decoding() {
   return !preempted;
 }
 
-// First come, first served, except that a prompt too long for one step shares it with shorter ones.
+// In order of rank, except that a prompt too long for one step shares it with shorter ones.
 void Scheduler::schedule_prefill(Budget budget, bool may_admit) {
   bool first = true;
   // Returns whether to go on. Never after sharing, which changes both of the lists being walked.
@@ -128,6 +138,7 @@ void Scheduler::schedule_prefill(Budget budget, bool may_admit) {
 void Scheduler::schedule_shorter_than(const Sequence& longer, Budget& budget, bool may_admit) {
   std::vector<std::pair<int32_t, SequenceId>> candidates;
   const auto consider = [&](const Sequence& sequence, int32_t backlog) {
+    if (sequence.job().request.priority < longer.job().request.priority) return;
     if (backlog < longer.backlog()) candidates.emplace_back(backlog, sequence.id());
   };
   for (const Sequence* sequence : prefilling_) consider(*sequence, sequence->backlog());
@@ -192,8 +203,8 @@ Scheduler::Admission Scheduler::admit(Sequence& sequence) {
   }
   sequence.start(free_slots_.back(), std::move(table), cached_tokens, now_seconds_, batch_);
   free_slots_.pop_back();
-  waiting_.erase(sequence.id());
-  running_.insert(std::upper_bound(running_.begin(), running_.end(), &sequence, older), &sequence);
+  waiting_.erase(sequence.rank());
+  running_.insert(std::upper_bound(running_.begin(), running_.end(), &sequence, ahead), &sequence);
   prefilling_.push_back(&sequence);
   return Admission::kStarted;
 }
@@ -226,7 +237,7 @@ void Scheduler::stop(Sequence& sequence) {
   publish(sequence);
   cache_.release(sequence.table());
   free_slots_.push_back(sequence.stop());
-  running_.erase(std::lower_bound(running_.begin(), running_.end(), &sequence, older));
+  running_.erase(std::lower_bound(running_.begin(), running_.end(), &sequence, ahead));
 }
 
 std::vector<SequenceUpdate> Scheduler::complete(const StepResult& result) {

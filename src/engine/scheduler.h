@@ -33,6 +33,8 @@ class Scheduler {
   void add(const std::shared_ptr<const Job>& job);
   // Drops a sequence without an update. Does nothing for one that has ended.
   void cancel(SequenceId id);
+  // Returns every running sequence to the queue. No step may be in flight.
+  void retract_all();
   void clear_prefix_cache() { cache_.evict_idle_pages(); }
 
   // The next step, which the caller must run; it is good until the next call. Null when nothing can be done
@@ -82,9 +84,9 @@ class Scheduler {
   PagedCache cache_;
   std::vector<int32_t> free_slots_;
   std::unordered_map<SequenceId, Sequence> sequences_;
-  // Both oldest first.
+  // Both in order of rank.
   std::vector<Sequence*> running_;
-  std::map<SequenceId, Sequence*> waiting_;
+  std::map<Sequence::Rank, Sequence*> waiting_;
   std::deque<std::vector<Expectation>> in_flight_;
   Statistics counters_;
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -9,6 +10,12 @@
 #include "ops/backend.h"
 
 namespace katydid {
+
+enum class Pause : uint8_t {
+  kNone,
+  kInPlace,  // running sequences keep their part of the KV cache
+  kRetract,  // they go back to the queue
+};
 
 // What Katydid's own code may do with an engine, beyond the public API.
 struct EngineSeam {
@@ -20,6 +27,11 @@ struct EngineSeam {
 
   // Why the engine has stopped for good, if it has.
   static std::optional<std::string> failure(const Engine& engine);
+
+  // A paused engine runs no steps, but still queues and aborts requests. These do not wait for it.
+  static void set_pause(Engine& engine, Pause pause);
+  // Whether the engine has done what set_pause last asked.
+  static bool pause_settled(const Engine& engine);
 };
 
 }  // namespace katydid

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "cache/paged_cache.h"
@@ -39,6 +40,9 @@ class Sequence {
   Sequence(std::shared_ptr<const Job> job, int32_t choice);
 
   SequenceId id() const { return id_; }
+  // Sorts the highest priority first, and then the oldest.
+  using Rank = std::pair<int64_t, SequenceId>;
+  Rank rank() const { return {~job_->request.priority, id_}; }
   const Job& job() const { return *job_; }
   const std::string& space() const { return job_->request.cache_salt; }
 

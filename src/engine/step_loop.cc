@@ -44,6 +44,17 @@ void StepLoop::clear_prefix_cache() {
   wake_.notify_one();
 }
 
+void StepLoop::set_pause(Pause pause) {
+  const std::lock_guard lock(mutex_);
+  wanted_pause_ = pause;
+  wake_.notify_one();
+}
+
+bool StepLoop::pause_settled() const {
+  const std::lock_guard lock(mutex_);
+  return pause_ == wanted_pause_ || failure_;
+}
+
 void StepLoop::finish() {
   {
     const std::lock_guard lock(mutex_);
@@ -67,12 +78,13 @@ std::optional<std::string> StepLoop::failure() const {
 
 double StepLoop::stalled_seconds() const {
   const std::lock_guard lock(mutex_);
-  return waiting_since_ ? steady_seconds() - *waiting_since_ : 0;
+  return waiting_since_ && pause_ == Pause::kNone ? steady_seconds() - *waiting_since_ : 0;
 }
 
 void StepLoop::run() {
   try {
     while (read_inbox()) {
+      if (pause_ != Pause::kNone) continue;
       const Batch* batch = scheduler_.schedule(steady_seconds());
       {
         const std::lock_guard lock(mutex_);
@@ -97,11 +109,23 @@ void StepLoop::run() {
 }
 
 bool StepLoop::read_inbox() {
-  // Held throughout, so that the statistics never miss a job on its way from the inbox to the queue.
+  // Held while the inbox is read, so that the statistics never miss a job on its way from the inbox to the
+  // queue.
   std::unique_lock lock(mutex_);
   wake_.wait(lock, [this] {
-    return !scheduler_.idle() || finishing_ || !inbox_.jobs.empty() || inbox_.clear_prefix_cache;
+    if (finishing_ || !inbox_.jobs.empty() || inbox_.clear_prefix_cache || pause_ != wanted_pause_)
+      return true;
+    return pause_ == Pause::kNone ? !scheduler_.idle() : !inbox_.cancelled.empty();
   });
+  if (pause_ != wanted_pause_) {
+    lock.unlock();
+    while (scheduler_.steps_in_flight() > 0) collect_step();
+    lock.lock();
+    pause_ = wanted_pause_;
+    if (pause_ == Pause::kRetract) scheduler_.retract_all();
+    // Time spent paused is not a stall.
+    if (waiting_since_) waiting_since_ = steady_seconds();
+  }
   const Inbox inbox = std::exchange(inbox_, {});
   for (const auto& job : inbox.jobs) scheduler_.add(job);
   for (const SequenceId id : inbox.cancelled) scheduler_.cancel(id);

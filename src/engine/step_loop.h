@@ -10,6 +10,7 @@
 
 #include "engine/output_worker.h"
 #include "engine/scheduler.h"
+#include "engine/seam.h"
 
 namespace katydid {
 
@@ -26,6 +27,8 @@ class StepLoop {
   void add(std::shared_ptr<const Job> job);
   void cancel(SequenceId id);
   void clear_prefix_cache();
+  void set_pause(Pause pause);
+  bool pause_settled() const;
   // Waits for the steps in flight, and runs no more.
   void finish();
 
@@ -58,6 +61,8 @@ class StepLoop {
   std::condition_variable wake_;
   Inbox inbox_;
   bool finishing_ = false;
+  Pause wanted_pause_ = Pause::kNone;
+  Pause pause_ = Pause::kNone;  // in force; only the loop's thread writes it
   Statistics statistics_;
   std::optional<double> waiting_since_;  // the later of when work arrived and the last step completed
   std::optional<std::string> failure_;
