@@ -7,6 +7,7 @@
 
 #include "base/json.h"
 #include "base/log.h"
+#include "server/request_fields.h"
 
 namespace katydid::server {
 namespace {
@@ -20,14 +21,6 @@ double seconds_between(Clock::time_point start, Clock::time_point end) {
 
 // Several even on a small machine, so that one long prompt does not hold up the short ones behind it.
 int worker_count() { return std::clamp(static_cast<int>(std::thread::hardware_concurrency()) / 2, 4, 16); }
-
-Json parse_body(const std::string& body) {
-  try {
-    return parse_json(body, "the request's body");
-  } catch (const Error& error) {
-    throw InvalidRequest("", error.what());
-  }
-}
 
 }  // namespace
 
@@ -62,6 +55,14 @@ class Dispatcher::Generation : public std::enable_shared_from_this<Generation> {
   // On the I/O thread, so it does not wait for `writing_`.
   void abandon() { end(Outcome::kAborted); }
 
+  void abort_matching(const std::string& prefix) {
+    const std::lock_guard lock(mutex_);
+    if (!submitted_) return early_aborts_.push_back(prefix);
+    for (size_t index = 0; index < ids_.size(); ++index) {
+      if (names_[index].starts_with(prefix)) dispatcher_.engine_.abort(ids_[index]);
+    }
+  }
+
  private:
   struct Choice {
     bool counts_prompt = false;  // true of the first choice of each prompt
@@ -83,6 +84,9 @@ class Dispatcher::Generation : public std::enable_shared_from_this<Generation> {
         for (int32_t index = 0; index < request.n; ++index) choices_.push_back({.counts_prompt = index == 0});
         costly_ = costly_ || request.logprobs || request.prompt_logprobs;
       }
+      for (size_t index = 0; index < job.requests.size(); ++index) {
+        names_.push_back(responder_->request_name(index));
+      }
       costly_ = costly_ || choices_.size() > 1;
       unfinished_ = choices_.size();
       if (!stream_) wholes_.resize(choices_.size());
@@ -102,6 +106,10 @@ class Dispatcher::Generation : public std::enable_shared_from_this<Generation> {
       ids_.push_back(id);
     }
     if (ended_) abort_requests();
+    std::unique_lock lock(mutex_);
+    submitted_ = true;
+    lock.unlock();
+    for (const std::string& prefix : early_aborts_) abort_matching(prefix);
   }
 
   // On the engine's thread. One choice's plain text is written there and then; many choices and
@@ -227,6 +235,9 @@ class Dispatcher::Generation : public std::enable_shared_from_this<Generation> {
 
   std::mutex mutex_;  // only ever held for a moment
   std::vector<RequestId> ids_;
+  bool submitted_ = false;  // from here on, the next two do not change
+  std::vector<std::string> names_;
+  std::vector<std::string> early_aborts_;
   std::vector<Arrival> inbox_;
   bool draining_ = false;
 
@@ -246,7 +257,10 @@ Dispatcher::Dispatcher(Engine engine, ServingOptions options, std::optional<int6
       workers_(worker_count()),
       engine_(std::move(engine)) {}
 
-Dispatcher::~Dispatcher() { workers_.stop(); }
+Dispatcher::~Dispatcher() {
+  workers_.stop();
+  poller_.stop();
+}
 
 void Dispatcher::dispatch(const Protocol& protocol, std::string body,
                           const std::shared_ptr<HttpReply>& reply) {
@@ -259,6 +273,27 @@ void Dispatcher::dispatch(const Protocol& protocol, std::string body,
     if (const auto abandoned = weak.lock()) abandoned->abandon();
   });
   workers_.post([generation, body = std::move(body)] { generation->start(body); });
+}
+
+void Dispatcher::poll(std::function<bool()> attempt) {
+  poller_.post([this, attempt = std::move(attempt)]() mutable {
+    if (attempt()) return;
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+    poll(std::move(attempt));
+  });
+}
+
+void Dispatcher::abort(const std::string& prefix) {
+  std::unique_lock lock(mutex_);
+  const auto open = open_;
+  lock.unlock();
+  for (const auto& generation : open) generation->abort_matching(prefix);
+}
+
+void Dispatcher::set_pause(Pause pause) {
+  const std::lock_guard lock(mutex_);
+  paused_ = pause != Pause::kNone;
+  EngineSeam::set_pause(engine_, pause);
 }
 
 bool Dispatcher::idle() const {

@@ -1,13 +1,16 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
 #include <unordered_set>
 
+#include "engine/seam.h"
 #include "katydid/engine.h"
 #include "server/http.h"
 #include "server/metrics.h"
@@ -26,6 +29,17 @@ class Dispatcher {
   // Returns at once. `protocol` must outlive the dispatcher.
   void dispatch(const Protocol& protocol, std::string body, const std::shared_ptr<HttpReply>& reply);
 
+  // For the routes that generate nothing: runs `task`, which must not throw, on a worker.
+  void post(std::function<void()> task) { workers_.post(std::move(task)); }
+  // Tries `attempt` every few milliseconds until it returns true, without keeping a worker.
+  void poll(std::function<bool()> attempt);
+
+  // Ends, with the finish reason "abort", the requests whose names start with `prefix`.
+  void abort(const std::string& prefix);
+  void set_pause(Pause pause);
+  void clear_prefix_cache() { engine_.clear_prefix_cache(); }
+
+  bool paused() const { return paused_; }
   bool idle() const;
   void fail_all(const Failure& failure);
 
@@ -40,7 +54,9 @@ class Dispatcher {
   Metrics metrics_;
   mutable std::mutex mutex_;
   std::unordered_set<std::shared_ptr<Generation>> open_;
+  std::atomic<bool> paused_ = false;
   Workers workers_;
+  Workers poller_{1};
   // Last, because its callbacks use the members above until it is gone.
   Engine engine_;
 };

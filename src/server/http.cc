@@ -279,8 +279,11 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   void dispatch() {
     auto message = parser_->release();
+    const std::string target = to_string(message.target());
+    const size_t mark = target.find('?');
     HttpRequest request{.method = to_string(message.method_string()),
-                        .path = decoded_path(to_string(message.target())),
+                        .path = decoded_path(target),
+                        .query = mark == std::string::npos ? "" : target.substr(mark + 1),
                         .body = std::move(message.body())};
     for (const auto& field : message) {
       request.headers.emplace_back(lower_case(to_string(field.name_string())), to_string(field.value()));
@@ -468,6 +471,8 @@ HttpServer::HttpServer(const HttpOptions& options, HttpHandler& handler)
 HttpServer::~HttpServer() = default;
 
 int HttpServer::port() const { return listener_->endpoint().port(); }
+
+bool HttpServer::on_loopback() const { return listener_->endpoint().address().is_loopback(); }
 
 std::string HttpServer::url() const {
   const asio::ip::address address = listener_->endpoint().address();

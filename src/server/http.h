@@ -16,6 +16,7 @@ using HttpHeaders = std::vector<std::pair<std::string, std::string>>;
 struct HttpRequest {
   std::string method;
   std::string path;     // percent-decoded, without the query
+  std::string query;    // as sent, without the question mark
   HttpHeaders headers;  // names in lower case
   std::string body;
 
@@ -85,6 +86,8 @@ class HttpServer {
 
   int port() const;
   std::string url() const;
+  // Whether only this machine can connect.
+  bool on_loopback() const;
 
  private:
   class Listener;

@@ -78,6 +78,11 @@ double Metrics::tokens_per_second() const {
   return ratio(tokens, window);
 }
 
+double Metrics::throughput() const {
+  const std::lock_guard lock(mutex_);
+  return tokens_per_second();
+}
+
 std::string Metrics::prometheus_text(const std::string& model_name, const EngineInfo& info,
                                      const Statistics& statistics) const {
   const std::string label = formatted("model_name=\"{}\"", escaped_label(model_name));

@@ -24,6 +24,9 @@ class Metrics {
   std::string prometheus_text(const std::string& model_name, const EngineInfo& info,
                               const Statistics& statistics) const;
 
+  // Over the last five seconds.
+  double throughput() const;
+
  private:
   struct Histogram {
     std::vector<double> bounds;

@@ -38,6 +38,9 @@ class Responder {
   virtual std::string stream(const Event& event, const Usage& usage) = 0;
   virtual std::string end_stream(const Usage& usage) = 0;
   virtual std::string fail_stream(const Failure& failure) = 0;
+
+  // The name by which a client can abort one of the job's requests.
+  virtual std::string request_name(size_t /*index*/) const { return {}; }
 };
 
 // What one HTTP request asks of the engine.
@@ -54,6 +57,11 @@ struct ServingOptions {
   bool model_sampling_defaults = true;
   // A JSON object of template variables that a request's own override, or empty.
   std::string default_template_variables;
+  // A request's priority counts only with the first of these.
+  bool priority_scheduling = false;
+  bool low_priority_values_first = false;
+  // Whether /generate streams only what is new.
+  bool incremental_streaming = false;
 };
 
 // A generating route of some API.

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <charconv>
 #include <span>
 #include <string_view>
 #include <utility>
@@ -9,38 +8,14 @@
 #include "server/fields.h"
 #include "server/openai/openai.h"
 #include "server/openai/responders.h"
+#include "server/request_fields.h"
 
 namespace katydid::server::openai {
 namespace {
 
 constexpr int32_t kDefaultCompletionTokens = 16;
-constexpr int64_t kMaxChoices = 4096;
-// Every choice repeats its prompt when asked to, so a small request could otherwise fill the memory.
-constexpr int64_t kMaxRepeatedTokens = int64_t{1} << 24;
-// For the strings that are copied to every prompt or chunk.
-constexpr size_t kMaxLabelBytes = 1024;
-// Far above any real text's average, so that a hopeless prompt is refused without the cost of tokenizing it.
-constexpr size_t kMaxBytesPerToken = 256;
-
-// Fields that would change the answer, and so cannot be ignored like unknown ones.
-constexpr std::string_view kUnsupportedFields[] = {
-    // Constrained output.
-    "regex", "ebnf", "json_schema", "structural_tag", "grammar", "structured_outputs", "guided_json",
-    "guided_regex", "guided_choice", "guided_grammar", "bad_words", "allowed_token_ids", "stop_regex",
-    // Other ways to decode.
-    "use_beam_search", "custom_logit_processor", "logits_processors", "thinking_token_budget",
-    "max_thinking_tokens", "lora_path", "repetition_detection",
-    // Other inputs.
-    "suffix", "truncate_prompt_tokens", "chat_template", "functions", "prompt_embeds", "input_embeds",
-    "image_data", "audio_data", "video_data", "web_search_options", "session_params",
-    // Other outputs.
-    "audio", "prompt_logprobs", "return_hidden_states", "return_routed_experts", "return_meta_info",
-    "logprob_token_ids"};
-
 void refuse_unsupported(const Field& body, const ServingOptions& options) {
-  for (const std::string_view name : kUnsupportedFields) {
-    if (!body[name].is_blank()) reject(std::string(name), "{} is not supported", name);
-  }
+  refuse_unsupported_fields(body);
   if (const Field format = body["response_format"]; !format.is_blank()) {
     const std::optional<std::string> type = format["type"].string();
     if (!type) format["type"].reject_as_not("a string");
@@ -57,30 +32,6 @@ void refuse_unsupported(const Field& body, const ServingOptions& options) {
   }
 }
 
-std::optional<std::string> read_label(const Field& field) {
-  std::optional<std::string> label = field.string();
-  if (label && label->size() > kMaxLabelBytes) {
-    reject(field.name(), "{} must be at most {} bytes long, but is {}", field.name(), kMaxLabelBytes,
-           label->size());
-  }
-  return label;
-}
-
-std::map<int32_t, float> read_logit_bias(const Field& field) {
-  std::map<int32_t, float> biases;
-  if (field.object() == nullptr) return biases;
-  for (const auto& [key, value] : field.json().get_ref<const Json::object_t&>()) {
-    int32_t token = 0;
-    const auto [end, error] = std::from_chars(key.data(), key.data() + key.size(), token);
-    if (error != std::errc() || end != key.data() + key.size()) {
-      reject(field.name(), "logit_bias must have token ids as keys, not \"{}\"", key.substr(0, 40));
-    }
-    if (!value.is_number()) reject(field.name(), "logit_bias must give a number for token {}", token);
-    biases[token] = value.get<float>();
-  }
-  return biases;
-}
-
 // Reads what the two routes share. Ranges are the engine's to check.
 class RequestReader {
  public:
@@ -90,10 +41,8 @@ class RequestReader {
     refuse_unsupported(body_, options);
     read_sampling(defaults);
     request_.n = body_["n"].integer().value_or(1);
-    request_.cache_salt = read_label(body_["cache_salt"]).value_or("");
-    if (const auto key = read_label(body_["extra_key"])) {
-      request_.cache_salt = json_text(Json::array({request_.cache_salt, *key}));
-    }
+    request_.cache_salt = read_cache_salt(body_["cache_salt"], body_["extra_key"]);
+    request_.priority = read_priority(body_["priority"], options);
     format_ = {
         .id = read_label(body_.first_of({"rid", "request_id"})).value_or(""),
         .model = read_label(body_["model"]).value_or(options.model_name),
@@ -121,12 +70,7 @@ class RequestReader {
 
   void add_text(const std::string& text, const std::string& name, bool add_special_tokens) {
     client_names_["prompt"] = name;
-    const int32_t context = engine_.info().context_length;
-    if (text.size() > static_cast<size_t>(context) * kMaxBytesPerToken) {
-      reject(name, "{} is {} of text, which cannot fit the context length of {} tokens", name,
-             formatted_bytes(text.size()), context);
-    }
-    add(engine_.tokenize(text, add_special_tokens));
+    add(tokenize_prompt(engine_, text, name, add_special_tokens));
     if (format_.echo) format_.prompts.back().text = text;
   }
 
@@ -153,55 +97,23 @@ class RequestReader {
   }
 
   void read_sampling(const SamplingParameters& defaults) {
-    SamplingParameters& sampling = request_.sampling = defaults;
-    const auto read_number = [&](std::string_view name, float& value) {
-      value = body_[name].number().value_or(value);
-    };
-    read_number("temperature", sampling.temperature);
-    read_number("top_p", sampling.top_p);
-    read_number("min_p", sampling.min_p);
-    read_number("repetition_penalty", sampling.repetition_penalty);
-    read_number("frequency_penalty", sampling.frequency_penalty);
-    read_number("presence_penalty", sampling.presence_penalty);
-    sampling.top_k = body_["top_k"].integer().value_or(sampling.top_k);
-    sampling.logit_bias = read_logit_bias(body_["logit_bias"]);
-
+    SamplingParameters& sampling = request_.sampling = read_sampling_fields(body_, defaults);
     if (const Field limit = spelled("max_tokens", {"max_completion_tokens", "max_tokens"})) {
       sampling.max_tokens = limit.integer();
     }
     sampling.min_tokens = body_["min_tokens"].integer().value_or(0);
-    sampling.seed = body_.first_of({"seed", "sampling_seed"}).bits();
-    // Many clients send -1 to mean that there is no seed.
-    if (sampling.seed == ~uint64_t{0}) sampling.seed.reset();
-
-    sampling.stop = body_["stop"].strings();
-    std::erase(sampling.stop, "");
-    sampling.stop_token_ids = body_["stop_token_ids"].integers();
-    sampling.ignore_eos = body_["ignore_eos"].boolean().value_or(false);
-    sampling.keep_stop_text = body_["no_stop_trim"].boolean().value_or(false) ||
-                              body_["include_stop_str_in_output"].boolean().value_or(false);
-    sampling.skip_special_tokens = body_["skip_special_tokens"].boolean().value_or(true);
   }
 
   void add(std::vector<int32_t> tokens) {
     Request& request = job_.requests.emplace_back(request_);
     request.prompt = std::move(tokens);
-    if (!client_names_.contains("max_tokens")) fit_default_limit(request);
-    validate(request);
-    if (std::ssize(job_.requests) * request.n > kMaxChoices) {
-      reject(request.n > 1 ? "n" : "prompt", "the number of prompts times n must be at most {}", kMaxChoices);
+    if (!client_names_.contains("max_tokens")) fit_default_limit(request, engine_.info());
+    validate_as_named(engine_, request, client_names_);
+    if (std::ssize(job_.requests) * request.n > kMaxJobChoices) {
+      reject(request.n > 1 ? "n" : "prompt", "the number of prompts times n must be at most {}",
+             kMaxJobChoices);
     }
     if (format_.echo || format_.return_token_ids) keep_prompt(request);
-  }
-
-  // A limit that the client did not set is no reason to refuse its prompt, or its min_tokens.
-  void fit_default_limit(Request& request) const {
-    std::optional<int32_t>& limit = request.sampling.max_tokens;
-    if (!limit) return;
-    limit = std::max(*limit, request.sampling.min_tokens);
-    const EngineInfo& info = engine_.info();
-    if (std::ssize(request.prompt) + *limit > std::min<int64_t>(info.context_length, info.max_total_tokens))
-      limit.reset();
   }
 
   void keep_prompt(const Request& request) {
@@ -214,29 +126,13 @@ class RequestReader {
     format_.prompts.push_back({.tokens = request.prompt});
   }
 
-  // Tells of a fault under the name that the client used.
-  void validate(const Request& request) const {
-    try {
-      engine_.validate(request);
-    } catch (const InvalidRequest& error) {
-      const auto found = client_names_.find(error.field());
-      if (found == client_names_.end() || found->second == error.field()) throw;
-      const std::string_view message = error.what();
-      const std::string& name = found->second;
-      if (error.field() != "prompt" && message.starts_with(error.field() + " ")) {
-        reject(name, "{}{}", name, message.substr(error.field().size()));
-      }
-      reject(name, "{}: {}", name, message);
-    }
-  }
-
   const Field body_;
   const Engine& engine_;
   Request request_;  // everything but the prompt
   AnswerFormat format_;
   Job job_;
   int64_t repeated_tokens_ = 0;
-  std::map<std::string, std::string> client_names_;
+  ClientNames client_names_;
 };
 
 // The tools that the template is to show, as JSON text.
