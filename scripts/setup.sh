@@ -18,6 +18,7 @@ build_packages=(
   libgtest-dev:gtest/gtest.h
   libpcre2-dev:pcre2.h
   libutf8proc-dev:utf8proc.h
+  libyaml-cpp-dev:yaml-cpp/yaml.h
   nlohmann-json3-dev:nlohmann/json.hpp
 )
 

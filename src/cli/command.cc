@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "base/error.h"
+#include "cli/config_file.h"
 
 namespace katydid::cli {
 namespace {
@@ -32,6 +33,40 @@ void normalize_spellings(const CLI::App& app, std::vector<std::string>& argument
     if (argument.starts_with("--") && declares(app, name)) argument.replace(0, name.size(), name);
     if (argument.starts_with("-") && (name == "-tp" || name == "-pp" || name == "-dp"))
       argument.insert(0, "-");
+  }
+}
+
+bool is_switch(const CLI::Option& option) { return option.get_items_expected_max() == 0; }
+
+// The flag that a setting gives, or null when it amounts to leaving one out.
+CLI::Option* option_for(CLI::App& app, const Setting& setting) {
+  if (setting.flag == "--config" || setting.flag == "--help") {
+    fail("{}: {} belongs on the command line", setting.place, setting.flag);
+  }
+  CLI::Option* option = app.get_option_no_throw(setting.flag);
+  if (setting.truth == false && (option == nullptr || is_switch(*option))) {
+    return app.get_option_no_throw("--no-" + setting.flag.substr(2));
+  }
+  if (setting.values.empty()) {
+    // An unset variable in a template must not leave the server open.
+    if (setting.flag.ends_with("api-key")) fail("{}: {} is empty", setting.place, setting.flag);
+    return nullptr;
+  }
+  if (option == nullptr) fail("{}: there is no flag {}", setting.place, setting.flag);
+  if (setting.values.size() > 1) fail("{}: {} takes one value, not a list", setting.place, setting.flag);
+  if (is_switch(*option) && !setting.truth) {
+    fail("{}: {} must be true or false, not \"{}\"", setting.place, setting.flag, setting.values.front());
+  }
+  return option;
+}
+
+void apply_config_file(CLI::App& app, const std::string& path) {
+  std::vector<const CLI::Option*> typed(app.parse_order().begin(), app.parse_order().end());
+  if (app.count("MODEL") > 0) typed.push_back(app.get_option("--model-path"));
+  for (const Setting& setting : read_config_file(path)) {
+    CLI::Option* option = option_for(app, setting);
+    if (option == nullptr || std::find(typed.begin(), typed.end(), option) != typed.end()) continue;
+    option->add_result(is_switch(*option) ? "true" : setting.values.front());
   }
 }
 
@@ -115,6 +150,11 @@ void Command::add_switch(const std::string& names, const std::string& help, std:
 
 void Command::add_switch(const std::string& names, const std::string& help, bool& target, bool value) {
   add_switch(names, help, [&target, value] { target = value; });
+}
+
+void Command::add_config_flag() {
+  add_value("--config", "FILE", "A YAML file of flags; those on the command line win",
+            [app = app_](const Argument& value) { apply_config_file(*app, value.text); });
 }
 
 void Command::set_action(std::function<void()> action) { app_->callback(std::move(action)); }

@@ -44,6 +44,10 @@ class Command {
   void add_switch(const std::string& names, const std::string& help, std::function<void()> set);
   void add_switch(const std::string& names, const std::string& help, bool& target, bool value = true);
 
+  // Adds --config, a YAML file of values for the flags that the command line leaves out. Call it before
+  // adding those, since flags are read in the order of their declaration.
+  void add_config_flag();
+
   // What the command does once its flags are read. It fails by throwing.
   void set_action(std::function<void()> action);
 

@@ -8,6 +8,8 @@ namespace katydid::cli {
 void add_serve(Command parent);
 void add_chat(Command parent);
 void add_generate(Command parent);
+void add_batch(Command parent);
+void add_check_env(Command parent);
 void add_bench_throughput(Command parent);
 void add_bench_kernels(Command parent);
 

@@ -6,6 +6,8 @@ int main(int count, char** arguments) {
     add_serve(program);
     add_chat(program);
     add_generate(program);
+    add_batch(program);
+    add_check_env(program);
     const Command bench = program.add_command("bench", "Measure speed");
     add_bench_throughput(bench);
     add_bench_kernels(bench);

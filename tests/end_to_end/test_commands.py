@@ -58,7 +58,7 @@ def test_version_and_help(katydid):
 
 def test_the_documentation_has_every_flag_in_the_help(katydid, repository):
     documented = (repository / "docs/flags.md").read_text()
-    for command in (["serve"], ["chat"], ["generate"], ["bench", "throughput"]):
+    for command in (["serve"], ["chat"], ["generate"], ["batch"], ["bench", "throughput"]):
         flags = set(re.findall(r"--[a-z-]+", katydid(*command, "--help").stdout))
         assert {flag for flag in flags if f"`{flag}`" not in documented} == set()
 

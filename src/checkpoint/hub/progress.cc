@@ -21,23 +21,24 @@ int terminal_columns() {
 
 }  // namespace
 
-Progress::Progress(std::string label, uint64_t done, uint64_t total, bool shown)
+Progress::Progress(std::string label, uint64_t done, uint64_t total, bool shown, std::string unit)
     : label_(std::move(label)),
+      unit_(std::move(unit)),
       done_(static_cast<int64_t>(done)),
       total_(static_cast<int64_t>(total)),
       shown_(shown),
       terminal_(isatty(STDERR_FILENO) != 0) {}
 
 Progress::~Progress() {
-  if (!shown_ || transferred_ == 0) return;
+  if (!shown_ || (transferred_ == 0 && last_shown_ == start_)) return;
   show();
   if (terminal_) std::fputc('\n', stderr);
 }
 
-void Progress::advance(int64_t bytes) {
+void Progress::advance(int64_t count) {
   const std::scoped_lock lock(mutex_);
-  done_ += bytes;
-  transferred_ += std::max<int64_t>(bytes, 0);
+  done_ += count;
+  transferred_ += std::max<int64_t>(count, 0);
   if (shown_ && Clock::now() - last_shown_ >= (terminal_ ? 100ms : 5000ms)) show();
 }
 
@@ -45,12 +46,14 @@ void Progress::show() {
   last_shown_ = Clock::now();
   const int64_t total = std::max({total_, done_, int64_t{1}});  // a server need not give sizes
   const double seconds = std::max(std::chrono::duration<double>(last_shown_ - start_).count(), 1e-3);
-  const int64_t rate =
-      std::max<int64_t>(static_cast<int64_t>(static_cast<double>(transferred_) / seconds), 1);
-  const int64_t left = (total - done_) / rate;
-  std::string text =
-      formatted("{}% of {}, {}/s", 100 * done_ / total, formatted_bytes(total), formatted_bytes(rate));
-  if (done_ < total) text += formatted(", {}:{:02} left", left / 60, left % 60);
+  const double rate = static_cast<double>(transferred_) / seconds;
+  std::string text = unit_.empty() ? formatted("{}% of {}, {}/s", 100 * done_ / total, formatted_bytes(total),
+                                               formatted_bytes(static_cast<size_t>(rate)))
+                                   : formatted("{}/{} {}, {:.1f}/s", done_, total, unit_, rate);
+  if (done_ < total && transferred_ > 0) {
+    const auto left = static_cast<int64_t>(static_cast<double>(total - done_) / rate);
+    text += formatted(", {}:{:02} left", left / 60, left % 60);
+  }
   if (!terminal_) {
     log_message(LogLevel::kInfo, "{}: {}", label_, text);
     return;
