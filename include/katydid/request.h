@@ -34,6 +34,8 @@ struct SamplingParameters {
   // Keeps the stop string, or the stop token's text, at the end of the text.
   bool keep_stop_text = false;
   bool skip_special_tokens = true;
+  // Special tokens that stay in the text all the same, such as those that mark a function call.
+  std::vector<int32_t> kept_special_tokens;
 };
 
 struct Request {

@@ -1,5 +1,6 @@
 #include "engine/choice_output.h"
 
+#include <algorithm>
 #include <iterator>
 #include <utility>
 
@@ -37,7 +38,10 @@ void ChoiceOutput::add_text(int32_t token, Event& event) {
         Text{Detokenizer(*tokenizer_, sampling.skip_special_tokens, job_->request.prompt),
              StopMatcher(sampling.stop, sampling.keep_stop_text)});
   }
-  event.text = text_->stops.push(text_->detokenizer.push(token), completion_tokens_ > sampling.min_tokens);
+  const std::vector<int32_t>& kept = sampling.kept_special_tokens;
+  const bool keep = std::find(kept.begin(), kept.end(), token) != kept.end();
+  event.text =
+      text_->stops.push(text_->detokenizer.push(token, keep), completion_tokens_ > sampling.min_tokens);
   if (text_->stops.stopped()) {
     event.finish_reason = FinishReason::kStop;
     event.matched_stop = text_->stops.matched_stop();

@@ -7,6 +7,7 @@
 
 #include "base/json.h"
 #include "base/log.h"
+#include "server/reply_syntax.h"
 #include "server/request_fields.h"
 
 namespace katydid::server {
@@ -35,6 +36,10 @@ class Dispatcher::Generation : public std::enable_shared_from_this<Generation> {
     if (ended_) return;
     try {
       Job job = protocol_.read(parse_body(body), dispatcher_.engine_, dispatcher_.options_);
+      if (job.answer) {
+        if (end(Outcome::kCompleted)) reply_->send(*job.answer);
+        return;
+      }
       const std::optional<int64_t>& limit = dispatcher_.max_queued_requests_;
       if (limit && dispatcher_.engine_.statistics().queued >= *limit) {
         return fail({503, formatted("the queue is full (--max-queued-requests {})", *limit)});
@@ -252,7 +257,7 @@ class Dispatcher::Generation : public std::enable_shared_from_this<Generation> {
 };
 
 Dispatcher::Dispatcher(Engine engine, ServingOptions options, std::optional<int64_t> max_queued_requests)
-    : options_(std::move(options)),
+    : options_(with_reply_formats(std::move(options), engine)),
       max_queued_requests_(max_queued_requests),
       workers_(worker_count()),
       engine_(std::move(engine)) {}

@@ -2,12 +2,14 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "base/json_fwd.h"
 #include "katydid/engine.h"
 #include "server/http.h"
+#include "server/responses/store.h"
 
 namespace katydid::server {
 
@@ -48,7 +50,11 @@ struct Job {
   std::vector<Request> requests;  // already validated
   bool stream = false;
   std::unique_ptr<Responder> responder;
+  // In place of the rest, when reading the request was enough to answer it.
+  std::optional<HttpResponse> answer;
 };
+
+struct ReplyFormats;
 
 // What the server was told about how to read requests.
 struct ServingOptions {
@@ -57,11 +63,17 @@ struct ServingOptions {
   bool model_sampling_defaults = true;
   // A JSON object of template variables that a request's own override, or empty.
   std::string default_template_variables;
+  // Each is a format's name, "auto" or empty for none. See with_reply_formats.
+  std::string reasoning_parser = "auto";
+  std::string tool_call_parser = "auto";
+  std::shared_ptr<const ReplyFormats> reply_formats;
   // A request's priority counts only with the first of these.
   bool priority_scheduling = false;
   bool low_priority_values_first = false;
   // Whether /generate streams only what is new.
   bool incremental_streaming = false;
+  // Copies of the options share it.
+  std::shared_ptr<responses::Store> response_store = std::make_shared<responses::Store>();
 };
 
 // A generating route of some API.

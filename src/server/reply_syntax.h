@@ -10,6 +10,10 @@
 
 namespace katydid::server {
 
+// Settles, once for a model, the formats that `reply_syntax` uses. The parsers' names become those of the
+// formats in use, or empty.
+ServingOptions with_reply_formats(ServingOptions options, const Engine& engine);
+
 // How to read the replies to `conversation`, which rendered as `prompt`: keep the result, and give it to one
 // OutputParser for each choice. Calls are looked for only when the conversation has tools (in OpenAI's chat
 // form), so leave them out for a tool_choice of none. Without `separate_reasoning`, reasoning stays in the

@@ -9,9 +9,9 @@ Detokenizer::Detokenizer(Tokenizer tokenizer, bool skip_special_tokens, std::spa
   for (const int32_t id : prompt) push(id);
 }
 
-std::string Detokenizer::push(int32_t id) {
+std::string Detokenizer::push(int32_t id, bool keep) {
   std::string text;
-  tokenizer_.decoder().push(id, skip_special_tokens_, state_, text);
+  tokenizer_.decoder().push(id, skip_special_tokens_ && !keep, state_, text);
   return text;
 }
 

@@ -18,7 +18,8 @@ class Detokenizer {
   Detokenizer(Tokenizer tokenizer, bool skip_special_tokens, std::span<const int32_t> prompt = {});
 
   // The text that `id` completes, which is empty in the middle of a character.
-  std::string push(int32_t id);
+  // With `keep`, a special token is not skipped.
+  std::string push(int32_t id, bool keep = false);
 
   // Ends the text. A character that was cut short becomes U+FFFD.
   std::string finish();
