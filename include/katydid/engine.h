@@ -53,6 +53,7 @@ struct EngineInfo {
 struct Statistics {
   int64_t running = 0;
   int64_t queued = 0;
+  int64_t queued_tokens = 0;     // in the prompts of those queued
   int64_t used_tokens = 0;       // of the KV cache, held by running sequences
   int64_t evictable_tokens = 0;  // of the KV cache, kept only in case a prefix comes again
   int64_t total_tokens = 0;      // of the KV cache

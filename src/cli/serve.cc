@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "cli/commands.h"
 #include "cli/engine_flags.h"
+#include "cli/serving_flags.h"
 #include "cli/signals.h"
 #include "server/server.h"
 
@@ -16,6 +17,7 @@ namespace {
 
 // Shorter than the ten seconds after which a container is killed.
 constexpr auto kDrainTime = std::chrono::seconds(5);
+constexpr auto kLoadLogPeriod = std::chrono::seconds(10);
 
 struct ServeFlags {
   EngineFlags engine;
@@ -34,6 +36,8 @@ void serve(ServeFlags& flags) {
   const std::string model = flags.engine.options().model;
   std::string& name = flags.server.serving.model_name;
   if (name.empty()) name = model;
+  flags.server.model_path = model;
+  flags.server.tokenizer_path = flags.engine.options().tokenizer_path;
   raise_descriptor_limit();
   // A closed log pipe is no reason to stop serving.
   std::signal(SIGPIPE, SIG_IGN);
@@ -48,9 +52,14 @@ void serve(ServeFlags& flags) {
   server->start(std::move(engine));
   log_message(LogLevel::kInfo, "serving {} at {}", name, server->url());
 
+  auto logged_at = std::chrono::steady_clock::now();
   while (!interrupt.caught() && !terminate.caught()) {
     // A failed device does not recover within a process, and a supervisor restarts only one that has ended.
     if (const std::optional<std::string> failure = server->failure()) throw Error(*failure);
+    if (const auto now = std::chrono::steady_clock::now(); now - logged_at >= kLoadLogPeriod) {
+      logged_at = now;
+      server->log_load();
+    }
     std::this_thread::sleep_for(std::chrono::milliseconds(50));
   }
   log_line(LogLevel::kInfo, "shutting down");
@@ -64,6 +73,7 @@ void add_serve(Command parent) {
   Command command = parent.add_command("serve", "Serve a model over OpenAI's HTTP API");
   const auto flags = std::make_shared<ServeFlags>();
   server::ServerOptions& options = flags->server;
+  command.add_config_flag();
   command.begin_group("Server");
   command.add_text("--host", "ADDRESS", "Where to listen (default 127.0.0.1)", options.http.host);
   command.add_value("--port", "N", "Default 30000; 0 takes any free port", [&options](const Argument& value) {
@@ -75,16 +85,20 @@ void add_serve(Command parent) {
                       if (value.text.empty()) fail("--api-key is empty");
                       options.api_key = value.text;
                     });
-  command.add_text("--served-model-name", "NAME", "The model's name in the API", options.serving.model_name);
+  command.add_value("--admin-api-key", "KEY", "The only key that flushes, aborts and pauses",
+                    [&options](const Argument& value) {
+                      if (value.text.empty()) fail("--admin-api-key is empty");
+                      options.admin_api_key = value.text;
+                    });
+  command.add_switch("--enable-priority-scheduling", "Serve requests with a higher priority first",
+                     options.serving.priority_scheduling);
+  command.add_switch("--schedule-low-priority-values-first", "Reverse the meaning of priority",
+                     options.serving.low_priority_values_first);
+  command.add_switch("--incremental-streaming-output,--stream-output", "/generate streams only what is new",
+                     options.serving.incremental_streaming);
   command.add_value("--max-queued-requests", "N", "Answer 503 while this many sequences wait",
                     [&options](const Argument& value) { options.max_queued_requests = value.integer(1); });
-  command.add_value("--sampling-defaults,--generation-config", "SOURCE",
-                    "model (default) reads generation_config.json for chat; openai does not",
-                    [&options](const Argument& value) {
-                      value.require_one_of({"model", "openai", "auto", "vllm"});
-                      options.serving.model_sampling_defaults = value.text == "model" || value.text == "auto";
-                    });
-  add_template_variables_flag(command, options.serving.default_template_variables);
+  add_serving_flags(command, options.serving);
   flags->engine.add_to(command);
   command.set_action([flags] { serve(*flags); });
 }

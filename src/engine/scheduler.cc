@@ -39,7 +39,7 @@ void Scheduler::add(const std::shared_ptr<const Job>& job) {
   for (int32_t choice = 0; choice < job->request.n; ++choice) {
     const auto [entry, added] = sequences_.try_emplace(sequence_id(job->id, choice), job, choice);
     KATYDID_CHECK(added);
-    waiting_.emplace(entry->second.rank(), &entry->second);
+    enqueue(entry->second);
   }
 }
 
@@ -47,7 +47,7 @@ void Scheduler::cancel(SequenceId id) {
   const auto entry = sequences_.find(id);
   if (entry == sequences_.end()) return;
   if (entry->second.running()) stop(entry->second);
-  waiting_.erase(entry->second.rank());
+  dequeue(entry->second);
   sequences_.erase(entry);
 }
 
@@ -57,7 +57,7 @@ void Scheduler::retract_all() {
     Sequence& sequence = *running_.back();
     ++counters_.preemptions;
     stop(sequence);
-    waiting_.emplace(sequence.rank(), &sequence);
+    enqueue(sequence);
   }
 }
 
@@ -97,7 +97,7 @@ bool Scheduler::schedule_decoding() {
       Sequence& victim = *running_.back();
       if (victim.backlog() > 0) ++counters_.preemptions;
       stop(victim);
-      waiting_.emplace(victim.rank(), &victim);
+      enqueue(victim);
       preempted = true;
     }
     if (!sequence.running()) break;
@@ -203,7 +203,7 @@ Scheduler::Admission Scheduler::admit(Sequence& sequence) {
   }
   sequence.start(free_slots_.back(), std::move(table), cached_tokens, now_seconds_, batch_);
   free_slots_.pop_back();
-  waiting_.erase(sequence.rank());
+  dequeue(sequence);
   running_.insert(std::upper_bound(running_.begin(), running_.end(), &sequence, ahead), &sequence);
   prefilling_.push_back(&sequence);
   return Admission::kStarted;
@@ -227,6 +227,15 @@ bool Scheduler::next_page_is_coming(const Sequence& sequence, const PrefixMatch&
 int32_t Scheduler::expected_growth(const Sequence& sequence) const {
   const int32_t tokens = std::min(sequence.job().final_length - sequence.length(), kGrowthHorizon) / 2;
   return cache_.pages_for(sequence.length() + tokens) - cache_.pages_for(sequence.length());
+}
+
+void Scheduler::enqueue(Sequence& sequence) {
+  waiting_.emplace(sequence.rank(), &sequence);
+  counters_.queued_tokens += sequence.job().prompt_length();
+}
+
+void Scheduler::dequeue(const Sequence& sequence) {
+  if (waiting_.erase(sequence.rank()) > 0) counters_.queued_tokens -= sequence.job().prompt_length();
 }
 
 void Scheduler::publish(Sequence& sequence) {

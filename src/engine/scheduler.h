@@ -76,6 +76,8 @@ class Scheduler {
   Admission admit(Sequence& sequence);
   bool next_page_is_coming(const Sequence& sequence, const PrefixMatch& match) const;
   int32_t expected_growth(const Sequence& sequence) const;
+  void enqueue(Sequence& sequence);
+  void dequeue(const Sequence& sequence);
   void publish(Sequence& sequence);
   // Takes back a running sequence's pages and slot.
   void stop(Sequence& sequence);

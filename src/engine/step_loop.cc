@@ -67,7 +67,10 @@ void StepLoop::finish() {
 Statistics StepLoop::statistics() const {
   const std::lock_guard lock(mutex_);
   Statistics statistics = statistics_;
-  for (const auto& job : inbox_.jobs) statistics.queued += job->request.n;
+  for (const auto& job : inbox_.jobs) {
+    statistics.queued += job->request.n;
+    statistics.queued_tokens += int64_t{job->request.n} * job->prompt_length();
+  }
   return statistics;
 }
 
@@ -103,7 +106,7 @@ void StepLoop::run() {
     const std::lock_guard lock(mutex_);
     failure_ = message;
     inbox_ = {};
-    statistics_.running = statistics_.queued = statistics_.used_tokens = 0;
+    statistics_.running = statistics_.queued = statistics_.queued_tokens = statistics_.used_tokens = 0;
     output_.fail(message);
   }
 }

@@ -17,10 +17,6 @@ std::string escaped_label(std::string_view value) {
   return escaped;
 }
 
-double ratio(int64_t part, int64_t whole) {
-  return whole > 0 ? static_cast<double>(part) / static_cast<double>(whole) : 0;
-}
-
 }  // namespace
 
 std::vector<double> Metrics::request_bounds() {

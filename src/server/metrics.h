@@ -11,6 +11,10 @@
 
 namespace katydid::server {
 
+inline double ratio(int64_t part, int64_t whole) {
+  return whole > 0 ? static_cast<double>(part) / static_cast<double>(whole) : 0;
+}
+
 // What the server measures, and the Prometheus text for it and the engine's statistics. Safe on any thread.
 class Metrics {
  public:

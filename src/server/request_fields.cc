@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <random>
 #include <string_view>
 
 #include "base/error.h"
@@ -67,6 +68,11 @@ std::optional<std::string> read_label(const Field& field) {
            label->size());
   }
   return label;
+}
+
+std::string random_name() {
+  thread_local std::mt19937_64 random(uint64_t{std::random_device()()} << 32 | std::random_device()());
+  return formatted("{:016x}{:016x}", random(), random());
 }
 
 std::string read_cache_salt(const Field& salt, const Field& extra_key) {

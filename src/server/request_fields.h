@@ -24,6 +24,8 @@ void refuse_unsupported_fields(const Field& fields);
 
 // A string that is short enough to copy to every prompt or chunk.
 std::optional<std::string> read_label(const Field& field);
+// 32 hexadecimal digits, for a request that brings no name.
+std::string random_name();
 std::string read_cache_salt(const Field& salt, const Field& extra_key);
 int64_t read_priority(const Field& field, const ServingOptions& options);
 // All but the limits on length, which each protocol names in its own way. Ranges are the engine's to check.

@@ -19,7 +19,12 @@ struct ServerOptions {
   HttpOptions http;
   ServingOptions serving;
   std::string api_key;  // empty lets anyone in
+  // When set, the management routes take this key alone.
+  std::string admin_api_key;
   std::optional<int64_t> max_queued_requests;
+  // What the server reports of itself.
+  std::string model_path;
+  std::string tokenizer_path;
 };
 
 // The routes, in front of one engine.
@@ -37,6 +42,12 @@ class Server final : private HttpHandler {
   // Why no request can be served again, if none can.
   std::optional<std::string> failure() const;
 
+  // Logs one line of load, unless the server has been idle since the last call. For one thread only.
+  void log_load();
+
+  // Null unless `path` is a route that generates.
+  static const Protocol* protocol_at(const std::string& path);
+
   int port() const { return http_->port(); }
   std::string url() const { return http_->url(); }
 
@@ -49,10 +60,12 @@ class Server final : private HttpHandler {
 
   static const Route* find_route(const std::string& path);
   std::optional<HttpResponse> screen(const HttpRequest& request, const Route* route) const;
-  bool authorized(const HttpRequest& request) const;
+  std::optional<HttpResponse> check_key(const HttpRequest& request, bool manages) const;
 
+  HttpResponse page(const HttpRequest& request) const;
   HttpResponse health(const HttpRequest& request) const;
   HttpResponse metrics(const HttpRequest& request) const;
+  HttpResponse stored_response(const HttpRequest& request) const;
   HttpResponse models(const HttpRequest& request) const;
   HttpResponse model(const HttpRequest& request) const;
 
@@ -62,6 +75,7 @@ class Server final : private HttpHandler {
   int64_t started_at_ = 0;
   std::unique_ptr<Dispatcher> dispatcher_;
   std::unique_ptr<HttpServer> http_;
+  int64_t logged_steps_ = 0;
 };
 
 }  // namespace katydid::server

@@ -31,7 +31,7 @@ class RunningServer:
 
     def _announcement(self):
         assert self.process.poll() is None, self.log()
-        return re.search(r"serving .* at http://127\.0\.0\.1:(\d+)\n", self.log())
+        return re.search(r"serving .* at http://[\d.]+:(\d+)\n", self.log())
 
     def log(self):
         return self.log_file.read_text()

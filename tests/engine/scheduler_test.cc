@@ -111,6 +111,7 @@ class Simulation {
     }
     scheduler.check();
     EXPECT_EQ(scheduler.statistics().used_tokens, 0);
+    EXPECT_EQ(scheduler.statistics().queued_tokens, 0);
     for (const auto& [id, outcome] : outcomes) {
       Outcome expected = expected_outcome(*jobs_[request_of(id)], choice_of(id));
       if (outcome.finish_reason == FinishReason::kAbort) {
@@ -204,7 +205,12 @@ TEST(SchedulerTest, RandomWorkloadsGiveTheRightAnswersAndLeakNothing) {
     Simulation simulation(limits);
     std::vector<SequenceId> ids;
     while (ids.size() < 30) {
-      if (dice.one_in(3)) ids.push_back(simulation.add(random_request(dice, limits.pool_tokens)));
+      if (dice.one_in(3)) {
+        Request request = random_request(dice, limits.pool_tokens);
+        if (seed % 3 == 0) request.priority = dice.between(0, 2) - 1;
+        ids.push_back(simulation.add(std::move(request)));
+      }
+      if (simulation.scheduler.steps_in_flight() == 0 && dice.one_in(30)) simulation.scheduler.retract_all();
       if (dice.one_in(12) && !ids.empty()) simulation.cancel(ids[dice.between(0, std::ssize(ids) - 1)]);
       if (dice.one_in(100)) simulation.scheduler.clear_prefix_cache();
       if (!dice.one_in(4)) simulation.step();
@@ -223,6 +229,23 @@ TEST(SchedulerTest, LaunchesNoStepBeyondAKnownLimit) {
   simulation.finish();
   EXPECT_EQ(simulation.launches, 5);
   EXPECT_EQ(simulation.computed_tokens, 14);
+}
+
+TEST(SchedulerTest, ServesByPriorityAndThenByAge) {
+  Simulation simulation({.slots = 1});
+  std::vector<SequenceId> ids;
+  for (const int64_t priority : {0, -1, 5, 0, 5}) {
+    Request request = themed(static_cast<int32_t>(ids.size()), 10, 3);
+    request.priority = priority;
+    ids.push_back(simulation.add(request));
+  }
+  EXPECT_EQ(simulation.scheduler.statistics().queued_tokens, 50);
+  simulation.finish();
+  int32_t step = 0;
+  for (const size_t index : {2, 4, 0, 3, 1}) {
+    EXPECT_GT(simulation.outcomes[ids[index]].last_step, step) << index;
+    step = simulation.outcomes[ids[index]].last_step;
+  }
 }
 
 TEST(SchedulerTest, AShortPromptPassesALongOneWhichStillFinishes) {

@@ -12,6 +12,9 @@ namespace katydid::server::openai {
 extern const Protocol kChat;
 extern const Protocol kCompletions;
 
+// The text that a chat request's messages come to. Throws InvalidRequest.
+std::string chat_prompt(const Json& body, const Engine& engine, const ServingOptions& options);
+
 struct ServedModel {
   std::string name;
   int64_t created = 0;

@@ -1,0 +1,254 @@
+#include <algorithm>
+#include <charconv>
+#include <chrono>
+#include <ctime>
+#include <string_view>
+#include <utility>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "server/dispatcher.h"
+#include "server/native/native.h"
+#include "server/openai/openai.h"
+#include "server/request_fields.h"
+#include "server/server.h"
+
+namespace katydid::server::native {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// These are parsed on the I/O thread, so that they work while the workers are busy.
+constexpr size_t kMaxManagementBytes = size_t{64} << 10;
+// No context length bounds these, and a token takes many times more memory than its text.
+constexpr size_t kMaxTokenizingBytes = size_t{8} << 20;
+constexpr double kLongestWaitSeconds = 3600;
+constexpr const char* kPlainText = "text/plain; charset=utf-8";
+
+void answer(const Call& call, const Json& body) { call.reply->send({.body = json_text(body)}); }
+
+std::optional<std::string> query_value(const HttpRequest& request, const std::string& name) {
+  const std::string query = "&" + request.query + "&";
+  const size_t found = query.find("&" + name + "=");
+  if (found == std::string::npos) return std::nullopt;
+  const size_t start = found + name.size() + 2;
+  return query.substr(start, query.find('&', start) - start);
+}
+
+// No body is the same as an empty object.
+Json read_body(const Call& call, size_t limit) {
+  const std::string& body = call.request.body;
+  if (body.size() > limit)
+    reject("", "the body of {} may be at most {}", call.request.path, formatted_bytes(limit));
+  return body.empty() ? Json::object() : parse_body(body);
+}
+
+void on_worker(Action action, Call& call) {
+  Dispatcher& dispatcher = call.dispatcher;
+  dispatcher.post([action, call = std::move(call)]() mutable { perform(action, call); });
+}
+
+Json model_fields(const Call& call) {
+  const ServerOptions& options = call.options;
+  return {{"model_path", options.model_path},
+          {"served_model_name", options.serving.model_name},
+          {"tokenizer_path", options.tokenizer_path.empty() ? options.model_path : options.tokenizer_path},
+          {"weight_version", kWeightVersion}};
+}
+
+// Routers choose a server by these.
+Json load_fields(const Dispatcher& dispatcher) {
+  const Statistics now = dispatcher.engine().statistics();
+  const int32_t slots = dispatcher.engine().info().max_running_requests;
+  return {{"dp_rank", 0},
+          {"num_running_reqs", now.running},
+          {"num_waiting_reqs", now.queued},
+          {"num_used_tokens", now.used_tokens},
+          {"num_total_tokens", now.used_tokens + now.queued_tokens},
+          {"max_total_num_tokens", now.total_tokens},
+          {"max_running_requests", slots},
+          {"token_usage", ratio(now.used_tokens, now.total_tokens)},
+          {"gen_throughput", dispatcher.metrics().throughput()},
+          {"cache_hit_rate", ratio(now.cached_tokens, now.prompt_tokens)},
+          {"utilization", ratio(now.running, slots)}};
+}
+
+void tokenize_now(Call& call) {
+  const Json json = read_body(call, kMaxTokenizingBytes);
+  const Field body(json);
+  const Engine& engine = call.dispatcher.engine();
+  const Field prompt = body["prompt"];
+  if (!prompt == !body["messages"]) reject("prompt", "give either prompt or messages");
+  // A chat template writes its own special tokens.
+  const bool special = body["add_special_tokens"].boolean().value_or(static_cast<bool>(prompt));
+  Json tokens = Json::array();
+  Json counts = Json::array();
+  for (const std::string& text :
+       prompt ? prompt.strings() : std::vector{openai::chat_prompt(json, engine, call.options.serving)}) {
+    tokens.push_back(engine.tokenize(text, special));
+    counts.push_back(tokens.back().size());
+  }
+  const bool several = prompt && prompt.json().is_array();
+  answer(call, {{"tokens", std::move(several ? tokens : tokens.front())},
+                {"count", std::move(several ? counts : counts.front())},
+                {"max_model_len", engine.info().context_length}});
+}
+
+void detokenize_now(Call& call) {
+  const Json json = read_body(call, kMaxTokenizingBytes);
+  const Field body(json);
+  const Engine& engine = call.dispatcher.engine();
+  const bool skip_special = body["skip_special_tokens"].boolean().value_or(true);
+  const auto text_of = [&](const Field& field) {
+    if (!field) field.reject_as_not("an array of token ids");
+    const std::vector<int32_t> tokens = field.integers();
+    for (const int32_t token : tokens) {
+      if (token >= 0 && token < engine.info().vocabulary_size) continue;
+      reject(field.name(), "{} holds the token id {}, but this model's ids run from 0 to {}", field.name(),
+             token, engine.info().vocabulary_size - 1);
+    }
+    return engine.detokenize(tokens, skip_special);
+  };
+  const Field tokens = body["tokens"];
+  if (tokens.is_blank() || !tokens.array()->front().is_array())
+    return answer(call, {{"text", text_of(tokens)}});
+  Json texts = Json::array();
+  for (const Field& list : tokens.elements()) texts.push_back(text_of(list));
+  answer(call, {{"text", std::move(texts)}});
+}
+
+// Answers once no step that came before the change is still under way.
+void change_pause(const Call& call, Pause pause, const char* message) {
+  call.dispatcher.set_pause(pause);
+  call.dispatcher.poll([&engine = call.dispatcher.engine(), reply = call.reply, message] {
+    if (!EngineSeam::pause_settled(engine)) return false;
+    reply->send({.body = json_text({{"message", message}, {"status", "ok"}})});
+    return true;
+  });
+}
+
+}  // namespace
+
+void perform(Action action, Call& call) {
+  const std::shared_ptr<HttpReply> reply = call.reply;
+  try {
+    action(call);
+  } catch (const InvalidRequest& error) {
+    reply->send(openai::error_response({400, error.what(), error.field()}));
+  } catch (const std::exception& error) {
+    reply->send(openai::error_response({500, error.what()}));
+  }
+}
+
+void model_info(Call& call) {
+  Json info = model_fields(call);
+  info.update({{"is_generation", true},
+               {"architectures", Json::array({call.dispatcher.engine().info().architecture})},
+               {"preferred_sampling_params", nullptr},
+               {"has_image_understanding", false},
+               {"has_audio_understanding", false}});
+  answer(call, info);
+}
+
+void server_info(Call& call) {
+  const EngineInfo& engine = call.dispatcher.engine().info();
+  const ServerOptions& options = call.options;
+  Json info = model_fields(call);
+  info.update(
+      {{"version", KATYDID_VERSION},
+       {"host", options.http.host},
+       {"port", call.port},
+       {"device", engine.on_gpu ? "cuda" : "cpu"},
+       {"tp_size", 1},
+       {"dp_size", 1},
+       {"pp_size", 1},
+       {"disaggregation_mode", "null"},
+       {"skip_tokenizer_init", !engine.has_tokenizer},
+       {"context_length", engine.context_length},
+       {"max_total_num_tokens", engine.max_total_tokens},
+       {"max_req_input_len", std::min<int64_t>(engine.context_length, engine.max_total_tokens) - 1},
+       {"max_running_requests", engine.max_running_requests},
+       {"max_queued_requests", options.max_queued_requests ? Json(*options.max_queued_requests) : Json()},
+       {"chunked_prefill_size", engine.chunked_prefill_size},
+       {"page_size", engine.page_size},
+       {"enable_priority_scheduling", options.serving.priority_scheduling},
+       {"incremental_streaming_output", options.serving.incremental_streaming},
+       {"internal_states", Json::array({load_fields(call.dispatcher)})}});
+  answer(call, info);
+}
+
+void loads(Call& call) {
+  if (query_value(call.request, "dp_rank").value_or("0") != "0") reject("dp_rank", "dp_rank must be 0");
+  if (query_value(call.request, "format").value_or("json") != "json") {
+    reject("format", "format must be json; Prometheus text is at /metrics");
+  }
+  const Json rank = load_fields(call.dispatcher);
+  const std::time_t now = std::time(nullptr);
+  std::tm parts{};
+  char timestamp[32];
+  std::strftime(timestamp, sizeof timestamp, "%FT%T+00:00", gmtime_r(&now, &parts));
+  answer(call, {{"timestamp", timestamp},
+                {"version", KATYDID_VERSION},
+                {"loads", Json::array({rank})},
+                {"aggregate", {{"total_tokens", rank["num_total_tokens"]}}}});
+}
+
+void load(Call& call) {
+  const Statistics now = call.dispatcher.engine().statistics();
+  const Json rank = {{"dp_rank", 0},
+                     {"num_reqs", now.running + now.queued},
+                     {"num_waiting_reqs", now.queued},
+                     {"num_tokens", now.used_tokens + now.queued_tokens},
+                     {"num_pending_tokens", now.queued_tokens}};
+  answer(call, Json::array({rank}));
+}
+
+void tokenize(Call& call) { on_worker(tokenize_now, call); }
+
+void detokenize(Call& call) { on_worker(detokenize_now, call); }
+
+void flush_cache(Call& call) {
+  const std::string text = query_value(call.request, "timeout").value_or("0");
+  double seconds = -1;
+  const char* end = std::from_chars(text.data(), text.data() + text.size(), seconds).ptr;
+  const bool in_range = seconds >= 0 && seconds <= kLongestWaitSeconds;
+  if (end != text.data() + text.size() || !in_range) {
+    reject("timeout", "timeout must be from 0 to {} seconds", kLongestWaitSeconds);
+  }
+  const auto deadline = Clock::now() + std::chrono::duration<double>(seconds);
+  call.dispatcher.poll([&dispatcher = call.dispatcher, reply = call.reply, deadline] {
+    if (dispatcher.idle() || (dispatcher.paused() && dispatcher.engine().statistics().running == 0)) {
+      dispatcher.clear_prefix_cache();
+      reply->send({.body = "Cache flushed.\n", .content_type = kPlainText});
+      return true;
+    }
+    if (Clock::now() < deadline) return false;
+    reply->send({400, "The cache was not flushed, because requests are still active.\n", kPlainText});
+    return true;
+  });
+}
+
+void abort_request(Call& call) {
+  const Json json = read_body(call, kMaxManagementBytes);
+  const Field body(json);
+  const bool all = body["abort_all"].boolean().value_or(false);
+  const std::string prefix = read_label(body["rid"]).value_or("");
+  // Every name starts with the empty prefix.
+  if (!all && prefix.empty()) reject("rid", "give a rid, or abort_all");
+  call.dispatcher.abort(all ? "" : prefix);
+  call.reply->send({});
+}
+
+void pause_generation(Call& call) {
+  const Json json = read_body(call, kMaxManagementBytes);
+  const Field field = Field(json)["mode"];
+  const std::string mode = field.string().value_or("abort");
+  if (mode != "abort" && mode != "retract" && mode != "in_place")
+    field.reject_as_not("abort, retract or in_place");
+  if (mode == "abort") call.dispatcher.abort("");
+  change_pause(call, mode == "in_place" ? Pause::kInPlace : Pause::kRetract, "Generation is paused.");
+}
+
+void continue_generation(Call& call) { change_pause(call, Pause::kNone, "Generation continues."); }
+
+}  // namespace katydid::server::native
