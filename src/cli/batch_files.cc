@@ -10,7 +10,7 @@
 #include "base/json.h"
 #include "server/ascii.h"
 #include "server/fields.h"
-#include "server/openai/openai.h"
+#include "server/server.h"
 
 namespace katydid::cli {
 namespace {
@@ -42,13 +42,6 @@ std::string result_id(const std::string& text) {
   return formatted("batch_req_{:016x}", hash);
 }
 
-const server::Protocol* protocol_at(const server::Field& url) {
-  const std::string path = url.string().value_or("");
-  if (path == "/v1/chat/completions") return &server::openai::kChat;
-  if (path == "/v1/completions") return &server::openai::kCompletions;
-  url.reject_as_not("/v1/chat/completions or /v1/completions");
-}
-
 // Fills in as much as is right before it throws.
 void read_request(std::string_view text, const std::string& model, BatchRequest& request) {
   const Json line = parse_json(text, "the line");
@@ -62,7 +55,8 @@ void read_request(std::string_view text, const std::string& model, BatchRequest&
     fields["method"].reject_as_not("POST");
   }
   if (!fields["url"]) fail("url is missing");
-  request.protocol = protocol_at(fields["url"]);
+  request.protocol = server::Server::protocol_at(fields["url"].string().value_or(""));
+  if (request.protocol == nullptr) fields["url"].reject_as_not("a route such as /v1/chat/completions");
   const Json* body = fields["body"].object();
   if (body == nullptr) fail("body is missing");
   if (fields["body"]["stream"].boolean().value_or(false)) fail("body.stream is not supported in a batch");
@@ -171,7 +165,8 @@ std::string BatchResults::add(const BatchRequest& request, const server::HttpRes
   std::string message;
   Json error;
   if (response.status != 200) {
-    message = body.value("error", body).value("message", response.body);
+    const Json details = body.value("error", body);
+    message = details.is_object() ? details.value("message", response.body) : response.body;
     error = error_object(request, response.status < 500 ? "invalid_request" : "server_error", message);
   }
   write_text(result_line(

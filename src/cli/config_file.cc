@@ -48,8 +48,11 @@ std::string to_text(const YAML::Node& node, const std::string& place) {
 }
 
 YAML::Node load_document(const std::string& path) {
+  std::string text = read_text_file(path);
+  // YAML lets a carriage return alone end a line, and the library does not.
+  if (text.find('\n') == std::string::npos) std::replace(text.begin(), text.end(), '\r', '\n');
   try {
-    std::vector<YAML::Node> documents = YAML::LoadAll(read_text_file(path));
+    std::vector<YAML::Node> documents = YAML::LoadAll(text);
     const auto is_filled = [](const YAML::Node& document) { return !document.IsNull(); };
     if (std::count_if(documents.begin(), documents.end(), is_filled) > 1) {
       fail("{} holds several YAML documents; keep one", path);

@@ -49,6 +49,14 @@ def test_results_are_the_servers_for_a_file_saved_on_windows(batch, server):
     ChatCompletion.model_validate(results["chat"]["response"]["body"])
 
 
+def test_any_generating_route_works(batch, server):
+    body = {"text": "One, two,", "sampling_params": {"temperature": 0, "max_new_tokens": 2}}
+    assert batch.run([line("good", body, "/generate"), line("bad", {"text": 1}, "/generate")]).returncode == 1
+    results = {result["custom_id"]: result for result in batch.results()}
+    assert results["good"]["response"]["body"]["text"] == server.json("/generate", body)["text"]
+    assert results["bad"]["error"]["message"].startswith("text ")
+
+
 def test_a_bad_line_gets_its_own_error_and_can_be_mended(batch):
     faults = [
         ('{"custom_id": "cut', "not valid JSON"),

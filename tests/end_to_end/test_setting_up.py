@@ -48,6 +48,7 @@ def test_the_command_line_wins_under_any_spelling(binary, smol, tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
+        ("device: cpu\rprot: 1", "server.yaml, line 2: there is no flag --prot"),
         ("device: cpu\nprot: 1", "server.yaml, line 2: there is no flag --prot"),
         ("port: [1", "server.yaml, line 1: not valid YAML"),
         ("- port", "server.yaml must hold"),
