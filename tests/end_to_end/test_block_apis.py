@@ -336,6 +336,7 @@ def test_responses_are_kept_until_deleted_unless_store_is_false(responses):
         ({"input": "word " * 600}, "input"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].type"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].type"),
+        ({"metadata": {"note": "x" * 70_000}}, "metadata"),
         ({"background": True}, "background"),
         ({"conversation": "conv_1"}, "conversation"),
         ({"truncation": "auto"}, "truncation"),

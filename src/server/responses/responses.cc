@@ -14,6 +14,9 @@
 namespace katydid::server::responses {
 namespace {
 
+constexpr size_t kMaxSettingBytes = size_t{64} << 10;
+constexpr size_t kMaxPromptSettingBytes = size_t{4} << 20;
+
 // An id is all it takes to read a stored response, so earlier ones must give no clue to it.
 std::string unguessable_id() {
   thread_local std::random_device device;
@@ -250,7 +253,15 @@ Json repeated_settings(const Field& body) {
                    {"metadata", Json::object()},
                    {"user", nullptr}};
   for (auto& [name, value] : settings.get_ref<Json::object_t&>()) {
-    if (const Field given = body[name]) value = given.json();
+    const Field given = body[name];
+    if (!given) continue;
+    // A stream repeats these three times, on the thread that writes every other reply too.
+    const size_t limit =
+        name == "instructions" || name == "tools" ? kMaxPromptSettingBytes : kMaxSettingBytes;
+    if (json_text(given.json()).size() > limit) {
+      reject(name, "{} must be at most {}", name, formatted_bytes(limit));
+    }
+    value = given.json();
   }
   return settings;
 }
