@@ -140,7 +140,8 @@ def test_a_conversation_behind_a_key(browser, locked):
     assert browser.texts("#model *, .user *, .content *") == []
 
     usage = json.loads(answer.text)["usage"]
-    figures = rf"[\d.]+ tokens/s · {usage['completion_tokens']} tokens .* [1-9]\d+ of {usage['prompt_tokens']} prompt"
+    written, read = usage["completion_tokens"], usage["prompt_tokens"]
+    figures = rf"[\d.]+ tokens/s · {written} tokens .* [1-9]\d+ of {read} prompt tokens cached"
     assert re.match(figures, browser.texts(".figures")[1])
 
 
