@@ -12,6 +12,7 @@ namespace {
 
 // Flags of SGLang and vLLM that ask for what always happens here, or that tune machinery of their own.
 constexpr const char* kHarmlessSwitches =
+    "--enable-auto-tool-choice,"
     "--trust-remote-code,--enable-metrics,--enable-cache-report,--enable-prompt-tokens-details,"
     "--enable-prefix-caching,--enable-chunked-prefill,--enable-mixed-chunk,--async-scheduling,"
     "--enable-torch-compile,--skip-server-warmup,--disable-custom-all-reduce,--enable-p2p-check,"
@@ -44,15 +45,12 @@ void add_restricted_flags(Command command) {
       {"--speculative-algorithm", {}},
       {"--speculative-config", {}},
       {"--lora-paths,--lora-modules", {}},
-      {"--tool-call-parser", {}},
-      {"--reasoning-parser", {}},
   };
   for (const auto& flag : restricted) {
     command.add_value(flag.first, "", "",
                       [supported = flag.second](const Argument& value) { value.require_one_of(supported); });
   }
-  for (const char* name :
-       {"--enable-lora", "--is-embedding", "--allow-auto-truncate", "--enable-auto-tool-choice"}) {
+  for (const char* name : {"--enable-lora", "--is-embedding", "--allow-auto-truncate"}) {
     command.add_switch(name, "", [name] { fail("{} is not supported", name); });
   }
 }

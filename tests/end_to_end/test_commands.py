@@ -211,7 +211,7 @@ def test_bench_fails_when_a_server_stops_early(katydid):
         (["--dtype", "float16"], "--dtype"),
         (["--kv_cache_dtype=fp8"], "--kv-cache-dtype"),
         (["--quantization", "awq"], "--quantization"),
-        (["--tool-call-parser", "qwen"], "--tool-call-parser"),
+        (["--tool-call-parser", "pythonic"], "--tool-call-parser"),
         (["--enable-lora"], "--enable-lora"),
         (["--tokenizer-mode", "mistral"], "--tokenizer-mode"),
         (["--no-such-flag"], "--no-such-flag"),

@@ -8,6 +8,7 @@
 #include "server/fields.h"
 #include "server/openai/openai.h"
 #include "server/openai/responders.h"
+#include "server/reply_syntax.h"
 #include "server/request_fields.h"
 
 namespace katydid::server::openai {
@@ -66,6 +67,15 @@ class RequestReader {
     for (const char* ours : {"logprobs", "top_logprobs", "prompt_logprobs"}) client_names_[ours] = name;
   }
 
+  // Must come before the prompt is added.
+  void ask_for_parsing(const ServingOptions& options, const Conversation& conversation,
+                       std::string_view prompt) {
+    format_.syntax = reply_syntax(options, conversation, prompt, request_.sampling,
+                                  body_["separate_reasoning"].boolean().value_or(true));
+    format_.stream_reasoning = body_["stream_reasoning"].boolean().value_or(true);
+    format_.parallel_tool_calls = body_["parallel_tool_calls"].boolean().value_or(true);
+  }
+
   void ask_for_echo() { format_.echo = true; }
 
   void add_text(const std::string& text, const std::string& name, bool add_special_tokens) {
@@ -83,7 +93,7 @@ class RequestReader {
     }
   }
 
-  Job finish(std::unique_ptr<Responder> (*make_responder)(AnswerFormat, const Engine&)) {
+  Job finish(const MakeResponder& make_responder) {
     job_.responder = make_responder(std::move(format_), engine_);
     return std::move(job_);
   }
@@ -180,27 +190,14 @@ Conversation read_conversation(const Field& body, const ServingOptions& options)
           .continue_final_message = body["continue_final_message"].boolean().value_or(false)};
 }
 
+// Enough of a ready prompt's text to show whether it opens the reasoning.
+std::string prompt_ending(std::span<const int32_t> tokens, const Engine& engine) {
+  if (!engine.info().has_tokenizer) return "";
+  return engine.detokenize(tokens.last(std::min<size_t>(tokens.size(), 32)), /*skip_special_tokens=*/false);
+}
+
 Job read_chat(const Json& json, const Engine& engine, const ServingOptions& options) {
-  RequestReader reader(
-      json, engine, options,
-      options.model_sampling_defaults ? engine.info().default_sampling : SamplingParameters());
-  const Field& body = reader.body();
-  if (!body["echo"].is_blank()) reject("echo", "echo is supported only by /v1/completions");
-
-  const int32_t alternatives = body["top_logprobs"].integer().value_or(0);
-  if (body["logprobs"].boolean().value_or(false)) {
-    reader.ask_for_logprobs(alternatives, "top_logprobs");
-  } else if (alternatives != 0) {
-    reject("top_logprobs", "top_logprobs needs logprobs to be true");
-  }
-
-  if (const Field tokens = body["input_ids"]) {
-    reader.add_tokens(tokens);
-  } else {
-    reader.add_text(engine.render_chat(read_conversation(body, options)), "messages",
-                    body["add_special_tokens"].boolean().value_or(false));
-  }
-  return reader.finish(chat_responder);
+  return read_chat_for(json, engine, options, chat_responder);
 }
 
 Job read_completion(const Json& json, const Engine& engine, const ServingOptions& options) {
@@ -235,6 +232,37 @@ Job read_completion(const Json& json, const Engine& engine, const ServingOptions
 }
 
 }  // namespace
+
+Job read_chat_for(const Json& json, const Engine& engine, const ServingOptions& options,
+                  const MakeResponder& make_responder) {
+  RequestReader reader(
+      json, engine, options,
+      options.model_sampling_defaults ? engine.info().default_sampling : SamplingParameters());
+  const Field& body = reader.body();
+  if (!body["echo"].is_blank()) reject("echo", "echo is supported only by /v1/completions");
+
+  const int32_t alternatives = body["top_logprobs"].integer().value_or(0);
+  if (body["logprobs"].boolean().value_or(false)) {
+    reader.ask_for_logprobs(alternatives, "top_logprobs");
+  } else if (alternatives != 0) {
+    reject("top_logprobs", "top_logprobs needs logprobs to be true");
+  }
+
+  if (const Field tokens = body["input_ids"]) {
+    reader.ask_for_parsing(options, {.tools = read_tools(body)}, prompt_ending(tokens.integers(), engine));
+    reader.add_tokens(tokens);
+  } else {
+    const Conversation conversation = read_conversation(body, options);
+    const std::string prompt = engine.render_chat(conversation);
+    reader.ask_for_parsing(options, conversation, prompt);
+    reader.add_text(prompt, "messages", body["add_special_tokens"].boolean().value_or(false));
+  }
+  return reader.finish(make_responder);
+}
+
+std::string chat_prompt(const Json& body, const Engine& engine, const ServingOptions& options) {
+  return engine.render_chat(read_conversation(Field(body), options));
+}
 
 const Protocol kChat = {.read = read_chat, .refuse = error_response};
 const Protocol kCompletions = {.read = read_completion, .refuse = error_response};

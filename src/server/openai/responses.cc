@@ -1,13 +1,14 @@
 #include <algorithm>
 #include <ctime>
-#include <random>
 #include <string_view>
 #include <utility>
 
 #include "base/format.h"
 #include "base/json.h"
+#include "server/openai/chat_choice.h"
 #include "server/openai/openai.h"
 #include "server/openai/responders.h"
+#include "server/request_fields.h"
 
 namespace katydid::server::openai {
 namespace {
@@ -45,13 +46,6 @@ Json card(const ServedModel& model) {
           {"max_model_len", model.context_length}};
 }
 
-Json usage_json(const Usage& usage) {
-  return {{"prompt_tokens", usage.prompt_tokens},
-          {"completion_tokens", usage.completion_tokens},
-          {"total_tokens", usage.prompt_tokens + usage.completion_tokens},
-          {"prompt_tokens_details", {{"cached_tokens", usage.cached_tokens}}}};
-}
-
 // JSON has no infinity; this is OpenAI's stand-in for a token that cannot occur.
 float finite(float logprob) { return logprob > -9999 ? logprob : -9999; }
 
@@ -85,11 +79,10 @@ class CommonResponder : public Responder {
 
   CommonResponder(AnswerFormat format, const Engine& engine, Names names)
       : format_(std::move(format)), engine_(engine), names_(names) {
-    if (format_.id.empty()) {
-      thread_local std::mt19937_64 random(uint64_t{std::random_device()()} << 32 | std::random_device()());
-      format_.id = formatted("{}-{:016x}{:016x}", names.id_prefix, random(), random());
-    }
+    if (format_.id.empty()) format_.id = formatted("{}-{}", names.id_prefix, random_name());
   }
+
+  std::string request_name(size_t /*index*/) const final { return format_.id; }
 
   std::string whole(const std::vector<Event>& choices, const Usage& usage) final {
     // A choice at a time, since log-probabilities take several times more memory as a tree than as text.
@@ -116,6 +109,13 @@ class CommonResponder : public Responder {
 
  protected:
   virtual Json whole_choice(const Event& event) = 0;
+
+  virtual Json usage_json(const Usage& usage) const {
+    return {{"prompt_tokens", usage.prompt_tokens},
+            {"completion_tokens", usage.completion_tokens},
+            {"total_tokens", usage.prompt_tokens + usage.completion_tokens},
+            {"prompt_tokens_details", {{"cached_tokens", usage.cached_tokens}}}};
+  }
 
   std::string chunk(Json choice, const Usage& usage) const {
     Json data = envelope(names_.chunk);
@@ -186,6 +186,8 @@ class ChatResponder final : public CommonResponder {
  public:
   ChatResponder(AnswerFormat format, const Engine& engine)
       : CommonResponder(std::move(format), engine, {"chatcmpl", "chat.completion", "chat.completion.chunk"}) {
+    for (int32_t index = 0; index < this->format().choices_per_prompt; ++index)
+      choices_.emplace_back(this->format(), engine);
   }
 
   std::string stream(const Event& event, const Usage& usage) override {
@@ -195,15 +197,21 @@ class ChatResponder final : public CommonResponder {
       add_token_ids(opening, {.choice = event.choice}, true);
       events += chunk(std::move(opening), usage);
     }
-    if (!event.text.empty() || (!event.tokens.empty() && (format().logprobs || format().return_token_ids))) {
-      Json content = open_choice(event, "delta", {{"content", event.text}});
-      content["logprobs"] = logprobs(event);
-      add_token_ids(content, event, false);
+    Json deltas = choices_.at(event.choice).deltas(event);
+    if (deltas.empty() && !event.tokens.empty() && (format().logprobs || format().return_token_ids)) {
+      deltas.push_back({{"content", ""}});
+    }
+    for (Json& delta : deltas) {
+      Json content = open_choice(event, "delta", std::move(delta));
+      if (&delta == &deltas.back()) {
+        content["logprobs"] = logprobs(event);
+        add_token_ids(content, event, false);
+      }
       events += chunk(std::move(content), usage);
     }
     if (event.finish_reason != FinishReason::kNone) {
       Json closing = open_choice(event, "delta", Json::object());
-      add_finish(closing, event);
+      add_chat_finish(closing, event);
       events += chunk(std::move(closing), usage);
     }
     return events;
@@ -220,11 +228,29 @@ class ChatResponder final : public CommonResponder {
   }
 
   Json whole_choice(const Event& event) override {
-    Json choice = open_choice(event, "message", {{"role", "assistant"}, {"content", event.text}});
+    Json choice = open_choice(event, "message", choices_.at(event.choice).message(event));
     choice["logprobs"] = logprobs(event);
-    add_finish(choice, event);
+    add_chat_finish(choice, event);
     add_token_ids(choice, event, true);
     return choice;
+  }
+
+  // A call that was cut short is not one to run, so such a reply keeps its own reason.
+  void add_chat_finish(Json& choice, const Event& event) const {
+    add_finish(choice, event);
+    if (event.finish_reason != FinishReason::kStop || !choices_.at(event.choice).has_calls()) return;
+    choice["finish_reason"] = "tool_calls";
+    choice["matched_stop"] = nullptr;
+  }
+
+  // SGLang's name for the count, and OpenAI's.
+  Json usage_json(const Usage& usage) const override {
+    int64_t reasoning_tokens = 0;
+    for (const ChatChoice& choice : choices_) reasoning_tokens += choice.reasoning_tokens();
+    Json result = CommonResponder::usage_json(usage);
+    result["reasoning_tokens"] = reasoning_tokens;
+    result["completion_tokens_details"] = {{"reasoning_tokens", reasoning_tokens}};
+    return result;
   }
 
   Json logprobs(const Event& event) const {
@@ -247,6 +273,8 @@ class ChatResponder final : public CommonResponder {
     for (const unsigned char byte : token_bytes(token)) bytes.push_back(int32_t{byte});
     return entry;
   }
+
+  std::vector<ChatChoice> choices_;
 };
 
 class CompletionResponder final : public CommonResponder {

@@ -1,5 +1,6 @@
 #include "text/output/argument_types.h"
 
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -120,6 +121,31 @@ bool is_json(std::string_view text) {
   return !text.starts_with('\xEF') && text.find('\0') == std::string_view::npos && Json::accept(text);
 }
 
+// Respells the strings and constants of a Python literal. Whether the result is JSON is the caller's to
+// check.
+std::string python_as_json(std::string_view text) {
+  constexpr std::pair<std::string_view, std::string_view> kOutside[] = {
+      {"True", "true"}, {"False", "false"}, {"None", "null"}};
+  constexpr std::pair<std::string_view, std::string_view> kInside[] = {
+      {R"(\\)", R"(\\)"}, {R"(\')", "'"}, {R"(\")", R"(\")"}, {R"(\x)", R"(\u00)"}, {"\"", R"(\")"}};
+  std::string json;
+  for (char quote = 0; !text.empty();) {
+    std::pair spelling(text.substr(0, 1), text.substr(0, 1));
+    if (quote == 0 ? text.front() == '\'' || text.front() == '"' : text.front() == quote) {
+      quote = quote == 0 ? text.front() : '\0';
+      spelling.second = "\"";
+    } else {
+      using Spellings = std::span<const std::pair<std::string_view, std::string_view>>;
+      for (const auto& known : quote == 0 ? Spellings(kOutside) : Spellings(kInside)) {
+        if (text.starts_with(known.first)) spelling = known;
+      }
+    }
+    json += spelling.second;
+    text.remove_prefix(spelling.first.size());
+  }
+  return json;
+}
+
 }  // namespace
 
 ArgumentTypes::ArgumentTypes(const Json& tools) {
@@ -148,16 +174,13 @@ JsonTypes ArgumentTypes::of(std::string_view function, std::string_view argument
 }
 
 std::string typed_value(std::string_view written, JsonTypes allowed) {
-  std::string_view text = trim_whitespace(written);
-  // Templates print these with Python's str(), and so models learn them.
-  if (text == "True" && (allowed & kBooleanType) != 0) text = "true";
-  if (text == "False" && (allowed & kBooleanType) != 0) text = "false";
-  if (text == "None" && (allowed & kNullType) != 0) text = "null";
-  if (is_json(text)) {
-    const JsonTypes type = written_type(text);
-    if ((allowed & kStringType) == 0 || (type != kStringType && (allowed & type) != 0))
-      return std::string(text);
-  }
+  const std::string_view text = trim_whitespace(written);
+  const auto is_declared = [&](std::string_view json) {
+    return (allowed & ~kStringType & written_type(json)) != 0;
+  };
+  if (is_json(text) && ((allowed & kStringType) == 0 || is_declared(text))) return std::string(text);
+  // Some templates print values with Python's str(), and so their models write them that way.
+  if (std::string json = python_as_json(text); is_json(json) && is_declared(json)) return json;
   return json_text(written);
 }
 

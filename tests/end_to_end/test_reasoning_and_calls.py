@@ -1,0 +1,255 @@
+"""Reasoning and function calls through the `openai` client, from a model whose replies are scripted."""
+
+import contextlib
+import itertools
+import json
+import re
+import subprocess
+
+import openai
+import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
+from running_server import OFFLINE, PATIENCE, serving
+from tokenizers import Tokenizer, decoders, models
+
+SPECIAL = ["</s>", "<pad>", "[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"]
+CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": 256 + len(SPECIAL),
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "max_position_embeddings": 4096,
+    "eos_token_id": 256,
+}
+PROPERTIES = {"sku": {"type": "string"}, "note": {"type": "string"}, "qty": {"type": "integer"}}
+TOOLS = [{"type": "function", "function": {"name": "order", "parameters": {"properties": PROPERTIES}}}]
+QUESTION = [{"role": "user", "content": "Hi"}]
+ARGUMENTS = {"sku": "00420", "note": "false", "qty": 7}
+SERIALS = itertools.count()
+
+# How each family writes the function `f` of a call.
+AS_JSON = "{{ f.arguments | tojson }}"
+EACH = "{% for key, value in f.arguments.items() %}"
+STYLES = {
+    "qwen": '<tool_call>\n{"name": "{{ f.name }}", "arguments": ' + AS_JSON + "}\n</tool_call>",
+    "qwen3_coder": "<tool_call>\n<function={{ f.name }}>\n"
+    + EACH
+    + "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>",
+    "llama3": '{"name": "{{ f.name }}", "parameters": ' + AS_JSON + "}",
+    "mistral": "[TOOL_CALLS]{{ f.name }}[ARGS]" + AS_JSON,
+    "deepseekv3": "<\uff5ctool▁call▁begin\uff5c>function<\uff5ctool▁sep\uff5c>{{ f.name }}\n```json\n"
+    + AS_JSON
+    + "\n```<\uff5ctool▁call▁end\uff5c>",
+    "deepseekv31": "<\uff5ctool▁call▁begin\uff5c>{{ f.name }}<\uff5ctool▁sep\uff5c>"
+    + AS_JSON
+    + "<\uff5ctool▁call▁end\uff5c>",
+    "deepseekv32": '<\uff5cDSML\uff5cinvoke name="{{ f.name }}">'
+    + EACH
+    + '<\uff5cDSML\uff5cparameter name="{{ key }}" string="{{ (value is string) | lower }}">{{ value }}'
+    + "</\uff5cDSML\uff5cparameter>{% endfor %}</\uff5cDSML\uff5cinvoke>",
+    "glm45": "<tool_call>{{ f.name }}"
+    + EACH
+    + "<arg_key>{{ key }}</arg_key><arg_value>{{ value }}</arg_value>{% endfor %}</tool_call>",
+}
+
+
+def chat_template(style, opening="<think>"):
+    return (
+        "{% for m in messages %}{{ m.role }}:{{ m.content or '' }}"
+        "{% for call in m.tool_calls or [] %}{% set f = call.function %}" + STYLES[style] + "{% endfor %};"
+        "{% endfor %}{% if add_generation_prompt %}assistant:"
+        "{% if enable_thinking %}" + opening + "{% endif %}{% endif %}"
+    )
+
+
+def written_call(style, arguments=ARGUMENTS):
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    call = {"name": "order", "arguments": arguments}
+    return render_jinja_template([[]], chat_template=STYLES[style], f=call)[0][0]
+
+
+def write_model(folder, template):
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    (folder / "chat_template.jinja").write_text(template)
+    return tokenizer
+
+
+class ScriptedModel:
+    def __init__(self, folder, tokenizer, client):
+        self.folder, self.tokenizer, self.client = folder, tokenizer, client
+
+    def arguments(self, reply, messages=QUESTION, tools=TOOLS, **fields):
+        tokens = self.tokenizer.encode(reply + "</s>").ids
+        (self.folder / "reply").write_text(" ".join(map(str, [next(SERIALS), *tokens])))
+        return {"model": "scripted", "messages": messages, "tools": tools, **fields}
+
+    def whole(self, reply, **fields):
+        return self.client.chat.completions.create(**self.arguments(reply, **fields))
+
+    def chunks(self, reply, **fields):
+        return list(self.client.chat.completions.create(stream=True, **self.arguments(reply, **fields)))
+
+    def read(self, reply, **fields):
+        """Reasoning, content, calls and finish reason, which the client must find the same in a stream."""
+        state = ChatCompletionStreamState()
+        for chunk in self.chunks(reply, **fields):
+            state.handle_chunk(chunk)
+        readings = [
+            (
+                getattr(choice.message, "reasoning_content", None),
+                choice.message.content or None,
+                [(call.function.name, call.function.arguments) for call in choice.message.tool_calls or []],
+                choice.finish_reason,
+            )
+            for choice in self.whole(reply, **fields).choices + state.current_completion_snapshot.choices
+        ]
+        assert readings == [readings[0]] * 2 * fields.get("n", 1)
+        return readings[0]
+
+
+@pytest.fixture(scope="module")
+def start(build_dir, tmp_path_factory, connect):
+    @contextlib.contextmanager
+    def started(template, reasoning="auto", calls="auto"):
+        folder = tmp_path_factory.mktemp("scripted")
+        tokenizer = write_model(folder, template)
+        with serving(build_dir / "scripted-server", folder, reasoning, calls) as server:
+            yield ScriptedModel(folder, tokenizer, connect(server))
+
+    return started
+
+
+@pytest.fixture(scope="module")
+def model(start):
+    with start(chat_template("qwen")) as started:
+        yield started
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_the_format_is_recognised_from_the_template(start, style):
+    with start(chat_template(style)) as model:
+        reasoning, content, calls, finish = model.read("<think>Hm.</think>" + written_call(style) * 2)
+    assert (reasoning, content, finish) == ("Hm.", None, "tool_calls")
+    assert [(name, json.loads(arguments)) for name, arguments in calls] == [("order", ARGUMENTS)] * 2
+
+
+def test_a_call_goes_back_into_the_conversation(model):
+    message = model.whole(written_call("qwen") * 2).choices[0].message
+    assert message.content is None
+    ids = {call.id for call in message.tool_calls}
+    assert len(ids) == 2
+    assert all(re.fullmatch("call_[0-9a-f]{24}", call_id) for call_id in ids)
+    history = [*QUESTION, message, {"role": "tool", "tool_call_id": ids.pop(), "content": "done"}]
+    choice = model.whole("Ordered.", messages=history, extra_body={"return_token_ids": True}).choices[0]
+    assert (choice.message.content, choice.message.tool_calls, choice.finish_reason) == (
+        "Ordered.",
+        None,
+        "stop",
+    )
+    assert written_call("qwen") * 2 in model.tokenizer.decode(choice.prompt_token_ids)
+
+
+def test_a_call_cut_short_ends_with_length(model):
+    reply = written_call("qwen", {"sku": "x" * 300})
+    assert model.read(reply, max_tokens=12) == (None, reply[:12], [], "length")
+    assert model.read(reply, max_tokens=55) == (None, None, [("order", '{"sku": "xxx')], "length")
+
+
+def test_a_prompt_that_opens_the_reasoning(model):
+    reply = "two and two</think>4"
+    assert model.read(reply, reasoning_effort="high", n=2) == ("two and two", "4", [], "stop")
+    assert model.read("4", reasoning_effort="none") == (None, "4", [], "stop")
+    ready = {"input_ids": model.tokenizer.encode("Hi<think>\n").ids}
+    assert model.read(reply, extra_body=ready)[:2] == ("two and two", "4")
+    begun = [*QUESTION, {"role": "assistant", "content": "<think>Well,"}]
+    assert model.read(reply, messages=begun, extra_body={"continue_final_message": True})[:2] == (
+        "two and two",
+        "4",
+    )
+
+
+def test_reasoning_tokens_are_counted(model):
+    for reply, count in [("<think>ab</think>cd", len("<think>ab</think>")), ("cd", 0)]:
+        streamed = model.chunks(reply, stream_options={"include_usage": True})[-1]
+        for usage in model.whole(reply).usage, streamed.usage:
+            assert usage.reasoning_tokens == usage.completion_tokens_details.reasoning_tokens == count
+
+
+def test_reasoning_can_stay_in_the_content_or_come_at_once(model):
+    reply = "<think>abc</think>d"
+    assert model.read(reply, extra_body={"separate_reasoning": False})[:2] == (None, reply)
+    for stream_reasoning, expected in [(True, ["a", "b", "c"]), (False, ["abc"])]:
+        chunks = model.chunks(reply, extra_body={"stream_reasoning": stream_reasoning})
+        pieces = [getattr(chunk.choices[0].delta, "reasoning_content", None) for chunk in chunks]
+        assert [piece for piece in pieces if piece] == expected
+    assert model.read(reply, max_tokens=9, extra_body={"stream_reasoning": False}) == (
+        "ab",
+        None,
+        [],
+        "length",
+    )
+
+
+def test_calls_are_read_only_when_the_request_allows_them(model):
+    reply = written_call("qwen")
+    assert model.read(reply, tool_choice="none") == (None, reply, [], "stop")
+    assert model.read(reply, tools=openai.omit) == (None, reply, [], "stop")
+    assert len(model.read(reply * 2, tool_choice="auto", parallel_tool_calls=False)[2]) == 1
+
+
+def test_every_token_keeps_its_logprob_in_a_stream(model):
+    reply = "<think>a</think>" + written_call("qwen")
+    scored = [chunk.choices[0].logprobs for chunk in model.chunks(reply, logprobs=True)]
+    assert "".join(entry.token for each in scored if each for entry in each.content) == reply + "</s>"
+
+
+def test_only_the_special_tokens_that_are_markers_reach_the_parser(start):
+    with start(chat_template("mistral", "[THINK]")) as model:
+        reply = "[THINK]a<pad>[/THINK]b<pad>[TOOL_CALLS]order[ARGS]{}"
+        assert model.read(reply) == ("a", "b", [("order", "{}")], "tool_calls")
+        assert re.fullmatch("[0-9A-Za-z]{9}", model.whole(reply).choices[0].message.tool_calls[0].id)
+
+
+def test_named_parsers_override_the_template(start):
+    with start(chat_template("qwen", ""), "deepseek-r1", "mistral") as model:
+        assert model.read("a</think>[TOOL_CALLS]order[ARGS]{}") == (
+            "a",
+            None,
+            [("order", "{}")],
+            "tool_calls",
+        )
+
+
+def test_a_template_with_no_reasoning_leaves_the_tags_alone(start):
+    with start(chat_template("qwen", "")) as model:
+        assert model.read("<think>a</think>b")[:2] == (None, "<think>a</think>b")
+
+
+def test_the_flags_choose_parsers(binary, tmp_path):
+    write_model(tmp_path, chat_template("qwen"))
+    flags = [
+        "--load-format",
+        "dummy",
+        "--device",
+        "cpu",
+        "--max-total-tokens",
+        "4096",
+        "--enable-auto-tool-choice",
+    ]
+    with serving(
+        binary, tmp_path, *flags, "--tool-call-parser", "glm47", "--reasoning-parser", "none"
+    ) as server:
+        assert re.findall("reading (.*) format", server.log()) == ["function calls in the glm47"]
+    command = [binary, "serve", tmp_path, "--reasoning-parser", "gpt-oss"]
+    refused = subprocess.run(command, capture_output=True, text=True, env=OFFLINE, timeout=PATIENCE)
+    assert refused.returncode != 0
+    assert re.search("--reasoning-parser.*qwen3", refused.stderr)

@@ -1,0 +1,3 @@
+add_executable(scripted-server EXCLUDE_FROM_ALL main.cc)
+target_link_libraries(scripted-server PRIVATE katydid_server)
+add_dependencies(katydid-tests scripted-server)
