@@ -43,6 +43,7 @@ class Dispatcher {
   bool idle() const;
   void fail_all(const Failure& failure);
 
+  const ServingOptions& options() const { return options_; }
   const Engine& engine() const { return engine_; }
   const Metrics& metrics() const { return metrics_; }
 

@@ -248,7 +248,8 @@ def test_the_flags_choose_parsers(binary, tmp_path):
     with serving(
         binary, tmp_path, *flags, "--tool-call-parser", "glm47", "--reasoning-parser", "none"
     ) as server:
-        assert re.findall("reading (.*) format", server.log()) == ["function calls in the glm47"]
+        info = server.json("/model_info")
+    assert (info["tool_call_parser"], info["reasoning_parser"]) == ("glm47", None)
     command = [binary, "serve", tmp_path, "--reasoning-parser", "gpt-oss"]
     refused = subprocess.run(command, capture_output=True, text=True, env=OFFLINE, timeout=PATIENCE)
     assert refused.returncode != 0

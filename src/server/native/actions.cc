@@ -50,9 +50,12 @@ void on_worker(Action action, Call& call) {
 
 Json model_fields(const Call& call) {
   const ServerOptions& options = call.options;
+  const auto name_or_null = [](const std::string& name) { return name.empty() ? Json() : Json(name); };
   return {{"model_path", options.model_path},
           {"served_model_name", options.serving.model_name},
           {"tokenizer_path", options.tokenizer_path.empty() ? options.model_path : options.tokenizer_path},
+          {"reasoning_parser", name_or_null(call.dispatcher.options().reasoning_parser)},
+          {"tool_call_parser", name_or_null(call.dispatcher.options().tool_call_parser)},
           {"weight_version", kWeightVersion}};
 }
 
