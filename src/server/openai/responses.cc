@@ -201,9 +201,9 @@ class ChatResponder final : public CommonResponder {
     if (deltas.empty() && !event.tokens.empty() && (format().logprobs || format().return_token_ids)) {
       deltas.push_back({{"content", ""}});
     }
-    for (Json& delta : deltas) {
-      Json content = open_choice(event, "delta", std::move(delta));
-      if (&delta == &deltas.back()) {
+    for (size_t index = 0; index < deltas.size(); ++index) {
+      Json content = open_choice(event, "delta", std::move(deltas[index]));
+      if (index + 1 == deltas.size()) {
         content["logprobs"] = logprobs(event);
         add_token_ids(content, event, false);
       }
