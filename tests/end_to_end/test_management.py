@@ -21,7 +21,7 @@ def small(edited_smol):
 @pytest.fixture(scope="module")
 def narrow(binary, small):
     flags = ["--max-running-requests", "1", "--enable-priority-scheduling", "--incremental-streaming-output"]
-    with serving(binary, *small, *flags) as running:
+    with serving(binary, *small, *flags, "--watchdog-timeout", "0.001") as running:
         yield running
 
 
@@ -88,6 +88,7 @@ def test_priorities_order_the_queue(narrow):
     loads = narrow.json("/v1/loads")
     assert (loads["loads"][0]["num_waiting_reqs"], loads["aggregate"]["total_tokens"]) == (2, 8)
     wait_until(lambda: re.search(r"0 running, 2 queued, .* tokens/s.*, paused", narrow.log()))
+    assert narrow.request("/health").status == 200
     generated = narrow.metric("generation_tokens_total")
     narrow.json("/continue_generation", {})
     wait_until(lambda: narrow.metric("generation_tokens_total") > generated)
@@ -96,6 +97,20 @@ def test_priorities_order_the_queue(narrow):
     narrow.request("/abort_request", {"rid": "high"})
     assert finish(high)["output_ids"] != []
     settle(narrow)
+
+
+@pytest.mark.parametrize(
+    "flags", [[], ["--enable-priority-scheduling", "--schedule-low-priority-values-first"]]
+)
+def test_a_higher_value_does_not_pass(binary, small, flags):
+    with serving(binary, *small, "--max-running-requests", "1", *flags) as server:
+        server.json("/pause_generation", {})
+        first, second = begin(server, priority=1), begin(server, priority=2)
+        server.json("/continue_generation", {})
+        wait_until(lambda: server.metric("generation_tokens_total") > 0)
+        server.json("/pause_generation", {"mode": "in_place"})
+        server.request("/abort_request", {"abort_all": True})
+        assert [bool(finish(each)["output_ids"]) for each in (first, second)] == [True, False]
 
 
 def test_incremental_streaming(narrow):

@@ -26,7 +26,9 @@ def test_text_and_ids_give_the_completion(server, tokenizer):
     ids = tokenizer.encode(TEXT)
     for prompt in ({"text": TEXT}, {"input_ids": ids}):
         unset = {"lora_path": None, "return_routed_experts": False, "logprob_start_len": -1}
-        answer = server.json("/generate", prompt | unset | {"sampling_params": GREEDY, "rid": "mine"})
+        asked = {"sampling_params": GREEDY, "rid": "mine", "return_prompt_token_ids": True}
+        answer = server.json("/generate", prompt | unset | asked)
+        assert answer["prompt_token_ids"] == ids
         assert (answer["text"], answer["output_ids"]) == (expected["text"], expected["token_ids"])
         meta = answer["meta_info"]
         assert (meta["id"], meta["prompt_tokens"], meta["completion_tokens"]) == ("mine", len(ids), 4)

@@ -27,7 +27,7 @@ struct PromptFormat {
   bool alternatives = false;
   // The end of the prompt, from logprob_start_len on.
   std::vector<int32_t> scored;
-  std::optional<std::vector<int32_t>> returned_prompt;
+  std::string returned_prompt;  // as JSON text, or empty
 };
 
 struct AnswerFormat {
@@ -156,7 +156,7 @@ class GenerateResponder final : public Responder {
       meta += formatted(R"(,"input_top_logprobs":[{}],"output_top_logprobs":[{}])", choice.input.top,
                         choice.output.top);
     }
-    if (prompt.returned_prompt) more += R"(,"prompt_token_ids":)" + json_text(*prompt.returned_prompt);
+    if (!prompt.returned_prompt.empty()) more += R"(,"prompt_token_ids":)" + prompt.returned_prompt;
     std::string text = formatted(R"({{"text":"{}","output_ids":[{}],"meta_info":{}}}{}}})", choice.text,
                                  choice.tokens, meta, more);
     if (finished || format_.incremental) choice = {.prompt = &prompt, .started = true};
@@ -228,7 +228,7 @@ class GenerateReader {
 
   void read_sampling(const Field& fields) {
     refuse_unsupported_fields(fields);
-    // Their meaning is plain, and SGLang refuses them too.
+    // Ignoring OpenAI's names would quietly give a reply of another length.
     for (const auto& [wrong, right] :
          {std::pair("max_tokens", "max_new_tokens"), {"min_tokens", "min_new_tokens"}}) {
       if (fields[wrong]) reject(fields[wrong].name(), "{} is called {} here", fields[wrong].name(), right);
@@ -280,8 +280,10 @@ class GenerateReader {
     if (choices_ > kMaxJobChoices) {
       reject("n", "the number of prompts times n must be at most {}", kMaxJobChoices);
     }
-    if (body_["return_prompt_token_ids"].boolean().value_or(false)) format.returned_prompt = request.prompt;
-    if (format.returned_prompt || request.prompt_logprobs) {
+    if (body_["return_prompt_token_ids"].boolean().value_or(false)) {
+      format.returned_prompt = json_text(request.prompt);
+    }
+    if (!format.returned_prompt.empty() || request.prompt_logprobs) {
       repeated_tokens_ += std::ssize(request.prompt) * request.n * (1 + request.prompt_logprobs.value_or(0));
     }
     if (repeated_tokens_ > kMaxRepeatedTokens) {
