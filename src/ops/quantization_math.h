@@ -1,7 +1,5 @@
 #pragma once
 
-#include <cmath>
-
 #include "base/arithmetic.h"
 
 namespace katydid {
@@ -14,7 +12,8 @@ struct BlockScale {
 
   KATYDID_SHARED explicit BlockScale(float largest_magnitude)
       // The floor keeps the multiplier of an all-zero block finite.
-      : scale(fmaxf(largest_magnitude, 1e-10F) * (1.0F / 448.0F)), multiplier(1.0F / scale) {}
+      : scale((largest_magnitude < 1e-10F ? 1e-10F : largest_magnitude) * (1.0F / 448.0F)),
+        multiplier(1.0F / scale) {}
 };
 
 }  // namespace katydid

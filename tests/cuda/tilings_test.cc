@@ -147,6 +147,24 @@ TEST_P(CudaTilings, Dense) {
   check_every_tiling({.outputs = 333, .columns = 576, .group_rows = {130}, .wide_output = true});
 }
 
+TEST_P(CudaTilings, ThePortableKernelKeepsANanInItsRow) {
+  constexpr int32_t kSize = 256;
+  std::vector<uint16_t> elements(size_t{8} * kSize, narrow_to_bfloat16(1));
+  elements[size_t{7} * kSize + 200] = narrow_to_bfloat16(NAN);
+  const Tensor input = blank(GetParam(), 8, kSize);
+  portable::run_convert(*device_, {upload(elements.data(), 2 * elements.size()), DType::kBFloat16, 8, kSize},
+                        input);
+  const auto packed = WeightPacker(*device_).pack(
+      {.parts = {{.rows = 16, .columns = kSize, .row_stride = kSize, .amplitude = 1}},
+       .quantize = GetParam() == DType::kFloat8});
+  const Gemm gemm{.input = input, .weights = packed->matrices, .out = blank(DType::kBFloat16, 8, 16)};
+  // Rows 7 and 0, in that order.
+  const std::vector<float> values =
+      outputs(gemm.out, {{.rows = 8}}, [&] { portable::run_gemm(*device_, gemm, nullptr); });
+  for (size_t index = 0; index < values.size(); ++index)
+    EXPECT_EQ(std::isnan(values[index]), index < 16) << index;
+}
+
 TEST_P(CudaTilings, Gated) {
   for (const int32_t tokens : {9, 50, 300}) {
     check_every_tiling(

@@ -72,6 +72,15 @@ struct Largest {
   }
 };
 
+// Keeps a NaN, which then becomes its block's scale: the portable GEMM would read an FP8 NaN as a number.
+struct LargestMagnitude {
+  __device__ float operator()(float left, float right) const {
+    float largest;
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(largest) : "f"(fabsf(left)), "f"(fabsf(right)));
+    return largest;
+  }
+};
+
 // Reduces over a block of whole warps, in a fixed order. Every thread must call it and gets the result.
 template <typename Value, typename Combine>
 __device__ Value block_reduce(Value value, Combine combine, Value identity = {}) {
@@ -189,8 +198,8 @@ __device__ __forceinline__ BlockScale scale_of_block(const Floats<kCount>& value
   float largest = 0;
 #pragma unroll
   for (int index = 0; index < kCount; ++index)
-    largest = fmaxf(largest, index < valid ? fabsf(values[index]) : 0);
-  return BlockScale(warp_reduce(largest, Largest{}, kScaleBlock / kCount));
+    largest = LargestMagnitude{}(largest, index < valid ? values[index] : 0);
+  return BlockScale(warp_reduce(largest, LargestMagnitude{}, kScaleBlock / kCount));
 }
 
 // Stores kCount columns of a row in the tensor's own format, leaving out those past its edge. For FP8 the

@@ -33,7 +33,8 @@ Machine::Machine(const Device& device) {
   // Two transfers a cycle, of which reads reach 94%.
   bytes_per_microsecond = 0.94 * 2 * (clock_kilohertz / 1000.0) * (bus_bits / 8.0);
   const GemmKernel kernel = wide_kernel(false, kWideRows.front());
-  for (uint32_t cluster = 1; cluster <= kMostSplits; ++cluster) {
+  resident_blocks[1] = device.multiprocessors();
+  for (uint32_t cluster = 2; cluster <= kMostSplits; ++cluster) {
     resident_blocks[cluster] =
         most_resident_blocks(reinterpret_cast<const void*>(kernel.function),
                              {dim3(cluster), kernel.threads, kMostSharedBytes, cluster});

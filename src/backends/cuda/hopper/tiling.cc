@@ -36,6 +36,7 @@ class Candidates {
     for (const Sharing sharing : {Sharing::kNothing, Sharing::kWeights, Sharing::kTokens}) {
       if (sharing == Sharing::kWeights && gemm_.typical_group_rows() <= kWideTokens) continue;
       Tiling tiling{kWideTokens, rows, 1, sharing};
+      if (machine_.resident_blocks[tiling.cluster()] == 0) continue;
       if (stores_directly(gemm_, tiling)) {
         tiling.persistent_blocks = std::min(most_items(gemm_, tiling) * tiling.cluster(),
                                             machine_.resident_blocks[tiling.cluster()]);

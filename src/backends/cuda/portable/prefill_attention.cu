@@ -38,9 +38,9 @@ __device__ __forceinline__ void store_row(const WarpAttention<kChannels, kKeys>&
     float largest = 0;
 #pragma unroll
     for (int index = 0; index < 2 * kBlocks; ++index) {
-      largest = fmaxf(largest, fabsf(output(part * kBlocks + index / 2, index % 2)));
+      largest = LargestMagnitude{}(largest, output(part * kBlocks + index / 2, index % 2));
     }
-    const BlockScale quantum(warp_reduce(largest, Largest{}, 4));
+    const BlockScale quantum(warp_reduce(largest, LargestMagnitude{}, 4));
     if (!exists) continue;
     op.out.scales()[(column / kScaleBlock + part) * op.out.scale_stride() + token_row] = quantum.scale;
 #pragma unroll
