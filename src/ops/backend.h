@@ -4,11 +4,13 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "ops/batch.h"
 #include "ops/expert_ops.h"
+#include "ops/latent_ops.h"
 #include "ops/ops.h"
 #include "ops/weight.h"
 
@@ -31,6 +33,7 @@ struct Capacity {
   int32_t page_size = 0;   // a power of two
   int32_t vocabulary = 0;
   std::vector<AttentionShape> attention_shapes;  // each distinct one
+  std::optional<LatentShape> latent_shape;
 };
 
 // Issues one step's ops. Given the same shape it must issue the same ops on the same addresses, since a
@@ -59,6 +62,7 @@ class Backend {
   // The size of the op's `scratch`. Reads only the op's sizes and its weights' public fields, and never
   // shrinks as rows grow.
   virtual size_t scratch_bytes(const MixtureOfExperts& op) const = 0;
+  virtual size_t scratch_bytes(const LatentAttention& op) const = 0;
   // Comes before any step or op. A later call replaces the earlier one.
   virtual void reserve(const Capacity& capacity) = 0;
   // Lets the backend record `forward` for the shapes that it wants to replay. Leaves the cache untouched.
@@ -80,6 +84,7 @@ class Backend {
   virtual void run(const GroupedLinear& op) = 0;
   virtual void run(const MixtureOfExperts& op) = 0;
   virtual void run(const Attention& op) = 0;
+  virtual void run(const LatentAttention& op) = 0;
   virtual void run(const GatherLogitRows& op) = 0;
   virtual void run(const Sample& op) = 0;
 };

@@ -23,6 +23,7 @@ class ForwardingBackend : public Backend {
   std::unique_ptr<Weight> pack(const HostWeight& weight) override { return device_->pack(weight); }
   size_t scratch_bytes(const Capacity& capacity) const override { return device_->scratch_bytes(capacity); }
   size_t scratch_bytes(const MixtureOfExperts& op) const override { return device_->scratch_bytes(op); }
+  size_t scratch_bytes(const LatentAttention& op) const override { return device_->scratch_bytes(op); }
   void reserve(const Capacity& capacity) override { device_->reserve(capacity); }
   void warm_up(const Forward& forward) override { device_->warm_up(forward); }
   void run(const Embed& op) override { device_->run(op); }
@@ -32,6 +33,7 @@ class ForwardingBackend : public Backend {
   void run(const GroupedLinear& op) override { device_->run(op); }
   void run(const MixtureOfExperts& op) override { device_->run(op); }
   void run(const Attention& op) override { device_->run(op); }
+  void run(const LatentAttention& op) override { device_->run(op); }
   void run(const GatherLogitRows& op) override { device_->run(op); }
   void run(const Sample& op) override { device_->run(op); }
   void launch(const Batch& batch, const Forward& forward) override { device_->launch(batch, forward); }

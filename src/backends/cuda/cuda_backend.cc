@@ -90,6 +90,8 @@ class CudaBackend final : public Backend {
 
   size_t scratch_bytes(const MixtureOfExperts& op) const override { return MixtureRunner::scratch_bytes(op); }
 
+  size_t scratch_bytes(const LatentAttention& /*op*/) const override { return 0; }
+
   void reserve(const Capacity& capacity) override {
     device_.make_current();
     device_.synchronize();
@@ -179,6 +181,8 @@ class CudaBackend final : public Backend {
     portable::attend_prefills(device_, attention, plan_);
     if (quantize_after) portable::run_convert(device_, op.qkv, op.out);
   }
+
+  void run(const LatentAttention& /*op*/) override { fail("latent attention is not supported"); }
 
   void run(const GatherLogitRows& op) override { portable::run_gather(device_, op, plan_); }
   void run(const Sample& op) override { portable::run_sample(device_, op, plan_, sampler_->memory()); }

@@ -2,10 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstring>
-
-#include "base/error.h"
-
 namespace katydid::cuda {
 namespace {
 
@@ -14,7 +10,6 @@ namespace {
 constexpr int32_t kMostTokensToDecode = 8;
 // A share of the keys smaller than this costs more to combine than it saves.
 constexpr int32_t kFewestSplitKeys = 128;
-constexpr size_t kSectionAlignment = 128;
 constexpr size_t kSections = 5;
 
 // How many pieces of decode work, each a block for every key-value head, fill the GPU.
@@ -28,12 +23,9 @@ int32_t wanted_decodes(const Device& device, const Capacity& capacity) {
 }  // namespace
 
 StepPlanner::StepPlanner(const Device& device, const Capacity& capacity)
-    : device_(device),
-      page_size_(capacity.page_size),
+    : page_size_(capacity.page_size),
       wanted_decodes_(wanted_decodes(device, capacity)),
-      bytes_(plan_bytes(device, capacity)),
-      device_memory_(allocate_device(bytes_)),
-      host_memory_{allocate_pinned(bytes_), allocate_pinned(bytes_)} {}
+      buffer_(device, plan_bytes(device, capacity)) {}
 
 size_t StepPlanner::plan_bytes(const Device& device, const Capacity& capacity) {
   const auto tokens = static_cast<size_t>(capacity.tokens);
@@ -41,7 +33,7 @@ size_t StepPlanner::plan_bytes(const Device& device, const Capacity& capacity) {
   const size_t pages = size_t{1} * capacity.slots * (divide_up(capacity.context, capacity.page_size) + 1);
   return tokens * (sizeof(TokenPlace) + sizeof(PrefillWork)) + capacity.logit_rows * sizeof(SamplingRow) +
          (tokens + wanted_decodes(device, capacity)) * sizeof(DecodeWork) + pages * sizeof(int32_t) +
-         kSections * kSectionAlignment;
+         kSections * PlanBuffer::kAlignment;
 }
 
 int32_t StepPlanner::most_partials(const Device& device, const Capacity& capacity) {
@@ -91,33 +83,25 @@ StepPlan StepPlanner::plan(const Batch& batch, StepShape shape) {
   for (const BatchSequence& sequence : batch.sequences) {
     const int32_t end = sequence.past_tokens + sequence.new_tokens;
     for (int32_t position = sequence.past_tokens; position < end; ++position, ++row) {
-      places_[row] = {batch.tokens[row], position, batch.pages[sequence.first_page + position / page_size_]};
+      places_[row] = {batch.tokens[row], position, batch.pages[sequence.first_page + position / page_size_],
+                      sequence.first_page};
     }
   }
   sampling_ = batch.sampling;
   sampling_.resize(shape.logit_rows, {.slot = -1});
   list_attention_work(batch, shape);
 
-  auto* host = static_cast<std::byte*>(host_memory_[plans_made_++ % host_memory_.size()].get());
-  size_t used = 0;
-  const auto section = [&]<typename Element>(const std::vector<Element>& elements) {
-    const size_t start = round_up(used, kSectionAlignment);
-    used = start + elements.size() * sizeof(Element);
-    KATYDID_CHECK(used <= bytes_);
-    std::copy(elements.begin(), elements.end(), reinterpret_cast<Element*>(host + start));
-    return reinterpret_cast<const Element*>(static_cast<std::byte*>(device_memory_.get()) + start);
-  };
   // The page tables go last, being the only section whose length changes between replays of a graph.
   const StepPlan plan{.shape = shape,
                       .page_shift = std::countr_zero(static_cast<uint32_t>(page_size_)),
-                      .places = section(places_),
-                      .sampling = section(sampling_),
-                      .decodes = section(decodes_),
+                      .places = buffer_.add(places_),
+                      .sampling = buffer_.add(sampling_),
+                      .decodes = buffer_.add(decodes_),
                       .decode_count = static_cast<int32_t>(decodes_.size()),
-                      .prefills = section(prefills_),
+                      .prefills = buffer_.add(prefills_),
                       .prefill_count = static_cast<int32_t>(prefills_.size()),
-                      .pages = section(batch.pages)};
-  device_.copy(device_memory_.get(), host, used);
+                      .pages = buffer_.add(batch.pages)};
+  buffer_.send();
   return plan;
 }
 

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <vector>
 
 #include "backends/cuda/device.h"
+#include "backends/cuda/plan_buffer.h"
 #include "ops/backend.h"
 
 namespace katydid::cuda {
@@ -15,7 +15,8 @@ inline constexpr int32_t kMaxKeySplits = 64;
 struct alignas(16) TokenPlace {
   int32_t token = 0;
   int32_t position = 0;
-  int32_t page = -1;  // negative in a padding row
+  int32_t page = -1;       // negative in a padding row
+  int32_t first_page = 0;  // where its sequence starts in StepPlan::pages
 };
 
 // One token's attention over one of `splits` equal shares of its keys. A token's splits are neighbours in the
@@ -60,19 +61,15 @@ class StepPlanner {
   // The most partial results that a step's split attention can leave.
   static int32_t most_partials(const Device& device, const Capacity& capacity);
 
-  // The shape may be larger than the batch. The host memory of a plan is reused two plans later.
+  // The shape may be larger than the batch.
   StepPlan plan(const Batch& batch, StepShape shape);
 
  private:
   void list_attention_work(const Batch& batch, StepShape shape);
 
-  const Device& device_;
   int32_t page_size_;
   int32_t wanted_decodes_;
-  size_t bytes_;
-  Buffer device_memory_;
-  std::array<Buffer, 2> host_memory_;
-  size_t plans_made_ = 0;
+  PlanBuffer buffer_;
   std::vector<TokenPlace> places_;
   std::vector<SamplingRow> sampling_;
   std::vector<DecodeWork> tokens_to_decode_;

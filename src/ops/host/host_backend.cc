@@ -202,6 +202,8 @@ void HostBackend::run(const Attention& op) {
   with_wide_output(op, [this](const Attention& wide) { compute(wide); });
 }
 
+void HostBackend::run(const LatentAttention& /*op*/) { fail("latent attention is not supported"); }
+
 void HostBackend::run(const GatherLogitRows& op) {
   check_token_rows(op.input);
   check_tensor(op.out, kActivations, std::ssize(batch_->sampling), op.input.columns);

@@ -27,6 +27,8 @@ class HostBackend : public Backend {
   Buffer allocate(size_t bytes) final;
   void upload(void* destination, const void* source, size_t bytes) final;
   void download(void* destination, const void* source, size_t bytes) final;
+  using Backend::scratch_bytes;
+  size_t scratch_bytes(const LatentAttention& /*op*/) const override { return 0; }
   void reserve(const Capacity& capacity) override;
   void launch(const Batch& batch, const Forward& forward) final;
   StepResult collect() final;
@@ -39,6 +41,7 @@ class HostBackend : public Backend {
   void run(const GroupedLinear& op) final;
   void run(const MixtureOfExperts& op) final;
   void run(const Attention& op) final;
+  void run(const LatentAttention& op) final;
   void run(const GatherLogitRows& op) final;
   void run(const Sample& op) final;
 
