@@ -1,4 +1,6 @@
 katydid_library(ops USES base)
 # Unoptimised, the reference would make the tests that lean on it take minutes.
-set_source_files_properties(reference/reference_backend.cc reference/reference_sampling.cc host/float8.cc
-                            host/routing.cc PROPERTIES COMPILE_OPTIONS -O2)
+set_source_files_properties(reference/reference_backend.cc reference/reference_rows.cc
+                            reference/reference_sampling.cc host/float8.cc host/routing.cc
+                            PROPERTIES COMPILE_OPTIONS -O2)
+set_source_files_properties(reference/reference_latent.cc PROPERTIES COMPILE_OPTIONS -O3)

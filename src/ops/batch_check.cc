@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "base/error.h"
+#include "ops/op_check.h"
 
 namespace katydid {
 namespace {
@@ -80,6 +81,7 @@ void check_capacity(const Capacity& capacity) {
       fail("{} query heads cannot share {} key-value heads evenly", shape.query_heads, shape.key_value_heads);
     }
   }
+  if (capacity.latent_shape) check_latent_shape(*capacity.latent_shape);
 }
 
 void check_batch(const Batch& batch, const Capacity& capacity) {

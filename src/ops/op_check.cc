@@ -1,5 +1,7 @@
 #include "ops/op_check.h"
 
+#include <bit>
+
 #include "base/error.h"
 
 namespace katydid {
@@ -24,6 +26,30 @@ void check_routing(const Routing& routing, int32_t experts) {
   KATYDID_CHECK(routing.experts_per_token <= experts / routing.groups * routing.kept_groups);
 }
 
+bool is_matrix(const Weight* weight, int32_t experts, int32_t rows, int32_t columns) {
+  return weight != nullptr && !weight->gated && weight->experts == experts && weight->rows == rows &&
+         weight->columns == columns;
+}
+
+void check_indexer(const LatentAttention& op, DType activations) {
+  const Indexer& indexer = op.indexer;
+  const LatentShape& shape = op.shape;
+  KATYDID_CHECK(shape.top_k > 0 && op.query_up != nullptr);
+  check_tensor(indexer.input, activations, op.out.rows, indexer.key_and_weights->columns);
+  KATYDID_CHECK(
+      is_matrix(indexer.key_and_weights, 1, shape.index_size + shape.index_heads, indexer.input.columns));
+  KATYDID_CHECK(is_matrix(indexer.query, 1, shape.index_heads * shape.index_size, op.query_up->columns));
+  KATYDID_CHECK(!indexer.key_and_weights->float8_input);
+  KATYDID_CHECK(indexer.query->float8_input == op.query_up->float8_input);
+  KATYDID_CHECK(indexer.key_gain != nullptr && indexer.key_bias != nullptr && indexer.cache != nullptr);
+}
+
+void check_multiple_of_16(const char* what, int32_t size, int32_t most) {
+  if (size < 16 || size > most || size % 16 != 0) {
+    fail("{} must be a multiple of 16 from 16 to {}, not {}", what, most, size);
+  }
+}
+
 }  // namespace
 
 void check_tensor(const Tensor& tensor, DType type, int64_t rows, int32_t columns) {
@@ -44,6 +70,27 @@ void check_weight(const HostWeight& weight) {
     KATYDID_CHECK(part.columns > 0 && part.columns == weight.columns());
     KATYDID_CHECK((part.type == DType::kFloat8) == (parts[0].type == DType::kFloat8));
     KATYDID_CHECK(part.type != DType::kFloat8 || part.data == nullptr || part.scales.values != nullptr);
+  }
+}
+
+void check_latent_shape(const LatentShape& shape) {
+  if (shape.heads < 1 || shape.heads > kMaxExperts) {
+    fail("latent attention must have from 1 to {} heads, not {}", kMaxExperts, shape.heads);
+  }
+  check_multiple_of_16("the rank of the cached latent", shape.rank, kMaxLatentRank);
+  check_multiple_of_16("the rotary size of latent attention", shape.rotary_size, kMaxLatentRotarySize);
+  if (shape.float8_cache && shape.rank != kMaxLatentRank) {
+    fail("an FP8 cache needs a latent of rank {}, not {}", kMaxLatentRank, shape.rank);
+  }
+  if (shape.top_k < 0) fail("the indexer cannot select {} tokens", shape.top_k);
+  if (shape.top_k == 0) return;
+  if (shape.index_heads < 1 || shape.index_heads > kMaxIndexHeads) {
+    fail("the indexer must have from 1 to {} heads, not {}", kMaxIndexHeads, shape.index_heads);
+  }
+  if (shape.index_size < shape.rotary_size || shape.index_size > kMaxIndexSize ||
+      !std::has_single_bit(static_cast<uint32_t>(shape.index_size))) {
+    fail("the indexer's head size must be a power of two from the rotary size, {}, to {}, not {}",
+         shape.rotary_size, kMaxIndexSize, shape.index_size);
   }
 }
 
@@ -93,6 +140,27 @@ void check_op(const Attention& op, DType activations) {
   check_tensor(op.out, either(op.out, activations, DType::kFloat8), op.qkv.rows,
                shape.query_heads * shape.head_size);
   KATYDID_CHECK(op.rotary_size % 2 == 0 && op.rotary_size <= shape.head_size);
+}
+
+void check_op(const LatentAttention& op, DType activations) {
+  const LatentShape& shape = op.shape;
+  KATYDID_CHECK(op.key_up != nullptr && op.value_up != nullptr);
+  const int32_t key_size = op.key_up->columns;
+  const int32_t value_size = op.value_up->rows;
+  KATYDID_CHECK(key_size % 16 == 0 && value_size % 16 == 0);
+  KATYDID_CHECK(is_matrix(op.key_up, shape.heads, shape.rank, key_size) && !op.key_up->float8_input);
+  KATYDID_CHECK(is_matrix(op.value_up, shape.heads, value_size, shape.rank) && !op.value_up->float8_input);
+  int32_t query_part = shape.heads * (key_size + shape.rotary_size);
+  if (op.query_up != nullptr) {
+    KATYDID_CHECK(is_matrix(op.query_up, 1, query_part, op.query_up->columns) && op.query_gain != nullptr);
+    query_part = op.query_up->columns;
+  }
+  check_tensor(op.projected, activations, op.out.rows, query_part + shape.rank + shape.rotary_size);
+  check_tensor(op.out, either(op.out, activations, DType::kFloat8), op.projected.rows,
+               shape.heads * value_size);
+  KATYDID_CHECK(op.latent_gain != nullptr && op.rotary_table != nullptr && op.cache != nullptr);
+  KATYDID_CHECK(shape.top_k == 0 || op.selection != nullptr);
+  if (op.indexer.present()) check_indexer(op, activations);
 }
 
 }  // namespace katydid

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/expert_ops.h"
+#include "ops/latent_ops.h"
 #include "ops/ops.h"
 #include "ops/weight.h"
 
@@ -10,6 +11,8 @@
 namespace katydid {
 
 void check_weight(const HostWeight& weight);
+// Its message is fit for users, since a checkpoint's config decides the shape.
+void check_latent_shape(const LatentShape& shape);
 
 void check_op(const AddNorm& op, DType activations);
 void check_op(const Quantize& op, DType activations);
@@ -17,6 +20,7 @@ void check_op(const Linear& op, DType activations);
 void check_op(const GroupedLinear& op, DType activations);
 void check_op(const MixtureOfExperts& op, DType activations);
 void check_op(const Attention& op, DType activations);
+void check_op(const LatentAttention& op, DType activations);
 
 void check_tensor(const Tensor& tensor, DType type, int64_t rows, int32_t columns);
 

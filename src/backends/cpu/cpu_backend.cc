@@ -58,6 +58,8 @@ class CpuBackend final : public HostBackend {
 
   size_t scratch_bytes(const MixtureOfExperts& op) const override { return mixture_scratch_bytes(op); }
 
+  size_t scratch_bytes(const LatentAttention& /*op*/) const override { return 0; }
+
   void reserve(const Capacity& capacity) override {
     HostBackend::reserve(capacity);
     scratch_ = allocate_host_memory(scratch_bytes(capacity));
@@ -93,6 +95,8 @@ class CpuBackend final : public HostBackend {
   void compute(const Attention& op) override {
     run_attention(op, batch(), token_rows(), capacity().page_size, kernels_, pool_);
   }
+
+  void compute(const LatentAttention& /*op*/) override { fail("latent attention is not supported"); }
 
   void compute(const Sample& op, StepResult& result) override {
     const int32_t vocabulary = op.logits.columns;

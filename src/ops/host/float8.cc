@@ -26,12 +26,29 @@ float& scale_at(const Tensor& tensor, int32_t row, int64_t column) {
 
 }  // namespace
 
+float quantize_block(const float* values, int32_t count, uint8_t* out) {
+  const BlockScale block = scale_of(values, count);
+  narrow(values, count, block, out);
+  return block.scale;
+}
+
+float quantize_index_vector(const float* values, int32_t count, uint8_t* out) {
+  const auto rounded = [&](int32_t i) { return widen_bfloat16(narrow_to_bfloat16(values[i])); };
+  float largest = 0;
+  for (int32_t i = 0; i < count; ++i) {
+    const float magnitude = std::fabs(rounded(i));
+    if (magnitude > largest || std::isnan(magnitude)) largest = magnitude;
+  }
+  const IndexScale vector(largest);
+  for (int32_t i = 0; i < count; ++i) out[i] = narrow_to_float8(rounded(i) * vector.multiplier);
+  return vector.scale;
+}
+
 void quantize_row(const float* values, const Tensor& tensor, int32_t row) {
   for (int32_t column = 0; column < tensor.columns; column += kScaleBlock) {
-    const int32_t count = std::min(kScaleBlock, tensor.columns - column);
-    const BlockScale block = scale_of(values + column, count);
-    narrow(values + column, count, block, tensor.as<uint8_t>() + int64_t{row} * tensor.columns + column);
-    scale_at(tensor, row, column) = block.scale;
+    scale_at(tensor, row, column) =
+        quantize_block(values + column, std::min(kScaleBlock, tensor.columns - column),
+                       tensor.as<uint8_t>() + int64_t{row} * tensor.columns + column);
   }
 }
 

@@ -10,6 +10,11 @@
 
 namespace katydid {
 
+// Each brings `count` values to FP8 and returns their scale: a BlockScale, or after rounding them to BF16 an
+// IndexScale.
+float quantize_block(const float* values, int32_t count, uint8_t* out);
+float quantize_index_vector(const float* values, int32_t count, uint8_t* out);
+
 // One row of an FP8 tensor, from or to its `columns` values.
 void quantize_row(const float* values, const Tensor& tensor, int32_t row);
 void dequantize_row(const Tensor& tensor, int32_t row, float* values);

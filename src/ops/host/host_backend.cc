@@ -202,7 +202,12 @@ void HostBackend::run(const Attention& op) {
   with_wide_output(op, [this](const Attention& wide) { compute(wide); });
 }
 
-void HostBackend::run(const LatentAttention& /*op*/) { fail("latent attention is not supported"); }
+void HostBackend::run(const LatentAttention& op) {
+  check_op(op, kActivations);
+  check_token_rows(op.projected);
+  KATYDID_CHECK(capacity_.latent_shape == op.shape);
+  with_wide_output(op, [this](const LatentAttention& wide) { compute(wide); });
+}
 
 void HostBackend::run(const GatherLogitRows& op) {
   check_token_rows(op.input);

@@ -17,6 +17,11 @@ struct TokenRow {
   const int32_t* pages = nullptr;  // its sequence's page table
 };
 
+// Where a sequence's token is in a cache, counted in tokens.
+inline int32_t slot_at(const int32_t* pages, int32_t page_size, int32_t position) {
+  return pages[position / page_size] * page_size + position % page_size;
+}
+
 // All that backends in host memory have in common: everything but weights and arithmetic. Activations are
 // FP32, steps run inside `launch`, and no step is padded.
 class HostBackend : public Backend {
@@ -27,8 +32,6 @@ class HostBackend : public Backend {
   Buffer allocate(size_t bytes) final;
   void upload(void* destination, const void* source, size_t bytes) final;
   void download(void* destination, const void* source, size_t bytes) final;
-  using Backend::scratch_bytes;
-  size_t scratch_bytes(const LatentAttention& /*op*/) const override { return 0; }
   void reserve(const Capacity& capacity) override;
   void launch(const Batch& batch, const Forward& forward) final;
   StepResult collect() final;
@@ -52,6 +55,7 @@ class HostBackend : public Backend {
   virtual void compute(const Linear& op, std::span<const RowGroup> groups) = 0;
   virtual void compute(const MixtureOfExperts& op) = 0;
   virtual void compute(const Attention& op) = 0;
+  virtual void compute(const LatentAttention& op) = 0;
   // `result` has an entry for each row already.
   virtual void compute(const Sample& op, StepResult& result) = 0;
 

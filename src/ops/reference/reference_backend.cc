@@ -2,69 +2,24 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numbers>
-#include <numeric>
 
 #include "base/machine.h"
 #include "base/thread_pool.h"
 #include "ops/host/float8.h"
 #include "ops/host/host_backend.h"
 #include "ops/host/routing.h"
+#include "ops/reference/reference_latent.h"
+#include "ops/reference/reference_rows.h"
 #include "ops/reference/reference_sampling.h"
 
 namespace katydid {
 namespace {
 
-struct ReferenceWeight final : Weight {
-  std::unique_ptr<float[]> elements;  // [experts * rows, columns]
-};
-
-const float* row_of(const Weight* weight, int64_t row) {
-  return static_cast<const ReferenceWeight*>(weight)->elements.get() + row * weight->columns;
-}
-
-std::span<float> row_of(const Tensor& tensor, int64_t row) {
-  return {tensor.as<float>() + row * tensor.columns, static_cast<size_t>(tensor.columns)};
-}
-
-double activated(Activation activation, double x) {
-  switch (activation) {
-    case Activation::kNone:
-      break;
-    case Activation::kSilu:
-      return x / (1 + std::exp(-x));
-    case Activation::kGeluTanh:
-      return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
-    case Activation::kGeluErf:
-      return x / 2 * (1 + std::erf(x / std::numbers::sqrt2));
-    case Activation::kRelu:
-      return x < 0 ? 0 : x;
-  }
-  return x;
-}
-
-void normalise(std::span<const float> input, NormKind kind, float epsilon, const float* gain,
-               const float* bias, std::span<float> out) {
-  const auto count = static_cast<double>(input.size());
-  const double mean = kind == NormKind::kLayer ? std::accumulate(input.begin(), input.end(), 0.0) / count : 0;
-  double squares = 0;
-  for (const float x : input) squares += (x - mean) * (x - mean);
-  const double deviation = std::sqrt(squares / count + epsilon);
-  for (size_t i = 0; i < input.size(); ++i) {
-    out[i] = static_cast<float>((input[i] - mean) / deviation * gain[i] + (bias != nullptr ? bias[i] : 0));
-  }
-}
-
 void normalise_and_rotate(const Attention& op, const float* gain, int64_t position, std::span<float> head) {
   if (gain != nullptr) normalise(head, NormKind::kRootMeanSquare, op.norm_epsilon, gain, nullptr, head);
   const int64_t half = op.rotary_size / 2;
   for (int64_t i = 0; i < half; ++i) {
-    const double cosine = op.rotary_table[(position * half + i) * 2];
-    const double sine = op.rotary_table[(position * half + i) * 2 + 1];
-    const double first = head[i];
-    const double second = head[i + half];
-    head[i] = static_cast<float>(first * cosine - second * sine);
-    head[i + half] = static_cast<float>(second * cosine + first * sine);
+    rotate_pair(op.rotary_table + (position * half + i) * 2, head[i], head[i + half]);
   }
 }
 
@@ -87,34 +42,6 @@ void unpack_band(const HostMatrix& part, int32_t first_row, bool float8, float* 
   }
 }
 
-// One element of a Linear's output.
-float project(const Linear& op, int32_t expert, std::span<const float> input, int32_t output) {
-  const auto y = [&](int32_t row) {
-    const int64_t index = int64_t{expert} * op.weight->rows + row;
-    return std::transform_reduce(input.begin(), input.end(), row_of(op.weight, index),
-                                 op.bias != nullptr ? op.bias[index] : 0.0, std::plus<double>(),
-                                 std::multiplies<double>());
-  };
-  const double up = op.weight->gated ? y(op.weight->outputs() + output) : 1;
-  return static_cast<float>(activated(op.activation, y(output)) * up);
-}
-
-// One token through one expert's matrix.
-std::vector<float> apply_expert(const Linear& op, int32_t expert, std::vector<float> input) {
-  if (op.weight->float8_input) {
-    Tensor narrow{.type = DType::kFloat8, .rows = 1, .columns = op.weight->columns};
-    std::vector<float> storage(narrow.bytes() / sizeof(float));
-    narrow.data = storage.data();
-    quantize_row(input.data(), narrow, 0);
-    dequantize_row(narrow, 0, input.data());
-  }
-  std::vector<float> out(op.weight->outputs());
-  for (int32_t output = 0; output < op.weight->outputs(); ++output) {
-    out[output] = project(op, expert, input, output);
-  }
-  return out;
-}
-
 class ReferenceBackend final : public HostBackend {
  public:
   explicit ReferenceBackend(const ReferenceOptions& options) : options_(options), pool_(usable_cores()) {}
@@ -122,6 +49,7 @@ class ReferenceBackend final : public HostBackend {
   std::string description() const override { return "reference"; }
   size_t scratch_bytes(const Capacity& /*capacity*/) const override { return 0; }
   size_t scratch_bytes(const MixtureOfExperts& /*op*/) const override { return 0; }
+  size_t scratch_bytes(const LatentAttention& /*op*/) const override { return 0; }
 
   std::unique_ptr<Weight> pack(const HostWeight& source) override {
     auto weight = std::make_unique<ReferenceWeight>();
@@ -214,15 +142,6 @@ class ReferenceBackend final : public HostBackend {
     }
   }
 
-  uint16_t to_cache(float value) const {
-    if (options_.cache_type == DType::kBFloat16) return narrow_to_bfloat16(value);
-    return narrow_to_float16(std::clamp(value, -65504.0F, 65504.0F));
-  }
-
-  float from_cache(uint16_t bits) const {
-    return options_.cache_type == DType::kBFloat16 ? widen_bfloat16(bits) : widen_float16(bits);
-  }
-
   // A token's place in the cache holds its key heads and then its value heads, as its row of qkv does.
   uint16_t* cached(const Attention& op, const TokenRow& token, int32_t position) const {
     const int32_t page_size = capacity().page_size;
@@ -240,7 +159,7 @@ class ReferenceBackend final : public HostBackend {
         normalise_and_rotate(op, gain, token.position, qkv.subspan(head * size, size));
       }
       std::ranges::transform(qkv.subspan(op.shape.query_heads * size), cached(op, token, token.position),
-                             [this](float value) { return to_cache(value); });
+                             [this](float value) { return narrow_for_cache(options_.cache_type, value); });
     }
     for (int32_t row = 0; row < op.qkv.rows; ++row) {
       for (int32_t head = 0; head < op.shape.query_heads; ++head) attend(op, row, head);
@@ -259,7 +178,8 @@ class ReferenceBackend final : public HostBackend {
     for (int32_t position = first; position <= token.position; ++position) {
       const uint16_t* key = cached(op, token, position) + key_offset;
       double product = 0;
-      for (size_t i = 0; i < size; ++i) product += static_cast<double>(query[i]) * from_cache(key[i]);
+      for (size_t i = 0; i < size; ++i)
+        product += static_cast<double>(query[i]) * widen_from_cache(options_.cache_type, key[i]);
       scores.push_back(product * op.scale);
     }
     const double largest = std::ranges::max(scores);
@@ -269,10 +189,20 @@ class ReferenceBackend final : public HostBackend {
       const uint16_t* value = cached(op, token, position) + value_offset;
       const double weight = std::exp(scores[position - first] - largest);
       total += weight;
-      for (size_t i = 0; i < size; ++i) sums[i] += weight * from_cache(value[i]);
+      for (size_t i = 0; i < size; ++i) sums[i] += weight * widen_from_cache(options_.cache_type, value[i]);
     }
     for (size_t i = 0; i < size; ++i)
       row_of(op.out, row)[head * size + i] = static_cast<float>(sums[i] / total);
+  }
+
+  void compute(const LatentAttention& op) override {
+    for (const auto stage : {cache_latent_token, attend_latent_token}) {
+      pool_.run(op.out.rows, [&](int64_t row, int32_t /*thread*/) {
+        const TokenRow& token = token_rows()[row];
+        stage(op, options_.cache_type, static_cast<int32_t>(row), token.position, token.pages,
+              capacity().page_size);
+      });
+    }
   }
 
   void compute(const Sample& op, StepResult& result) override {
