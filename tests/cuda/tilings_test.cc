@@ -110,6 +110,29 @@ class CudaTilings : public ::testing::TestWithParam<DType> {
                        static_cast<int32_t>(groups.size()), tokens};
     }
 
+    compare_tilings(gemm, groups);
+  }
+
+  void check_heads(int32_t tokens, int32_t heads, int32_t outputs, int32_t columns, int32_t stride,
+                   DType type) {
+    HostWeight weight{.experts = heads};
+    for (int32_t head = 0; head < heads; ++head) {
+      weight.parts.push_back({.rows = outputs,
+                              .columns = columns,
+                              .row_stride = columns,
+                              .seed = random_bits(3, head),
+                              .amplitude = 0.1F});
+    }
+    const auto packed = WeightPacker(*device_).pack(weight);
+    compare_tilings({.input = random_tensor(DType::kBFloat16, tokens, heads * stride),
+                     .weights = packed->matrices,
+                     .out = blank(type, tokens, heads * outputs),
+                     .input_stride = stride},
+                    {{.rows = tokens}});
+  }
+
+  void compare_tilings(const Gemm& gemm, const std::vector<RowGroup>& groups) {
+    const int32_t width = gemm.out.columns;
     const std::vector<float> expected =
         outputs(gemm.out, groups, [&] { portable::run_gemm(*device_, gemm, nullptr); });
     // Two right answers can lie a step of the output's format apart; FP8 tensor cores add their own 2^-10 or
@@ -118,16 +141,16 @@ class CudaTilings : public ::testing::TestWithParam<DType> {
     for (const hopper::Tiling& tiling : hopper::possible_tilings(hopper::Machine(*device_), gemm)) {
       const std::vector<float> actual =
           outputs(gemm.out, groups, [&] { hopper::run_gemm(*device_, gemm, tiling); });
-      for (size_t row = 0; row < expected.size(); row += shape.outputs) {
+      for (size_t row = 0; row < expected.size(); row += width) {
         float peak = 0;
-        for (size_t index = row; index < row + shape.outputs; ++index)
+        for (size_t index = row; index < row + width; ++index)
           peak = std::max(peak, std::abs(expected[index]));
-        for (size_t index = row; index < row + shape.outputs; ++index) {
+        for (size_t index = row; index < row + width; ++index) {
           if (std::abs(actual[index] - expected[index]) <= step * std::abs(expected[index]) + 0x1p-9F * peak)
             continue;
           FAIL() << formatted("{} tokens, {} outputs, {} columns, gated {}, {}: element {} is {}, not {}",
-                              tokens, shape.outputs, shape.columns, shape.gated, tiling.name(), index,
-                              actual[index], expected[index]);
+                              gemm.input.rows, width, gemm.input.columns, gemm.weights.gated, tiling.name(),
+                              index, actual[index], expected[index]);
         }
       }
     }
@@ -177,6 +200,15 @@ TEST_P(CudaTilings, Gated) {
 TEST_P(CudaTilings, ManyTilesToABlock) {
   check_every_tiling({.outputs = 70000, .columns = 400, .group_rows = {12}});
   check_every_tiling({.outputs = 2120, .columns = 656, .group_rows = {2200}});
+}
+
+// The parameter is the output's type, as heads are never FP8.
+TEST_P(CudaTilings, Heads) {
+  for (const int32_t tokens : {3, 40, 270}) {
+    check_heads(tokens, 5, 512, 192, 256, GetParam());
+    check_heads(tokens, 9, 128, 512, 512, GetParam());
+    if (GetParam() == DType::kBFloat16) check_heads(tokens, 3, 48, 16, 32, GetParam());
+  }
 }
 
 TEST_P(CudaTilings, Grouped) {

@@ -19,10 +19,19 @@ GemmRunner::GemmRunner(const Device& device, bool repeatable) : device_(device) 
 
 void GemmRunner::run(const Gemm& gemm) const {
   KATYDID_CHECK(gemm.input.type == gemm.weights.type);
-  KATYDID_CHECK(divide_up(gemm.input.columns, gemm.weights.slab_columns()) == gemm.weights.slabs);
-  KATYDID_CHECK(gemm.out.columns == gemm.weights.rows && gemm.out.rows == gemm.input.rows);
-  KATYDID_CHECK(gemm.out.type != DType::kFloat8 ||
-                (gemm.weights.gated && gemm.weights.type == DType::kFloat8));
+  KATYDID_CHECK(gemm.out.rows == gemm.input.rows);
+  const PackedMatrices& weights = gemm.weights;
+  if (gemm.per_head()) {
+    KATYDID_CHECK(weights.type == DType::kBFloat16 && !weights.gated && !gemm.grouped() &&
+                  gemm.bias == nullptr);
+    KATYDID_CHECK(gemm.input.columns == weights.matrices * gemm.input_stride && gemm.input_stride % 8 == 0);
+    KATYDID_CHECK(gemm.out.columns == weights.matrices * weights.rows && weights.rows % 16 == 0);
+    KATYDID_CHECK(gemm.out.type != DType::kFloat8 || weights.rows % kScaleBlock == 0);
+  } else {
+    KATYDID_CHECK(divide_up(gemm.input.columns, weights.slab_columns()) == weights.slabs);
+    KATYDID_CHECK(gemm.out.columns == weights.rows);
+    KATYDID_CHECK(gemm.out.type != DType::kFloat8 || (weights.gated && weights.type == DType::kFloat8));
+  }
   if (gemm.input.rows == 0 ||
       (gemm.grouped() && std::min(gemm.grouping.count, gemm.grouping.total_rows) == 0))
     return;

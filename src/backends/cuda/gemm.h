@@ -15,7 +15,7 @@ namespace katydid::cuda {
 inline constexpr int32_t kMostSplits = 8;
 
 // Linear, for one matrix or for groups. The input has the weights' type. The output is BF16 or FP32, or FP8
-// for gated FP8 weights.
+// for gated FP8 weights and for heads of whole scale blocks.
 struct Gemm {
   Tensor input;
   PackedMatrices weights;
@@ -28,7 +28,19 @@ struct Gemm {
   // its own wait, so the groups can be read, and weights fetched, without waiting.
   bool groups_settled = false;
 
+  // When positive, each matrix is a head that multiplies every row: it reads the input from so many columns
+  // after the head before it, and its outputs follow that head's. Heads are BF16 and have no gate, bias or
+  // groups.
+  int32_t input_stride = 0;
+
   KATYDID_SHARED bool grouped() const { return grouping.groups != nullptr; }
+  KATYDID_SHARED bool per_head() const { return input_stride > 0; }
+  KATYDID_SHARED int32_t first_input_byte(int32_t matrix) const { return matrix * input_stride * 2; }
+  KATYDID_SHARED int32_t first_output_column(int32_t matrix) const {
+    return per_head() ? matrix * weights.rows : 0;
+  }
+  // The groups or heads.
+  int32_t products() const { return per_head() ? weights.matrices : grouping.count; }
 
   // The outputs that a tile of so many weight rows yields.
   KATYDID_SHARED int32_t tile_outputs(int32_t tile_rows) const {
@@ -44,7 +56,7 @@ struct Gemm {
 
   // No division of the rows among the groups needs more tiles than this.
   int32_t most_token_tiles(int32_t tile_tokens) const {
-    if (!grouped()) return divide_up(input.rows, tile_tokens);
+    if (!grouped()) return products() * divide_up(input.rows, tile_tokens);
     const int32_t used = grouping.count < grouping.total_rows ? grouping.count : grouping.total_rows;
     return used + (grouping.total_rows - used) / tile_tokens;
   }

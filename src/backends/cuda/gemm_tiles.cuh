@@ -47,6 +47,10 @@ class TileWalker {
     RowGroup group{0, 0, gemm_.input.rows};
     if (gemm_.grouped() && !find_group(item, group)) return false;
     const int units = token_units(group.rows);
+    if (gemm_.per_head()) {
+      group.expert = min(item / (units * column_units_), gemm_.weights.matrices - 1);
+      item -= group.expert * units * column_units_;
+    }
     if (item >= units * column_units_) return false;
 
     // Blocks that run together cover a band of tokens by a run of columns, so that both operands stay in L2.
@@ -168,37 +172,43 @@ __device__ __forceinline__ void finish_quads(const Gemm& gemm, const GemmTile& t
 #pragma unroll
       for (int index = 0; index < 4; ++index) values[index] *= up[index];
     }
-    store_columns(gemm.out, tile.first_token + token, tile.first_output + column, values);
+    // A head's tile may reach past its own outputs into the next head's.
+    if (!gemm.per_head() || tile.first_output + column < gemm.weights.rows) {
+      store_columns(gemm.out, tile.first_token + token,
+                    gemm.first_output_column(tile.matrix) + tile.first_output + column, values);
+    }
     __syncwarp();
   }
 }
 
 // The commonest case, with nothing to decide inside its loop.
 template <int kRows, int kThreads>
-__device__ __forceinline__ void finish_plain(const Tensor& out, const GemmTile& tile, const TileSums& sums) {
+__device__ __forceinline__ void finish_plain(const Gemm& gemm, const GemmTile& tile, const TileSums& sums) {
+  const Tensor& out = gemm.out;
   constexpr uint32_t kQuads = kRows / 4;
-  BFloat16* corner = out.as<BFloat16>() + int64_t{tile.first_token} * out.columns + tile.first_output;
+  BFloat16* corner = out.as<BFloat16>() + int64_t{tile.first_token} * out.columns +
+                     gemm.first_output_column(tile.matrix) + tile.first_output;
 #pragma unroll 4
   for (uint32_t quad = sums.first_token * kQuads + threadIdx.x; quad < sums.end_token * kQuads;
        quad += kThreads) {
     const int token = quad / kQuads;
     const int column = quad % kQuads * 4;
     const Floats<4> values = sums.at<4>(token, column);
-    if (tile.first_output + column >= out.columns) continue;
+    if (tile.first_output + column >= gemm.weights.rows) continue;
     *reinterpret_cast<uint2*>(corner + token * out.columns + column) = {pack_bfloat16(values[0], values[1]),
                                                                         pack_bfloat16(values[2], values[3])};
   }
 }
 
-// Writes outputs from sums, with a block's first kThreads threads. An FP8 output needs a gated tile of 256
-// rows, so that a warp holds one scale block.
+// Writes outputs from sums, with a block's first kThreads threads. An FP8 output needs a tile of 128
+// outputs, so that a warp holds one scale block.
 template <int kRows, int kThreads>
 __device__ __forceinline__ void finish_tile(const Gemm& gemm, const GemmTile& tile, const TileSums& sums) {
   if (gemm.weights.gated) {
     finish_quads<kRows, kThreads, true>(gemm, tile, sums);
   } else if (gemm.out.type == DType::kBFloat16 && gemm.out.columns % 4 == 0 && gemm.bias == nullptr &&
              gemm.weights.channel_scales == nullptr && gemm.activation == Activation::kNone) {
-    finish_plain<kRows, kThreads>(gemm.out, tile, sums);
+    finish_plain<kRows, kThreads>(gemm, tile, sums);
   } else {
     finish_quads<kRows, kThreads, false>(gemm, tile, sums);
   }

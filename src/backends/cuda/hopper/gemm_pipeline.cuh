@@ -175,7 +175,8 @@ __device__ __forceinline__ void load_tokens(const GemmArguments& arguments, std:
       stage.full.arrive_expecting(rows * kSlabBytes + scale_bytes);
 #pragma unroll 1
       for (int row = sharing ? work.rank * box_rows : 0; row < rows; row += (sharing ? 2 : 1) * box_rows) {
-        const int3 corner = {slab * kSlabBytes, tile.first_token + row, 0};
+        const int3 corner = {arguments.gemm.first_input_byte(tile.matrix) + slab * kSlabBytes,
+                             tile.first_token + row, 0};
         if (sharing) {
           load_box_for_pair(stage.tokens + row * kSlabBytes, arguments.tokens, corner, stage.full, policy);
         } else {

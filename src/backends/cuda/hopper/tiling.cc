@@ -36,6 +36,7 @@ class Candidates {
     for (const Sharing sharing : {Sharing::kNothing, Sharing::kWeights, Sharing::kTokens}) {
       if (sharing == Sharing::kWeights && gemm_.typical_group_rows() <= kWideTokens) continue;
       Tiling tiling{kWideTokens, rows, 1, sharing};
+      if (sharing == Sharing::kTokens && gemm_.column_tiles(rows) == 1) continue;
       if (machine_.resident_blocks[tiling.cluster()] == 0) continue;
       if (stores_directly(gemm_, tiling)) {
         tiling.persistent_blocks = std::min(most_items(gemm_, tiling) * tiling.cluster(),
@@ -93,7 +94,7 @@ bool stores_directly(const Gemm& gemm, const Tiling& tiling) {
                                    ? gemm.activation == Activation::kSilu && tiling.rows % 64 == 0
                                    : gemm.activation == Activation::kNone;
   return tiling.wide() && tiling.splits == 1 && activation_fits && gemm.out.type != DType::kFloat32 &&
-         row_bytes(gemm.out) % 16 == 0;
+         row_bytes(gemm.out) % 16 == 0 && (!gemm.per_head() || gemm.weights.rows % tiling.rows == 0);
 }
 
 SharedLayout shared_layout(const Gemm& gemm, const Tiling& tiling) {

@@ -47,8 +47,8 @@ double overlapped(Times... times) {
 // taken to exceed the mean by a deviation.
 double expected_items(const Gemm& gemm, const Tiling& tiling) {
   const double rows = gemm.typical_group_rows();
-  const int32_t large_groups = tiling.wide() ? 0 : gemm.grouping.count / 10;
-  const double token_tiles = (gemm.grouping.count - large_groups) * std::ceil(rows / tiling.token_span()) +
+  const int32_t large_groups = tiling.wide() || !gemm.grouped() ? 0 : gemm.grouping.count / 10;
+  const double token_tiles = (gemm.products() - large_groups) * std::ceil(rows / tiling.token_span()) +
                              large_groups * std::ceil((rows + std::sqrt(rows)) / tiling.token_span());
   return token_tiles * divide_up(gemm.column_tiles(tiling.rows), tiling.column_tiles());
 }
@@ -56,8 +56,9 @@ double expected_items(const Gemm& gemm, const Tiling& tiling) {
 double memory_bytes(const Gemm& gemm) {
   const PackedMatrices& weights = gemm.weights;
   const double weight_bytes = (weights.gated ? 2.0 : 1.0) * weights.rows * weights.slabs * kSlabBytes;
-  const auto token_bytes = static_cast<double>(row_bytes(gemm.input) + row_bytes(gemm.out));
-  return gemm.grouping.count * (weight_bytes + gemm.typical_group_rows() * token_bytes);
+  const auto token_bytes = static_cast<double>(row_bytes(gemm.input) + row_bytes(gemm.out)) /
+                           (gemm.per_head() ? weights.matrices : 1);
+  return gemm.products() * (weight_bytes + gemm.typical_group_rows() * token_bytes);
 }
 
 // How a tiling's blocks spread over the GPU.
@@ -125,8 +126,8 @@ double estimated_microseconds(const Machine& machine, const Gemm& gemm, const Ti
 Tiling TilingChooser::choose(const Gemm& gemm) {
   const PackedMatrices& weights = gemm.weights;
   const std::array<int32_t, 9> key = {gemm.grouped() ? gemm.grouping.total_rows : gemm.input.rows,
-                                      gemm.grouped() ? gemm.grouping.count : 0,
-                                      gemm.input.columns,
+                                      gemm.grouped() ? gemm.grouping.count : -gemm.products(),
+                                      weights.slabs,
                                       weights.rows,
                                       weights.equal_scale_rows,
                                       weights.gated ? 1 : 0,

@@ -96,6 +96,9 @@ class WideTile {
     }
     if (gemm.bias != nullptr)
       adjust(gemm, tile, gemm.bias, [](float sum, float bias) { return __fadd_rn(sum, bias); });
+    if constexpr (!kFloat8 && kRows == kScaleBlock) {
+      if (gemm.out.type == DType::kFloat8) return store_float8(arguments, shared, tile);
+    }
     if (!gemm.weights.gated) return store_bfloat16<kRows>(arguments, shared, tile);
     if constexpr (kRows % 64 == 0) {
 #pragma unroll
@@ -177,10 +180,11 @@ class WideTile {
   __device__ __forceinline__ void store_bfloat16(const GemmArguments& arguments, std::byte* shared,
                                                  const GemmTile& tile) const {
     constexpr int kBoxBytes = direct_box_bytes(kOutputs * 2);
+    const int column = arguments.gemm.first_output_column(tile.matrix) + tile.first_output;
     BoxWriter<kBoxBytes> writer(arguments, shared, warp_);
 #pragma unroll
     for (int box = 0; box < kOutputs * 2 / kBoxBytes; ++box) {
-      writer.write(box, tile.first_token + warp_ * 16, tile.first_output * 2, [&](auto place) {
+      writer.write(box, tile.first_token + warp_ * 16, column * 2, [&](auto place) {
 #pragma unroll
         for (int step = 0; step < kBoxBytes / 32; ++step) {
           const float* eight = sums_ + box * kBoxBytes / 4 + step * 8;
@@ -197,8 +201,9 @@ class WideTile {
   __device__ __forceinline__ void store_float8(const GemmArguments& arguments, std::byte* shared,
                                                const GemmTile& tile) const {
     const Tensor& out = arguments.gemm.out;
+    const int column = arguments.gemm.first_output_column(tile.matrix) + tile.first_output;
     BoxWriter<kScaleBlock> writer(arguments, shared, warp_);
-    writer.write(0, tile.first_token + warp_ * 16, tile.first_output, [&](auto place) {
+    writer.write(0, tile.first_token + warp_ * 16, column, [&](auto place) {
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
         float largest = 0;
@@ -209,8 +214,7 @@ class WideTile {
         const BlockScale block(warp_reduce(largest, Largest{}, 4));
         const int token = own_token() + side * 8;
         if (lane_index() % 4 == 0 && token < tile.tokens) {
-          out.scales()[tile.first_output / kScaleBlock * out.scale_stride() + tile.first_token + token] =
-              block.scale;
+          out.scales()[column / kScaleBlock * out.scale_stride() + tile.first_token + token] = block.scale;
         }
 #pragma unroll
         for (int step = 0; step < kScaleBlock / 8; ++step) {

@@ -75,7 +75,7 @@ __device__ __forceinline__ void load_tokens(const Gemm& gemm, const GemmTile& ti
   std::byte* tokens = stage + Shape::kRows * kSlabBytes;
   if (row_bytes % 16 == 0) {
     const int chunk = threadIdx.x % 8;
-    const int byte = slab * kSlabBytes + chunk * 16;
+    const int byte = gemm.first_input_byte(tile.matrix) + slab * kSlabBytes + chunk * 16;
 #pragma unroll
     for (int pass = 0; pass < divide_up(Shape::kTokens * 8, Shape::kThreads); ++pass) {
       const int token = threadIdx.x / 8 + pass * (Shape::kThreads / 8);
@@ -261,7 +261,8 @@ void run_gemm(const Device& device, const Gemm& gemm, void* workspace) {
       return launch_shape<Shape<true, 16, 256, 1, 8>>(device, gemm, workspace);
     return launch_shape<Shape<true, 16, 64, 1, 4>>(device, gemm, workspace);
   }
-  if (tokens <= 16) return launch_shape<Shape<false, 16, 64, 1, 4>>(device, gemm, workspace);
+  if (tokens <= 16 && gemm.out.type != DType::kFloat8)
+    return launch_shape<Shape<false, 16, 64, 1, 4>>(device, gemm, workspace);
   if (tokens <= 64) return launch_shape<Shape<false, 64, 128, 1, 4>>(device, gemm, workspace);
   return launch_shape<Shape<false, 128, 128, 2, 2>>(device, gemm, workspace);
 }
