@@ -8,6 +8,8 @@ namespace katydid {
 enum class StateKind : uint8_t {
   kPagedKeyValue,  // every token's keys and values
   kSlidingWindow,  // likewise, but only the last `window` tokens are ever read
+  kLatent,         // every token's latent, from which all heads' keys and values follow
+  kIndex,          // every token's key for the indexer of sparse attention
 };
 
 // What one layer keeps about a sequence between steps. This is all that the cache and the scheduler know of

@@ -24,12 +24,13 @@ struct Float8Scheme {
   ScaleLayout layout = ScaleLayout::kBlock;
 };
 
-// Which of a model's weights are FP8. By default none is.
+// What of a model is FP8. By default nothing is.
 struct Quantization {
   std::string method;  // the checkpoint's quant_method
   std::vector<Float8Scheme> schemes;
   ModuleList skipped;
-  bool at_load = false;  // the checkpoint is not quantised, and the backend is to do that
+  bool at_load = false;       // the checkpoint is not quantised, and the backend is to do that
+  bool float8_cache = false;  // --kv-cache-dtype
 
   // How the config says that a linear module is stored, or nothing if it is not FP8.
   std::optional<ScaleLayout> layout_of(const std::string& module) const;

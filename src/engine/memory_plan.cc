@@ -48,7 +48,8 @@ MemoryPlan plan_steps(const EngineOptions& options, const ModelFacts& facts, con
   MemoryPlan plan{.capacity = {.context = choose_context_length(options, facts),
                                .page_size = options.page_size.value_or(defaults.page_size),
                                .vocabulary = facts.vocabulary,
-                               .attention_shapes = facts.attention_shapes},
+                               .attention_shapes = facts.attention_shapes,
+                               .latent_shape = facts.latent_shape},
                   .weight_bytes = situation.weight_bytes};
   Capacity& capacity = plan.capacity;
   for (int32_t divisor = 1;; divisor *= 2) {

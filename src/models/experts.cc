@@ -29,8 +29,9 @@ class Mixture final : public Sublayer {
                         .down = &down,
                         .activation = parts_.activation,
                         .out = out};
+    op.routing.selection_bias = address_of(parts_.selection_bias);
     if (parts_.shared) {
-      op.shared_gate = logits_of(step, parts_.shared->gate, input);
+      if (parts_.shared->gate.weight != nullptr) op.shared_gate = logits_of(step, parts_.shared->gate, input);
       op.shared_output = step.take(input.rows, input.columns);
       const Step::Scratch scratch(step);
       parts_.shared->network->forward(step, input, op.shared_output);
@@ -52,9 +53,9 @@ std::string_view expert_count_key(const Config& config) {
   return config.has(kLocal) && !config.is_overridden("num_experts") ? kLocal : "num_experts";
 }
 
-ExpertSettings read_expert_settings(const Config& config, int32_t default_count, int32_t default_per_token) {
+ExpertSettings read_expert_settings(const Config& config, std::string_view count_key, int32_t default_count,
+                                    int32_t default_per_token) {
   constexpr std::string_view kPerToken = "num_experts_per_tok";
-  const std::string_view count_key = expert_count_key(config);
   const Extent count = read_extent(config, count_key, default_count);
   if (count.size > kMaxExperts) config.refuse(count_key, formatted("must be at most {}", kMaxExperts));
   const int32_t per_token = config.size(kPerToken, default_per_token);
@@ -63,6 +64,25 @@ ExpertSettings read_expert_settings(const Config& config, int32_t default_count,
   if (per_token > count.size)
     config.refuse(kPerToken, formatted("is {}, which is more than {}", per_token, count.origin));
   return {.count = count, .routing = {.experts_per_token = per_token}};
+}
+
+void read_expert_groups(const Config& config, int32_t default_groups, int32_t default_kept,
+                        ExpertSettings& settings) {
+  Routing& routing = settings.routing;
+  routing.groups = config.size("n_group", default_groups);
+  routing.kept_groups = config.size("topk_group", default_kept);
+  const int32_t members = settings.count.size / routing.groups;
+  if (routing.groups > kMaxExpertGroups)
+    config.refuse("n_group", formatted("must be at most {}", kMaxExpertGroups));
+  if (settings.count.size % routing.groups != 0)
+    config.refuse("n_group",
+                  formatted("is {}, which does not divide {}", routing.groups, settings.count.origin));
+  if (routing.score == RouterScore::kSigmoid && routing.groups > 1 && members < 2)
+    config.refuse("n_group", "must leave at least two experts in a group");
+  if (routing.kept_groups > routing.groups)
+    config.refuse("topk_group", formatted("is {}, which is more than n_group", routing.kept_groups));
+  if (routing.kept_groups * members < routing.experts_per_token)
+    config.refuse("topk_group", "keeps fewer experts than num_experts_per_tok");
 }
 
 MixtureParts routed_experts(const Loader& module, const ExpertSettings& settings, const Extent& hidden,

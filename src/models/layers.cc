@@ -113,6 +113,7 @@ Tensor Decoder::forward(Step& step) const {
   const auto [token_rows, logit_rows] = step.shape();
   Hidden stream{.residual = step.take(token_rows, hidden)};
   const Tensor branch = step.take(token_rows, hidden);
+  step.take_selection(selected_tokens);
   step.run(Embed{.table = embedding->packed.get(),
                  .position_table = position_embedding != nullptr ? position_embedding->packed.get() : nullptr,
                  .out = stream.residual});

@@ -54,6 +54,7 @@ struct Decoder {
   int32_t vocabulary = 0;
   int32_t hidden = 0;
   int32_t context_limit = 0;
+  int32_t selected_tokens = 0;  // for each query, where attention is sparse
   const Matrix* embedding = nullptr;
   const Matrix* position_embedding = nullptr;  // optional
   std::vector<Block> blocks;

@@ -27,11 +27,11 @@ Loader Loader::body(std::string_view name) const {
 }
 
 std::vector<Loader> Loader::layers(std::string_view name, const Config& config, std::string_view key,
-                                   int32_t fallback) const {
+                                   int32_t fallback, int32_t unused) const {
   const Extent count = read_extent(config, key, fallback);
   if (count.size > kMaxLayers) config.refuse(key, formatted("must be at most {}", kMaxLayers));
   const Loader stack = at(name);
-  parameters_->stacks.push_back({stack.prefix_, count, config.is_overridden(key)});
+  parameters_->stacks.push_back({stack.prefix_, count, config.is_overridden(key), unused});
   std::vector<Loader> loaders;
   loaders.reserve(count.size);
   for (int32_t index = 0; index < count.size; ++index) loaders.push_back(stack.at(std::to_string(index)));
@@ -50,12 +50,16 @@ Projection Loader::linear(const std::vector<LinearPart>& parts, const Extent& in
   std::vector<Source> weights;
   std::vector<Source> biases;
   for (const LinearPart& part : parts) {
-    weights.emplace_back(linear_source(part, inputs, form.shard)).transposed = form.transposed;
-    biases.emplace_back(source(part.name, "bias", part.outputs, row_shard_of(form.shard))).sections =
+    const Shard shard = part.replicated ? Shard::kReplicated : form.shard;
+    weights.emplace_back(linear_source(part, inputs, shard)).transposed = form.transposed;
+    biases.emplace_back(source(part.name, "bias", part.outputs, row_shard_of(shard))).sections =
         part.sections;
   }
-  const Matrix& matrix =
-      add_matrix({.sources = std::move(weights), .gated = form.gated, .feeds_residual = by_input}, form.role);
+  const Matrix& matrix = add_matrix({.sources = std::move(weights),
+                                     .gated = form.gated,
+                                     .feeds_residual = by_input,
+                                     .same_type_as = form.same_type_as},
+                                    form.role);
   if (!form.bias) return {&matrix};
   const Vector* bias = add_vector(std::move(biases), 0);
   // The ranks' partial sums will be added together, so only one of them may include the bias.
@@ -81,6 +85,13 @@ ExpertWeights Loader::experts(std::string_view name, const Extent& count, const 
   return {first, &add_matrix(std::move(down), Role::kBody)};
 }
 
+const Matrix* Loader::head_experts(const LinearPart& part, const Extent& inputs, const HeadRows& rows) const {
+  return &add_matrix({.sources = {linear_source(part, inputs, Shard::kHeads)},
+                      .experts = local_heads(part.outputs),
+                      .head_rows = rows},
+                     Role::kWide);
+}
+
 const Matrix* Loader::embedding(std::string_view name, const Extent& rows, const Extent& columns, Shard shard,
                                 std::string_view tied_module) const {
   Source table = source(name, "weight", rows, shard);
@@ -102,6 +113,12 @@ Norm Loader::layer_norm(std::string_view name, const Extent& size, double epsilo
   return norm;
 }
 
+const Vector* Loader::selection_bias(std::string_view router, std::string_view tensor,
+                                     const Extent& experts) const {
+  // A trained bias evens out the experts' load, and a random one would skew it.
+  return add_vector({source(router, tensor, experts, Shard::kReplicated)}, 0, 0);
+}
+
 const RotaryTable* Loader::rotary_table(Rope rope) const {
   return &parameters_->rotary_tables.emplace_back(RotaryTable{{}, std::move(rope)});
 }
@@ -113,9 +130,22 @@ int32_t Loader::local_heads(const Extent& channels) const {
 int32_t Loader::attention_state(const AttentionShape& shape, int32_t window) const {
   std::vector<AttentionShape>& shapes = facts_->attention_shapes;
   if (std::find(shapes.begin(), shapes.end(), shape) == shapes.end()) shapes.push_back(shape);
-  facts_->states.push_back({.kind = window > 0 ? StateKind::kSlidingWindow : StateKind::kPagedKeyValue,
-                            .bytes_per_token = shape.cache_bytes_per_token(),
-                            .window = window});
+  return add_state({.kind = window > 0 ? StateKind::kSlidingWindow : StateKind::kPagedKeyValue,
+                    .bytes_per_token = shape.cache_bytes_per_token(),
+                    .window = window});
+}
+
+int32_t Loader::latent_state(const LatentShape& shape) const {
+  facts_->latent_shape = shape;
+  return add_state({.kind = StateKind::kLatent, .bytes_per_token = shape.cache_bytes_per_token()});
+}
+
+int32_t Loader::index_state(const LatentShape& shape) const {
+  return add_state({.kind = StateKind::kIndex, .bytes_per_token = shape.index_bytes_per_token()});
+}
+
+int32_t Loader::add_state(const LayerState& state) const {
+  facts_->states.push_back(state);
   return static_cast<int32_t>(facts_->states.size()) - 1;
 }
 
@@ -138,7 +168,9 @@ Source Loader::linear_source(const LinearPart& part, const Extent& inputs, Shard
 Matrix& Loader::add_matrix(Matrix matrix, Role role) const {
   const Quantization& quantization = parameters_->quantization;
   const Source& first = matrix.sources.front();
-  if (matrix.same_type_as != nullptr) {
+  if (role == Role::kWide) {
+    matrix.never_float8 = true;
+  } else if (matrix.same_type_as != nullptr) {
     matrix.float8 = matrix.same_type_as->float8;
   } else if (quantization.at_load) {
     if (role == Role::kBody) matrix.float8 = ScaleLayout::kBlock;
@@ -148,8 +180,8 @@ Matrix& Loader::add_matrix(Matrix matrix, Role role) const {
   return parameters_->matrices.emplace_back(std::move(matrix));
 }
 
-const Vector* Loader::add_vector(std::vector<Source> sources, float dummy_mean) const {
-  return &parameters_->vectors.emplace_back(Vector{{}, std::move(sources), dummy_mean});
+const Vector* Loader::add_vector(std::vector<Source> sources, float dummy_mean, float dummy_spread) const {
+  return &parameters_->vectors.emplace_back(Vector{{}, std::move(sources), dummy_mean, dummy_spread});
 }
 
 }  // namespace katydid

@@ -14,8 +14,9 @@ namespace katydid {
 // One of the checkpoint's linear modules: "<name>.weight" and perhaps "<name>.bias".
 struct LinearPart {
   std::string_view name;
-  Extent outputs;        // of one section
-  int32_t sections = 1;  // for a module that is stored fused, as q, k and v in one
+  Extent outputs;           // of one section
+  int32_t sections = 1;     // for a module that is stored fused, as q, k and v in one
+  bool replicated = false;  // whole on every rank, however the other parts' outputs are divided
 };
 
 // What a linear module does, as far as that bears on its precision.
@@ -23,6 +24,7 @@ enum class Role : uint8_t {
   kBody,
   kHead,    // FP8 only where a checkpoint has it so
   kRouter,  // likewise, and checkpoints are not expected to, whatever they list
+  kWide,    // never FP8, however it is stored
 };
 
 struct LinearForm {
@@ -31,6 +33,7 @@ struct LinearForm {
   bool gated = false;       // two sections in all: gate, then up
   bool transposed = false;  // stored as [inputs, outputs]
   Role role = Role::kBody;
+  const Matrix* same_type_as = nullptr;  // an earlier one, which is FP8 if and only if this is
 };
 
 // What each expert's three modules are called.
@@ -67,9 +70,10 @@ class Loader {
   Loader at(std::string_view name) const;
   // As `at`, for the module that holds everything but the head. Checkpoints may leave its name out.
   Loader body(std::string_view name) const;
-  // A loader for each of the numbered modules under `name`. The setting `key` counts them.
+  // A loader for each of the numbered modules under `name`. The setting `key` counts them, and the
+  // checkpoint may hold `unused` more.
   std::vector<Loader> layers(std::string_view name, const Config& config, std::string_view key,
-                             int32_t fallback) const;
+                             int32_t fallback, int32_t unused = 0) const;
   // Lets the checkpoint hold tensors whose names end so: buffers that some versions of a trainer save.
   void ignore(std::string_view ending) const;
   // Lets the checkpoint have `other` in place of `usual` within names.
@@ -80,23 +84,32 @@ class Loader {
   // Gated MLPs, stored as numbered modules under `name` or fused as its gate_up_proj and down_proj.
   ExpertWeights experts(std::string_view name, const Extent& count, const Extent& intermediate,
                         const Extent& hidden, const ExpertNames& names) const;
+  // The given rows of each of this rank's heads of a linear module, as experts that are never FP8.
+  const Matrix* head_experts(const LinearPart& part, const Extent& inputs, const HeadRows& rows) const;
   // `tied_module` is the full name of a linear module that shares the table.
   const Matrix* embedding(std::string_view name, const Extent& rows, const Extent& columns, Shard shard,
                           std::string_view tied_module = {}) const;
   Norm rms_norm(std::string_view name, const Extent& size, double epsilon) const;
   Norm layer_norm(std::string_view name, const Extent& size, double epsilon) const;
+  // The vector `tensor` of a router, which is added to its experts' scores.
+  const Vector* selection_bias(std::string_view router, std::string_view tensor, const Extent& experts) const;
   const RotaryTable* rotary_table(Rope rope) const;
 
   // How many of these heads this rank computes.
   int32_t local_heads(const Extent& channels) const;
   // Declares a layer's cache of keys and values, and returns its index for Step::state.
   int32_t attention_state(const AttentionShape& shape, int32_t window) const;
+  // Likewise for a latent layer's cache, and for its indexer's.
+  int32_t latent_state(const LatentShape& shape) const;
+  int32_t index_state(const LatentShape& shape) const;
+  bool float8_cache() const { return parameters_->quantization.float8_cache; }
 
  private:
   Source source(std::string_view module, std::string_view tensor, const Extent& rows, Shard row_shard) const;
   Source linear_source(const LinearPart& part, const Extent& inputs, Shard shard) const;
   Matrix& add_matrix(Matrix matrix, Role role) const;
-  const Vector* add_vector(std::vector<Source> sources, float dummy_mean) const;
+  const Vector* add_vector(std::vector<Source> sources, float dummy_mean, float dummy_spread = 1) const;
+  int32_t add_state(const LayerState& state) const;
 
   Parameters* parameters_;
   ModelFacts* facts_;

@@ -10,8 +10,7 @@
 namespace katydid {
 namespace {
 
-// Calibrated scales of activations and of the KV cache. Activations are scaled as they come, and the cache
-// has 16 bits.
+// Calibrated scales of activations and of the KV cache. Whatever is FP8 here is scaled as it comes.
 constexpr std::string_view kCalibrationEndings[] = {
     ".input_scale", ".input_zero_point", "activation_scale", ".act_scale",  ".output_scale", ".kv_scale",
     ".q_scale",     ".k_scale",          ".v_scale",         ".prob_scale", ".k_bias",       ".v_bias"};
@@ -43,7 +42,7 @@ class Matcher {
   Matches match_all() && {
     for (const Matrix& matrix : parameters_.matrices) {
       for (const Source& source : matrix.sources) matches_.of_source[&source] = match(source);
-      check_alike(matrix);
+      if (!matrix.never_float8) check_alike(matrix);
     }
     for (const Vector& vector : parameters_.vectors) {
       for (const Source& source : vector.sources) matches_.of_source[&source] = match(source);
@@ -158,11 +157,11 @@ class Matcher {
     return nullptr;
   }
 
-  bool lies_beyond(const LayerStack& stack, std::string_view name) const {
+  int32_t index_in(const LayerStack& stack, std::string_view name) const {
     const std::string_view rest = without_prefix(name).substr(without_prefix(stack.prefix).size());
     int32_t index = 0;
     std::from_chars(rest.data(), rest.data() + rest.size(), index);
-    return index >= stack.count.size;
+    return index;
   }
 
   // As opposed to something that training added beside it, such as a value head.
@@ -183,8 +182,10 @@ class Matcher {
         calibration.push_back(name);
         continue;
       }
-      if (const LayerStack* stack = stack_of(name); stack != nullptr && lies_beyond(*stack, name)) {
-        if (stack->shortened_on_purpose) continue;
+      if (const LayerStack* stack = stack_of(name);
+          stack != nullptr && index_in(*stack, name) >= stack->count.size) {
+        if (stack->shortened_on_purpose || index_in(*stack, name) - stack->count.size < stack->unused)
+          continue;
         fail("{} holds {}, but {} has {}", tensors_.read(name).file, name, parameters_.config_source,
              stack->count.origin);
       }
@@ -197,8 +198,7 @@ class Matcher {
     if (!calibration.empty()) {
       log_message(
           LogLevel::kInfo,
-          "Not using {} static scales, such as {}: FP8 activations are scaled for each token, and the KV "
-          "cache has 16 bits",
+          "Not using {} static scales, such as {}: FP8 activations and caches are scaled for each token",
           calibration.size(), calibration.front());
     }
     if (!strays.empty()) {

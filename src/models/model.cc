@@ -13,10 +13,18 @@ struct Family {
 };
 
 constexpr Family kFamilies[] = {
-    {"GPT2LMHeadModel", "gpt2", build_gpt2},          {"LlamaForCausalLM", "llama", build_llama},
-    {"MistralForCausalLM", "mistral", build_mistral}, {"MixtralForCausalLM", "mixtral", build_mixtral},
-    {"Qwen2ForCausalLM", "qwen2", build_qwen2},       {"Qwen2MoeForCausalLM", "qwen2_moe", build_qwen2_moe},
-    {"Qwen3ForCausalLM", "qwen3", build_qwen3},       {"Qwen3MoeForCausalLM", "qwen3_moe", build_qwen3_moe},
+    {"DeepseekV2ForCausalLM", "deepseek_v2", build_deepseek_v2},
+    {"DeepseekV3ForCausalLM", "deepseek_v3", build_deepseek_v3},
+    {"DeepseekV32ForCausalLM", "deepseek_v32", build_deepseek_v32},
+    {"GlmMoeDsaForCausalLM", "glm_moe_dsa", build_glm_moe_dsa},
+    {"GPT2LMHeadModel", "gpt2", build_gpt2},
+    {"LlamaForCausalLM", "llama", build_llama},
+    {"MistralForCausalLM", "mistral", build_mistral},
+    {"MixtralForCausalLM", "mixtral", build_mixtral},
+    {"Qwen2ForCausalLM", "qwen2", build_qwen2},
+    {"Qwen2MoeForCausalLM", "qwen2_moe", build_qwen2_moe},
+    {"Qwen3ForCausalLM", "qwen3", build_qwen3},
+    {"Qwen3MoeForCausalLM", "qwen3_moe", build_qwen3_moe},
 };
 
 const Family& find_family(const Config& config) {
@@ -55,6 +63,10 @@ Model::Model(const Config& config, const Quantization& quantization)
   parameters_->quantization = quantization;
   parameters_->config_source = config.source();
   decoder_ = std::make_unique<Decoder>(family.build(config, Loader(*parameters_, facts_)));
+  if (quantization.float8_cache && !facts_.latent_shape) {
+    fail("--kv-cache-dtype fp8_e4m3 is only for models with latent attention, and {} has none",
+         family.architecture);
+  }
   facts_.architecture = family.architecture;
   facts_.vocabulary = decoder_->vocabulary;
   facts_.context_limit = decoder_->context_limit;

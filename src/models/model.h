@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -24,7 +25,8 @@ struct ModelFacts {
   int32_t context_limit = 0;                     // the longest sequence that the config promises
   bool context_is_fixed = false;                 // positions are learned, so `load` refuses a longer context
   std::vector<AttentionShape> attention_shapes;  // each distinct one
-  std::vector<LayerState> states;                // one for each layer that keeps any
+  std::optional<LatentShape> latent_shape;
+  std::vector<LayerState> states;  // in the order of the layers, each of which may keep several
 
   size_t state_bytes_per_token() const;  // of all layers together
 };
@@ -50,6 +52,7 @@ class Model {
   void load(Safetensors* tensors, Backend& backend, int32_t context);
 
  private:
+  friend class LatentLayers;
   friend class ModelRunner;
 
   ModelFacts facts_;

@@ -32,7 +32,7 @@ uint64_t seed_of(const std::string& name) {
 }
 
 size_t expected_bytes(const Matrix& matrix) {
-  if (!matrix.float8) return kept_elements(matrix.sources) * kPackedElementBytes;
+  if (!matrix.float8) return kPackedElementBytes * matrix.experts * matrix.rows() * matrix.columns();
   size_t scales = 0;
   for (const Source& source : matrix.sources) {
     scales += source.sections * ScaleGrid(*matrix.float8, source.kept_rows.size, matrix.columns()).count();
@@ -59,22 +59,47 @@ float dummy_residual_gain(const std::deque<Matrix>& matrices) {
   bool has_experts = false;
   float squares = 0;
   for (const Matrix& matrix : matrices) {
-    has_experts = has_experts || matrix.experts > 1;
+    has_experts = has_experts || (matrix.experts > 1 && !matrix.head_rows);
     if (matrix.feeds_residual) squares += static_cast<float>(matrix.outputs());
   }
   return has_experts ? 1 / std::sqrt(squares) : 1;
 }
 
-// With no matches they are dummies.
+// With no matches it is a dummy.
+HostMatrix whole_of(const Source& source, const std::optional<Matches>& matches, float dummy_gain) {
+  return matches ? matches->of_source.at(&source).whole : dummy_matrix(source, dummy_gain);
+}
+
 std::vector<HostMatrix> kept_parts(const std::vector<Source>& sources, const std::optional<Matches>& matches,
-                                   float dummy_gain = 1) {
+                                   float dummy_gain) {
   std::vector<HostMatrix> parts;
   for (const Source& source : sources) {
-    const HostMatrix whole =
-        matches ? matches->of_source.at(&source).whole : dummy_matrix(source, dummy_gain);
+    const HostMatrix whole = whole_of(source, matches, dummy_gain);
     for (int32_t section = 0; section < source.sections; ++section) {
       const Range rows{section * source.rows.size + source.kept_rows.first, source.kept_rows.size};
       parts.push_back(slice(whole, rows, source.kept_columns, source.name));
+    }
+  }
+  return parts;
+}
+
+// The parts of a matrix that is never FP8. Some may point into `widener`.
+std::vector<HostMatrix> wide_parts(const Matrix& matrix, const std::optional<Matches>& matches,
+                                   Widener& widener) {
+  std::vector<HostMatrix> parts;
+  for (const Source& source : matrix.sources) {
+    const HostMatrix whole = whole_of(source, matches, 1);
+    for (int32_t expert = 0; expert < matrix.experts; ++expert) {
+      Range rows = source.kept_rows;
+      if (const std::optional<HeadRows>& head = matrix.head_rows)
+        rows = {rows.first + expert * source.rows.unit + head->rows.first, head->rows.size};
+      HostMatrix part = whole.type == DType::kFloat8 ? widener.widen(whole, rows, source.kept_columns)
+                                                     : slice(whole, rows, source.kept_columns, source.name);
+      if (matrix.head_rows && matrix.head_rows->transposed) {
+        std::swap(part.rows, part.columns);
+        std::swap(part.row_stride, part.column_stride);
+      }
+      parts.push_back(part);
     }
   }
   return parts;
@@ -101,7 +126,7 @@ void check_float8_stacking(const Matrix& matrix) {
 void load_vector(Vector& vector, const std::optional<Matches>& matches, Backend& backend) {
   const float offset = matches ? 0 : vector.dummy_mean;
   std::vector<float> values;
-  for (const HostMatrix& part : kept_parts(vector.sources, matches)) {
+  for (const HostMatrix& part : kept_parts(vector.sources, matches, vector.dummy_spread)) {
     for (int32_t row = 0; row < part.rows; ++row) values.push_back(offset + part.element(row, 0));
   }
   vector.memory = backend.allocate(values.size() * sizeof(float));
@@ -121,7 +146,12 @@ void load_rotary_table(RotaryTable& table, Backend& backend, int32_t context) {
 
 }  // namespace
 
+int32_t Matrix::columns() const {
+  return head_rows && head_rows->transposed ? head_rows->rows.size : sources.front().kept_columns.size;
+}
+
 int32_t Matrix::rows() const {
+  if (head_rows) return head_rows->transposed ? sources.front().kept_columns.size : head_rows->rows.size;
   int32_t rows = 0;
   for (const Source& source : std::span(sources).first(sources.size() / experts)) {
     rows += source.sections * source.kept_rows.size;
@@ -153,8 +183,11 @@ void Parameters::load(Safetensors* tensors, Backend& backend, int32_t context) {
   }
   const float residual_gain = dummy_residual_gain(matrices);
   for (Matrix& matrix : matrices) {
+    Widener widener;
     const HostWeight weight{
-        .parts = kept_parts(matrix.sources, matches, matrix.feeds_residual ? residual_gain : 1),
+        .parts = matrix.never_float8
+                     ? wide_parts(matrix, matches, widener)
+                     : kept_parts(matrix.sources, matches, matrix.feeds_residual ? residual_gain : 1),
         .gated = matrix.gated,
         .experts = matrix.experts,
         .quantize = matrix.float8 && (!matches || quantization.at_load)};

@@ -41,6 +41,12 @@ struct Source {
   FusedPlace fused;    // where else it may be stored
 };
 
+// The same rows of every head of a weight. Each head becomes an expert.
+struct HeadRows {
+  Range rows;
+  bool transposed = false;
+};
+
 // Layers point to these from the start; Parameters::load fills them.
 
 struct Matrix {
@@ -51,10 +57,12 @@ struct Matrix {
   // Its scales, if the config or --quantization makes it FP8. Stored tensors overrule the config.
   std::optional<ScaleLayout> float8;
   const Matrix* same_type_as = nullptr;  // an earlier one, which is FP8 if and only if this is
+  bool never_float8 = false;             // so sources that are stored as FP8 are widened at load
+  std::optional<HeadRows> head_rows;     // all that is kept of its one source
   std::unique_ptr<Weight> packed;
 
   int32_t rows() const;  // of one expert
-  int32_t columns() const { return sources.front().kept_columns.size; }
+  int32_t columns() const;
   int32_t outputs() const { return gated ? rows() / 2 : rows(); }
 };
 
@@ -70,6 +78,7 @@ inline const float* address_of(const Floats* optional) {
 struct Vector : Floats {
   std::vector<Source> sources;  // end to end
   float dummy_mean = 0;
+  float dummy_spread = 1;
 };
 
 struct RotaryTable : Floats {
@@ -81,6 +90,7 @@ struct LayerStack {
   std::string prefix;
   Extent count;
   bool shortened_on_purpose = false;  // so the checkpoint may hold more
+  int32_t unused = 0;                 // how many more it may hold in any case
 };
 
 // Everything that a model reads from a checkpoint or works out at load. A Loader makes the entries.

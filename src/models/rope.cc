@@ -69,11 +69,15 @@ void scale_as_llama3(Rope& rope, const Config& scaling, double original_length) 
   }
 }
 
+double sharpening(double factor, double weight) {
+  return factor <= 1 ? 1 : 1 + 0.1 * weight * std::log(factor);
+}
+
 double yarn_magnitude(const Config& scaling, double factor) {
-  const auto magnitude = [&](double weight) { return factor <= 1 ? 1 : 1 + 0.1 * weight * std::log(factor); };
   const double own = scaling.get<double>("mscale", 0);
   const double shared = scaling.get<double>("mscale_all_dim", 0);
-  const double derived = own != 0 && shared != 0 ? magnitude(own) / magnitude(shared) : magnitude(1);
+  const double derived =
+      own != 0 && shared != 0 ? sharpening(factor, own) / sharpening(factor, shared) : sharpening(factor, 1);
   return scaling.positive("attention_factor", derived);
 }
 
@@ -128,6 +132,10 @@ Rope read_rope(const Config& config, int32_t rotary_size, int32_t positions, dou
   } else if (type != "default") {
     scaling->refuse(type_key,
                     formatted("is {}, but only default, linear, llama3 and yarn are supported", type));
+  }
+  if (type != "default") {
+    const double factor = scaling->positive("factor", positions / original_length);
+    rope.softmax_gain = std::pow(sharpening(factor, scaling->get<double>("mscale_all_dim", 0)), 2);
   }
   return rope;
 }

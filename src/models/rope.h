@@ -14,6 +14,7 @@ inline constexpr double kDefaultRopeTheta = 10000;
 struct Rope {
   std::vector<float> frequencies;  // radians for each position, of each pair of channels
   double magnitude = 1;            // multiplies both queries and keys
+  double softmax_gain = 1;         // multiplies the scores of latent attention, rotated or not
   int32_t context_limit = 0;
 
   int32_t rotary_size() const { return static_cast<int32_t>(2 * frequencies.size()); }

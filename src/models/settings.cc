@@ -1,5 +1,6 @@
 #include "models/settings.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/error.h"
@@ -24,13 +25,24 @@ constexpr std::pair<std::string_view, Activation> kActivations[] = {
     {"relu", Activation::kRelu},
 };
 
+}  // namespace
+
 Extent channels_of(const Config& config, const Extent& heads, const Extent& size) {
   std::string origin = formatted("{} times {}", heads.origin, size.origin);
   if (heads.size > kMaxExtent / size.size) fail("{}: {} is too large", config.source(), origin);
   return {heads.size * size.size, std::move(origin), size.size};
 }
 
-}  // namespace
+std::optional<std::string> read_layer_entry(const Config& config, std::string_view key, int32_t layer,
+                                            const std::vector<std::string_view>& supported) {
+  const auto entries = config.find<std::vector<std::string>>(key);
+  if (!entries) return std::nullopt;
+  if (layer >= std::ssize(*entries)) config.refuse(key, "is shorter than num_hidden_layers");
+  const std::string& entry = (*entries)[layer];
+  if (std::find(supported.begin(), supported.end(), entry) == supported.end())
+    config.refuse(key, formatted("has {}, which is not supported", entry));
+  return entry;
+}
 
 Extent read_extent(const Config& config, std::string_view key, int32_t fallback) {
   const int32_t size = config.size(key, fallback);

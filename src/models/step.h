@@ -65,7 +65,16 @@ class Step {
     return tensor;
   }
 
-  void* take_scratch(const MixtureOfExperts& op) { return take_bytes(backend_.scratch_bytes(op)); }
+  template <typename Op>
+  void* take_scratch(const Op& op) {
+    return take_bytes(backend_.scratch_bytes(op));
+  }
+
+  // Room for the tokens that an indexer selects, which later layers may attend to as well.
+  void take_selection(int32_t top_k) {
+    selection_ = top_k > 0 ? take_bytes(sizeof(int32_t) * shape_.token_rows * top_k) : nullptr;
+  }
+  int32_t* selection() const { return static_cast<int32_t*>(selection_); }
 
   template <typename Op>
   void run(const Op& op) {
@@ -88,6 +97,7 @@ class Step {
   bool float8_input_ = false;
   std::byte* arena_ = nullptr;
   std::span<const Buffer> states_;
+  void* selection_ = nullptr;
   size_t used_bytes_ = 0;
   size_t peak_bytes_ = 0;
 };

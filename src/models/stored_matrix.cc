@@ -1,5 +1,7 @@
 #include "models/stored_matrix.h"
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "base/error.h"
@@ -63,6 +65,23 @@ HostMatrix StoredMatrices::matrix(int32_t index) const {
   matrix.data = tensor_->data + index * (tensor_->bytes / count_);
   if (!scales_.empty()) matrix.scales.values = scales_.data() + index * (scales_.size() / count_);
   return matrix;
+}
+
+HostMatrix Widener::widen(const HostMatrix& whole, Range rows, Range columns) {
+  std::array<float, 256> values{};
+  for (size_t bits = 0; bits < values.size(); ++bits) values[bits] = widen_float8(static_cast<uint8_t>(bits));
+  uint16_t* const copy = copies_.emplace_back(int64_t{rows.size} * columns.size).data();
+  uint16_t* out = copy;
+  const int32_t end = columns.first + columns.size;
+  for (int64_t row = rows.first; row < rows.first + rows.size; ++row) {
+    const uint8_t* stored = static_cast<const uint8_t*>(whole.data) + row * whole.row_stride;
+    for (int32_t column = columns.first; column < end;) {
+      const float scale = whole.scales.at(row, column);
+      const int32_t block_end = std::min(end, round_up(column + 1, whole.scales.block_columns));
+      for (; column < block_end; ++column) *out++ = narrow_to_bfloat16(values[stored[column]] * scale);
+    }
+  }
+  return {.data = copy, .rows = rows.size, .columns = columns.size, .row_stride = columns.size};
 }
 
 }  // namespace katydid

@@ -6,6 +6,7 @@
 
 #include "checkpoint/quantization.h"
 #include "checkpoint/safetensors.h"
+#include "models/shard.h"
 #include "ops/weight.h"
 
 namespace katydid {
@@ -39,6 +40,16 @@ class StoredMatrices {
   int32_t count_;
   HostMatrix first_;
   std::vector<float> scales_;
+};
+
+// Makes BF16 copies of parts of stored FP8 matrices, which last as long as it does.
+class Widener {
+ public:
+  // Unlike a slice, the part may start and end inside blocks of scales.
+  HostMatrix widen(const HostMatrix& whole, Range rows, Range columns);
+
+ private:
+  std::vector<std::vector<uint16_t>> copies_;
 };
 
 bool is_float8(const StoredTensor& tensor);

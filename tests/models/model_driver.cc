@@ -17,7 +17,8 @@ ModelDriver::ModelDriver(std::unique_ptr<Backend> backend, const Config& config,
                 .context = context,
                 .page_size = kPageSize,
                 .vocabulary = model_.facts().vocabulary,
-                .attention_shapes = model_.facts().attention_shapes} {
+                .attention_shapes = model_.facts().attention_shapes,
+                .latent_shape = model_.facts().latent_shape} {
   model_.load(tensors, *backend_, context);
   backend_->reserve(capacity_);
   runner_.emplace(model_, *backend_, capacity_, sequences * divide_up(context, kPageSize));

@@ -6,6 +6,10 @@ namespace katydid {
 
 // Each declares a family's weights and wires them into a decoder. The table in model.cc names them.
 
+Decoder build_deepseek_v2(const Config& config, const Loader& root);
+Decoder build_deepseek_v3(const Config& config, const Loader& root);
+Decoder build_deepseek_v32(const Config& config, const Loader& root);
+Decoder build_glm_moe_dsa(const Config& config, const Loader& root);
 Decoder build_gpt2(const Config& config, const Loader& root);
 Decoder build_llama(const Config& config, const Loader& root);
 Decoder build_mistral(const Config& config, const Loader& root);

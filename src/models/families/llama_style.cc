@@ -1,7 +1,5 @@
 #include "models/families/llama_style.h"
 
-#include "base/format.h"
-
 namespace katydid {
 namespace {
 
@@ -17,18 +15,13 @@ Heads read_heads(const Config& config, const Extent& hidden, const LlamaDefaults
 }
 
 int32_t window_of_layer(const Config& config, const SlidingWindow& window, int32_t layer) {
-  const auto types = config.find<std::vector<std::string>>("layer_types");
-  if (!types) {
+  const auto type = read_layer_entry(config, "layer_types", layer, {"full_attention", "sliding_attention"});
+  if (!type) {
     const bool slides =
         layer >= window.first_layer && layer < window.end_layer && layer % window.layer_step == 0;
     return slides ? window.size : 0;
   }
-  if (static_cast<size_t>(layer) >= types->size())
-    config.refuse("layer_types", "is shorter than num_hidden_layers");
-  const std::string& type = (*types)[layer];
   if (type == "full_attention") return 0;
-  if (type != "sliding_attention")
-    config.refuse("layer_types", formatted("has {}, which is not supported", type));
   if (window.size == 0)
     config.refuse("layer_types", "has sliding_attention, but the model has no sliding_window");
   return window.size;
@@ -49,17 +42,14 @@ std::unique_ptr<Sublayer> gated_mlp(const Loader& module, const Extent& hidden, 
 }
 
 Decoder build_llama_style(const Config& config, const Loader& root, const LlamaStyle& style) {
-  const Extent vocabulary = read_extent(config, "vocab_size", style.defaults.vocabulary);
   const Extent hidden = read_extent(config, "hidden_size", style.defaults.hidden);
-  const Extent intermediate = read_extent(config, "intermediate_size", style.defaults.intermediate);
   const Heads heads = read_heads(config, hidden, style.defaults);
-  const Activation activation = read_activation(config, "hidden_act", "silu");
   const double epsilon = config.positive("rms_norm_eps", style.defaults.epsilon);
   const int32_t positions = config.size("max_position_embeddings", style.defaults.positions);
   const RotaryTable* rotary_table =
       root.rotary_table(read_rope(config, heads.size.size, positions, style.defaults.rope_theta));
 
-  const auto attention = [&](const Loader& module, int32_t window) {
+  const auto attention = [&](const Loader& module, int32_t index) {
     return self_attention(
         module, {.heads = heads,
                  .qkv = module.linear(
@@ -70,8 +60,21 @@ Decoder build_llama_style(const Config& config, const Loader& root, const LlamaS
                  .query_norm = style.query_key_norm ? module.rms_norm("q_norm", heads.size, epsilon) : Norm(),
                  .key_norm = style.query_key_norm ? module.rms_norm("k_norm", heads.size, epsilon) : Norm(),
                  .rotary_table = rotary_table,
-                 .window = window});
+                 .window = window_of_layer(config, style.window, index)});
   };
+  Decoder decoder = build_llama_layers(config, root, style, attention);
+  decoder.context_limit = rotary_table->rope.context_limit;
+  return decoder;
+}
+
+Decoder build_llama_layers(
+    const Config& config, const Loader& root, const LlamaStyle& style,
+    const std::function<std::unique_ptr<Sublayer>(const Loader& module, int32_t index)>& attention) {
+  const Extent vocabulary = read_extent(config, "vocab_size", style.defaults.vocabulary);
+  const Extent hidden = read_extent(config, "hidden_size", style.defaults.hidden);
+  const Extent intermediate = read_extent(config, "intermediate_size", style.defaults.intermediate);
+  const Activation activation = read_activation(config, "hidden_act", "silu");
+  const double epsilon = config.positive("rms_norm_eps", style.defaults.epsilon);
   const auto feed_forward = [&](const Loader& layer, int32_t index) {
     std::unique_ptr<Sublayer> own =
         style.feed_forward ? style.feed_forward(layer, index, hidden, activation) : nullptr;
@@ -82,12 +85,11 @@ Decoder build_llama_style(const Config& config, const Loader& root, const LlamaS
   const Loader body = root.body("model");
   Decoder decoder = start_decoder(root, body, "embed_tokens", vocabulary, hidden,
                                   config.get<bool>("tie_word_embeddings", false));
-  decoder.context_limit = rotary_table->rope.context_limit;
   int32_t index = 0;
-  for (const Loader& layer : body.layers("layers", config, "num_hidden_layers", style.defaults.layers)) {
+  for (const Loader& layer :
+       body.layers("layers", config, "num_hidden_layers", style.defaults.layers, style.unused_layers)) {
     decoder.blocks.push_back(
-        {layer.rms_norm("input_layernorm", hidden, epsilon),
-         attention(layer.at("self_attn"), window_of_layer(config, style.window, index))});
+        {layer.rms_norm("input_layernorm", hidden, epsilon), attention(layer.at("self_attn"), index)});
     decoder.blocks.push_back(
         {layer.rms_norm("post_attention_layernorm", hidden, epsilon), feed_forward(layer, index)});
     ++index;

@@ -42,11 +42,17 @@ struct LlamaStyle {
   bool mlp_bias = false;
   bool query_key_norm = false;
   SlidingWindow window;
-  FeedForward feed_forward;  // optional
+  FeedForward feed_forward;   // optional
+  int32_t unused_layers = 0;  // that checkpoints may hold after the last
 };
 
 // RMS norms, grouped-query attention with RoPE, and gated MLPs.
 Decoder build_llama_style(const Config& config, const Loader& root, const LlamaStyle& style);
+
+// The same around attention of any kind, which is made from a layer's self_attn. Sets no context limit.
+Decoder build_llama_layers(
+    const Config& config, const Loader& root, const LlamaStyle& style,
+    const std::function<std::unique_ptr<Sublayer>(const Loader& module, int32_t index)>& attention);
 
 // The modules gate_proj, up_proj and down_proj.
 std::unique_ptr<Sublayer> gated_mlp(const Loader& module, const Extent& hidden, const Extent& intermediate,

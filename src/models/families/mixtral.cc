@@ -7,7 +7,7 @@ namespace katydid {
 // Mistral with a mixture of experts in every layer.
 Decoder build_mixtral(const Config& config, const Loader& root) {
   constexpr int32_t kIntermediate = 14336;
-  ExpertSettings experts = read_expert_settings(config, 8, 2);
+  ExpertSettings experts = read_expert_settings(config, expert_count_key(config), 8, 2);
   experts.intermediate = read_extent(config, "intermediate_size", kIntermediate);
   experts.routing.normalize = true;
   root.also_named(".block_sparse_moe.", ".mlp.");

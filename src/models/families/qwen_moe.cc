@@ -18,7 +18,8 @@ struct ExpertDefaults {
 FeedForward sparse_layers(const Config& config, const ExpertDefaults& defaults,
                           const std::optional<Extent>& shared_intermediate = {}) {
   if (config.find<int32_t>(expert_count_key(config)) == 0) return {};
-  ExpertSettings experts = read_expert_settings(config, defaults.count, defaults.per_token);
+  ExpertSettings experts =
+      read_expert_settings(config, expert_count_key(config), defaults.count, defaults.per_token);
   experts.intermediate = read_extent(config, "moe_intermediate_size", defaults.intermediate);
   experts.routing.normalize = config.get<bool>("norm_topk_prob", false);
   const int32_t step = config.size("decoder_sparse_step", 1);
