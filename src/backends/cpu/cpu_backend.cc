@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/latent_attention.h"
 #include "backends/cpu/mixture.h"
 #include "backends/cpu/packing.h"
 #include "backends/cpu/row_sampler.h"
@@ -53,12 +54,15 @@ class CpuBackend final : public HostBackend {
   }
 
   size_t scratch_bytes(const Capacity& capacity) const override {
-    return kTileBytes + pool_.threads() * RowSampler::scratch_bytes(capacity.vocabulary);
+    return kTileBytes + index_score_bytes(capacity) +
+           pool_.threads() * RowSampler::scratch_bytes(capacity.vocabulary);
   }
 
   size_t scratch_bytes(const MixtureOfExperts& op) const override { return mixture_scratch_bytes(op); }
 
-  size_t scratch_bytes(const LatentAttention& /*op*/) const override { return 0; }
+  size_t scratch_bytes(const LatentAttention& op) const override {
+    return latent_scratch_bytes(op, kernels_);
+  }
 
   void reserve(const Capacity& capacity) override {
     HostBackend::reserve(capacity);
@@ -96,11 +100,14 @@ class CpuBackend final : public HostBackend {
     run_attention(op, batch(), token_rows(), capacity().page_size, kernels_, pool_);
   }
 
-  void compute(const LatentAttention& /*op*/) override { fail("latent attention is not supported"); }
+  void compute(const LatentAttention& op) override {
+    float* scores = static_cast<float*>(scratch_.get()) + kTileBytes / sizeof(float);
+    run_latent_attention(multiplier(), op, token_rows(), capacity(), scores);
+  }
 
   void compute(const Sample& op, StepResult& result) override {
     const int32_t vocabulary = op.logits.columns;
-    std::byte* scratch = static_cast<std::byte*>(scratch_.get()) + kTileBytes;
+    std::byte* scratch = static_cast<std::byte*>(scratch_.get()) + kTileBytes + index_score_bytes(capacity());
     pool_.run(op.logits.rows, [&](int64_t index, int32_t thread) {
       RowSampler sampler(kernels_, vocabulary, scratch + thread * RowSampler::scratch_bytes(vocabulary));
       const SamplingRow& row = batch().sampling[index];

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "base/dtype.h"
+#include "ops/latent_ops.h"
 #include "ops/ops.h"
 
 // The line between code that divides work among threads, compiled once, and code that does arithmetic,
@@ -62,6 +63,30 @@ struct AttentionTask {
   int32_t queries = 0;
 };
 
+struct LatentToken {
+  const LatentAttention* op = nullptr;
+  int32_t row = 0;
+  int32_t position = 0;
+  const int32_t* pages = nullptr;
+  int32_t page_size = 0;
+};
+
+// Up to a panel's width of the heads of one token. Strides lead from one head to the next.
+struct LatentTask {
+  LatentToken token;
+  const int32_t* selection = nullptr;  // null if the token sees all before it
+  int32_t heads = 0;
+  float* latents = nullptr;  // key_up_h * n_h, until the merge puts the sum of p_hj * c_j there
+  int64_t latent_stride = 0;
+  const float* rotary = nullptr;  // q_h, not yet rotated
+  int64_t rotary_stride = 0;
+};
+
+// A task's keys go through in segments. Each leaves a partial result, [rank + kLatentPartialExtra, 2 *
+// lanes]: the weighted sums, the largest scores, and the sums of the weights.
+inline constexpr int32_t kMaxLatentSegments = 8;
+inline constexpr int32_t kLatentPartialExtra = 2;
+
 struct Kernels {
   int32_t lanes;          // floats in a vector
   int32_t max_tile_rows;  // input rows whose sums fit in registers; divides kMaxTaskRows
@@ -82,6 +107,18 @@ struct Kernels {
   void (*cache_token)(const Attention& op, int32_t row, int32_t position, const int32_t* pages,
                       int32_t page_size);
   void (*attend)(const AttentionTask& task);
+
+  // What LatentAttention stores for a token. `projection` is (k, w).
+  void (*cache_latent)(const LatentToken& token);
+  void (*cache_index_key)(const LatentToken& token, const float* projection);
+  // Turns the indexer's u_g, which it overwrites, and w into panels of [index_size + 1, 2 * lanes]: lanes
+  // hold heads, and the last row their weights.
+  void (*make_index_panels)(const LatentToken& token, float* heads, const float* weights, float* panels);
+  // Writes scores[position] for the positions from `begin` up to `end`.
+  void (*score_index_keys)(const LatentToken& token, const float* panels, int32_t begin, int32_t end,
+                           float* scores);
+  void (*attend_latent)(const LatentTask& task, int32_t begin, int32_t end, float* partial);
+  void (*merge_latent)(const LatentTask& task, const float* partials, int32_t count);
 
   // NaN if any value is.
   float (*largest)(const float* values, int32_t count);

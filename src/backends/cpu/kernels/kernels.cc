@@ -4,6 +4,8 @@
 
 #include "backends/cpu/kernels/attention.h"
 #include "backends/cpu/kernels/cache.h"
+#include "backends/cpu/kernels/indexer.h"
+#include "backends/cpu/kernels/latent.h"
 #include "backends/cpu/kernels/linear.h"
 #include "backends/cpu/kernels/rows.h"
 
@@ -18,6 +20,12 @@ constinit const Kernels kKernels = {.lanes = kLanes,
                                     .add_scaled = add_scaled,
                                     .cache_token = cache_token,
                                     .attend = attend,
+                                    .cache_latent = cache_latent,
+                                    .cache_index_key = cache_index_key,
+                                    .make_index_panels = make_index_panels,
+                                    .score_index_keys = score_index_keys,
+                                    .attend_latent = attend_latent,
+                                    .merge_latent = merge_latent,
                                     .largest = largest,
                                     .select_at_least = select_at_least,
                                     .exponentiate = exponentiate};
