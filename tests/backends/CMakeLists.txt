@@ -1,3 +1,4 @@
 katydid_tests(backends USES cpu cuda)
 # These make and compare hundreds of millions of numbers.
-set_source_files_properties(matrix.cc product.cc rig.cc PROPERTIES COMPILE_OPTIONS -O2)
+set_source_files_properties(latent_judge.cc latent_layer.cc matrix.cc product.cc rig.cc
+                            PROPERTIES COMPILE_OPTIONS -O2)
