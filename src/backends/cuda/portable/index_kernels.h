@@ -1,0 +1,58 @@
+#pragma once
+
+// The indexer's three stages.
+
+#include <cstdint>
+
+#include "backends/cuda/device.h"
+#include "backends/cuda/index_plan.h"
+#include "backends/cuda/step_plan.h"
+
+namespace katydid::cuda {
+
+// Only the rows of tokens that need a selection are written.
+struct PreparedQueries {
+  uint8_t* values = nullptr;  // FP8 [token_rows, index_heads, index_size]
+  float* weights = nullptr;   // [token_rows, index_heads], with the query's scale and the score's divisor
+};
+
+// An IndexPlanner::Wave in device memory.
+struct IndexWave {
+  const IndexRow* rows = nullptr;
+  int32_t row_count = 0;
+  int32_t most_keys = 0;
+  const ScoreSpan* spans = nullptr;  // for a block on each multiprocessor
+  bool decoding = false;
+  float* scores = nullptr;
+};
+
+// Step 4 of Indexer for one wave.
+struct IndexScores {
+  LatentShape shape;
+  const void* cache = nullptr;
+  PreparedQueries queries;
+  StepPlan step;
+  IndexWave wave;
+};
+
+// Where the blocks that share a long row leave their best keys, with a place for each multiprocessor.
+struct TopKWorkspace {
+  uint32_t* arrivals = nullptr;  // zero between launches
+  float* scores = nullptr;       // top_k for each place, rounded up to a multiple of 4
+  int32_t* slots = nullptr;      // likewise
+};
+
+namespace portable {
+
+// `scored` is IndexRunner::scored_rows's group.
+void prepare_index(const Device& device, const LatentAttention& op, const StepPlan& step,
+                   const RowGroup* scored, const Tensor& keys_and_weights, const Tensor& queries,
+                   const PreparedQueries& out);
+
+void score_index(const Device& device, const IndexScores& op);
+
+void select_top_k(const Device& device, const LatentAttention& op, const StepPlan& step, const IndexWave& wave,
+                  const TopKWorkspace& workspace);
+
+}  // namespace portable
+}  // namespace katydid::cuda
