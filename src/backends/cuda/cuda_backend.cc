@@ -4,10 +4,12 @@
 #include <map>
 #include <vector>
 
+#include "backends/cuda/backend_device.h"
 #include "backends/cuda/carver.h"
 #include "backends/cuda/device.h"
 #include "backends/cuda/gemm.h"
 #include "backends/cuda/graph.h"
+#include "backends/cuda/latent.h"
 #include "backends/cuda/mixture.h"
 #include "backends/cuda/packed_weight.h"
 #include "backends/cuda/portable/attention.h"
@@ -84,13 +86,13 @@ class CudaBackend final : public Backend {
     Carver carver;
     lay_out_attention(carver, capacity);
     return carver.used() + StepPlanner::plan_bytes(device_, capacity) + Sampler::device_bytes(capacity) +
-           kKernelAllowance +
+           (capacity.latent_shape ? LatentRunner::device_bytes(device_, capacity) : 0) + kKernelAllowance +
            kGraphAllowance * graph_sizes(std::min(options_.max_graph_batch, capacity.slots)).size();
   }
 
   size_t scratch_bytes(const MixtureOfExperts& op) const override { return MixtureRunner::scratch_bytes(op); }
 
-  size_t scratch_bytes(const LatentAttention& /*op*/) const override { return 0; }
+  size_t scratch_bytes(const LatentAttention& op) const override { return LatentRunner::scratch_bytes(op); }
 
   void reserve(const Capacity& capacity) override {
     device_.make_current();
@@ -100,6 +102,8 @@ class CudaBackend final : public Backend {
     graphs_.clear();
     planner_.emplace(device_, capacity);
     sampler_.emplace(device_, capacity);
+    latent_.reset();
+    if (capacity.latent_shape) latent_.emplace(device_, gemm_, capacity);
     Carver measure;
     lay_out_attention(measure, capacity);
     attention_memory_ = device_.allocate_zeroed(measure.used());
@@ -111,7 +115,7 @@ class CudaBackend final : public Backend {
     device_.make_current();
     graphs_.clear();
     for (const int32_t size : graph_sizes(std::min(options_.max_graph_batch, capacity_.slots))) {
-      plan_ = planner_->plan({}, {size, size});
+      plan({}, {size, size});
       graphs_.emplace(size, Graph(device_, [&] { forward(plan_.shape); }));
       device_.synchronize();
     }
@@ -128,10 +132,10 @@ class CudaBackend final : public Backend {
     const bool decoding =
         batch.sequences.size() == batch.tokens.size() && shape.logit_rows <= shape.token_rows;
     if (const auto graph = graphs_.lower_bound(shape.token_rows); decoding && graph != graphs_.end()) {
-      plan_ = planner_->plan(batch, {graph->first, graph->first});
+      plan(batch, {graph->first, graph->first});
       graph->second.replay(device_);
     } else {
-      plan_ = planner_->plan(batch, shape);
+      plan(batch, shape);
       forward(shape);
     }
     sampler_->send_results(batch);
@@ -182,12 +186,24 @@ class CudaBackend final : public Backend {
     if (quantize_after) portable::run_convert(device_, op.qkv, op.out);
   }
 
-  void run(const LatentAttention& /*op*/) override { fail("latent attention is not supported"); }
+  void run(const LatentAttention& op) override {
+    check_op(op, activation_type());
+    KATYDID_CHECK(op.scale > 0 && op.projected.rows == plan_.shape.token_rows);
+    KATYDID_CHECK(op.shape == capacity_.latent_shape);
+    latent_->run(op, plan_);
+  }
 
   void run(const GatherLogitRows& op) override { portable::run_gather(device_, op, plan_); }
   void run(const Sample& op) override { portable::run_sample(device_, op, plan_, sampler_->memory()); }
 
+  const Device& device() const { return device_; }
+
  private:
+  void plan(const Batch& batch, StepShape shape) {
+    plan_ = planner_->plan(batch, shape);
+    if (latent_) latent_->plan(batch, shape);
+  }
+
   void multiply(const Linear& op, const Grouping& grouping) {
     gemm_.run({op.input, PackedWeight::of(*op.weight), op.bias, op.activation, op.out, grouping});
   }
@@ -211,6 +227,7 @@ class CudaBackend final : public Backend {
   Capacity capacity_;
   std::optional<StepPlanner> planner_;
   std::optional<Sampler> sampler_;
+  std::optional<LatentRunner> latent_;
   Buffer attention_memory_{nullptr, nullptr};
   portable::AttentionWorkspace attention_workspace_;
   std::map<int32_t, Graph> graphs_;
@@ -218,6 +235,9 @@ class CudaBackend final : public Backend {
 };
 
 }  // namespace
+
+const Device& device_of(const Backend& backend) { return dynamic_cast<const CudaBackend&>(backend).device(); }
+
 }  // namespace cuda
 
 std::optional<std::string> cuda_obstacle(int32_t device_index) {

@@ -24,7 +24,7 @@ void GemmRunner::run(const Gemm& gemm) const {
   if (gemm.per_head()) {
     KATYDID_CHECK(weights.type == DType::kBFloat16 && !weights.gated && !gemm.grouped() &&
                   gemm.bias == nullptr);
-    KATYDID_CHECK(gemm.input.columns == weights.matrices * gemm.input_stride && gemm.input_stride % 8 == 0);
+    KATYDID_CHECK(gemm.input.columns >= weights.matrices * gemm.input_stride && gemm.input_stride % 8 == 0);
     KATYDID_CHECK(gemm.out.columns == weights.matrices * weights.rows && weights.rows % 16 == 0);
     KATYDID_CHECK(gemm.out.type != DType::kFloat8 || weights.rows % kScaleBlock == 0);
   } else {

@@ -19,42 +19,6 @@ struct Arguments {
   int row_tiles;  // of each key head
 };
 
-// Four channels of an unnormalised output, with what is needed to merge it with another.
-struct Partial {
-  Floats<4> values = {};
-  float largest = -INFINITY;
-  float weight_sum = 0;
-
-  // Merges `count` stored rows, `stride` floats apart, in order.
-  __device__ __forceinline__ Partial(const float* row, int stride, int count, int channel, int head_size) {
-#pragma unroll 8
-    for (int part = 0; part < count; ++part) {
-      const Floats<4> more = *reinterpret_cast<const Floats<4>*>(row + part * stride + channel);
-      const float2 statistics = *reinterpret_cast<const float2*>(row + part * stride + head_size);
-      const float best = fmaxf(largest, statistics.x);
-      const float reference = best == -INFINITY ? 0.0F : best;
-      const float old_weight = power_of_two(largest - reference);
-      const float new_weight = power_of_two(statistics.x - reference);
-      largest = best;
-      weight_sum = weight_sum * old_weight + statistics.y * new_weight;
-#pragma unroll
-      for (int index = 0; index < 4; ++index)
-        values[index] = values[index] * old_weight + more[index] * new_weight;
-    }
-  }
-
-  __device__ __forceinline__ void store(float* row, int channel, int head_size) const {
-    *reinterpret_cast<Floats<4>*>(row + channel) = values;
-    if (channel == 0) *reinterpret_cast<float2*>(row + head_size) = {largest, weight_sum};
-  }
-
-  __device__ __forceinline__ void store_normalised(const Tensor& out, int row, int column) const {
-    const float scale = 1.0F / weight_sum;
-    store_columns<4>(out, row, column,
-                     {values[0] * scale, values[1] * scale, values[2] * scale, values[3] * scale});
-  }
-};
-
 template <int kChannels, int kWarps>
 __global__ __launch_bounds__(32 * kWarps) void decode_kernel(const __grid_constant__ Arguments arguments) {
   using Tile = KeyTile<kChannels, kKeys>;

@@ -61,8 +61,13 @@ struct WarpAttention {
   // `visible(side, key in the tile)` is consulted only when `masked`.
   template <typename Visible>
   __device__ __forceinline__ void add_tile(uint32_t tile, float scale, bool masked, Visible visible) {
-    const int lane = lane_index();
     float scores[kKeys / 8][4] = {};
+    add_scores(tile, scores);
+    add_values(tile + Tile::kValueOffset, scores, scale, masked, visible);
+  }
+
+  __device__ __forceinline__ void add_scores(uint32_t tile, float (&scores)[kKeys / 8][4]) const {
+    const int lane = lane_index();
 #pragma unroll
     for (int step = 0; step < kChannels / 16; ++step) {
 #pragma unroll
@@ -74,6 +79,12 @@ struct WarpAttention {
         multiply_bfloat16(scores[2 * pair + 1], queries[step], keys[2], keys[3]);
       }
     }
+  }
+
+  template <typename Visible>
+  __device__ __forceinline__ void add_values(uint32_t tile, float (&scores)[kKeys / 8][4], float scale,
+                                             bool masked, Visible visible) {
+    const int lane = lane_index();
     if (masked) {
 #pragma unroll
       for (int index = 0; index < kKeys / 2; ++index) {
@@ -92,9 +103,8 @@ struct WarpAttention {
 #pragma unroll
       for (int pair = 0; pair < kChannels / 16; ++pair) {
         uint32_t values[4];
-        load_matrices_transposed(values,
-                                 tile + Tile::kValueOffset +
-                                     swizzled<Tile::kRowBytes>(step * 16 + lane % 16, pair * 2 + lane / 16));
+        load_matrices_transposed(
+            values, tile + swizzled<Tile::kRowBytes>(step * 16 + lane % 16, pair * 2 + lane / 16));
         multiply_bfloat16(outputs[2 * pair], weights, values[0], values[1]);
         multiply_bfloat16(outputs[2 * pair + 1], weights, values[2], values[3]);
       }
@@ -129,6 +139,42 @@ struct WarpAttention {
 #pragma unroll
       for (int index = 0; index < kChannels / 4; ++index) outputs[index / 2][2 * side + index % 2] *= shrink;
     }
+  }
+};
+
+// Four channels of an unnormalised output, with what is needed to merge it with another.
+struct Partial {
+  Floats<4> values = {};
+  float largest = -INFINITY;
+  float weight_sum = 0;
+
+  // Merges `count` stored rows, `stride` floats apart, in order.
+  __device__ __forceinline__ Partial(const float* row, int stride, int count, int channel, int head_size) {
+#pragma unroll 8
+    for (int part = 0; part < count; ++part) {
+      const Floats<4> more = *reinterpret_cast<const Floats<4>*>(row + part * stride + channel);
+      const float2 statistics = *reinterpret_cast<const float2*>(row + part * stride + head_size);
+      const float best = fmaxf(largest, statistics.x);
+      const float reference = best == -INFINITY ? 0.0F : best;
+      const float old_weight = power_of_two(largest - reference);
+      const float new_weight = power_of_two(statistics.x - reference);
+      largest = best;
+      weight_sum = weight_sum * old_weight + statistics.y * new_weight;
+#pragma unroll
+      for (int index = 0; index < 4; ++index)
+        values[index] = values[index] * old_weight + more[index] * new_weight;
+    }
+  }
+
+  __device__ __forceinline__ void store(float* row, int channel, int head_size) const {
+    *reinterpret_cast<Floats<4>*>(row + channel) = values;
+    if (channel == 0) *reinterpret_cast<float2*>(row + head_size) = {largest, weight_sum};
+  }
+
+  __device__ __forceinline__ void store_normalised(const Tensor& out, int row, int column) const {
+    const float scale = 1.0F / weight_sum;
+    store_columns<4>(out, row, column,
+                     {values[0] * scale, values[1] * scale, values[2] * scale, values[3] * scale});
   }
 };
 

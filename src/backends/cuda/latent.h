@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+
+#include "backends/cuda/device.h"
+#include "backends/cuda/gemm.h"
+#include "backends/cuda/indexer.h"
+#include "backends/cuda/latent_heads.h"
+#include "backends/cuda/portable/latent_attender.h"
+#include "backends/cuda/step_plan.h"
+
+namespace katydid::cuda {
+
+// Computes LatentHeads on the best kernel that the device has for the capacity's latent shape.
+class LatentAttender {
+ public:
+  LatentAttender(const Device& device, const Capacity& capacity);
+
+  static size_t device_bytes(const Device& device, const Capacity& capacity);
+
+  // Comes with each StepPlanner::plan.
+  void plan(const Batch& batch, StepShape shape);
+  void run(const LatentHeads& heads, const StepPlan& plan) const;
+
+ private:
+  std::optional<portable::LatentAttender> portable_;
+};
+
+// Runs LatentAttention: the norms and the store, the products before and after attention, and the indexer.
+class LatentRunner {
+ public:
+  // The capacity has a latent shape.
+  LatentRunner(const Device& device, const GemmRunner& gemm, const Capacity& capacity);
+
+  // What the constructor allocates.
+  static size_t device_bytes(const Device& device, const Capacity& capacity);
+  static size_t scratch_bytes(const LatentAttention& op);
+
+  // Comes with each StepPlanner::plan.
+  void plan(const Batch& batch, StepShape shape);
+  void run(const LatentAttention& op, const StepPlan& plan) const;
+
+ private:
+  struct Scratch;
+
+  void select_tokens(const LatentAttention& op, const StepPlan& plan, const Scratch& scratch) const;
+  void multiply_heads(const Tensor& input, int32_t stride, const Weight& weight, const Tensor& out) const;
+
+  const Device& device_;
+  const GemmRunner& gemm_;
+  LatentAttender attender_;
+  std::optional<IndexRunner> indexer_;
+};
+
+}  // namespace katydid::cuda
