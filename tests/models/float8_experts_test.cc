@@ -8,11 +8,11 @@
 
 #include "backends/cpu/cpu_backend.h"
 #include "base/format.h"
+#include "ops/forwarding_backend.h"
 #include "ops/reference/reference_backend.h"
 #include "tests/models/model_driver.h"
 #include "tests/models/seeded_models.h"
 #include "tests/support/errors.h"
-#include "tests/support/forwarding_backend.h"
 
 namespace katydid::testing {
 namespace {

@@ -10,7 +10,7 @@
 #include <utility>
 
 #include "engine/seam.h"
-#include "tests/support/forwarding_backend.h"
+#include "ops/forwarding_backend.h"
 
 namespace katydid::testing {
 

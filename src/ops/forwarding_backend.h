@@ -6,7 +6,7 @@
 
 #include "ops/backend.h"
 
-namespace katydid::testing {
+namespace katydid {
 
 // Passes every call on, so that a subclass need override only those that it changes.
 class ForwardingBackend : public Backend {
@@ -43,4 +43,4 @@ class ForwardingBackend : public Backend {
   std::unique_ptr<Backend> device_;
 };
 
-}  // namespace katydid::testing
+}  // namespace katydid
