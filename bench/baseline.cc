@@ -93,15 +93,15 @@ Baseline::Baseline(const std::filesystem::path& path) : path_(path.string()) {
 }
 
 std::vector<Baseline::Row> Baseline::rows(std::string_view filter) const {
-  const std::vector<std::string> words = words_of(filter);
   std::vector<Row> kept;
-  std::copy_if(rows_.begin(), rows_.end(), std::back_inserter(kept), [&](const Row& row) {
-    const std::string line = csv_line(row.cells);
-    return std::all_of(words.begin(), words.end(),
-                       [&](const std::string& word) { return has_word(line, word); });
-  });
-  if (kept.empty()) fail("{} has no row{}", path_, words.empty() ? "s" : " that matches --filter");
+  std::copy_if(rows_.begin(), rows_.end(), std::back_inserter(kept),
+               [&](const Row& row) { return matches_filter(csv_line(row.cells), filter); });
+  if (kept.empty()) fail("{} has no row{}", path_, words_of(filter).empty() ? "s" : " that matches --filter");
   return kept;
+}
+
+bool Baseline::has_column(std::string_view column) const {
+  return std::find(header_.begin(), header_.end(), column) != header_.end();
 }
 
 const std::string& Baseline::text(const Row& row, std::string_view column) const {
@@ -158,15 +158,40 @@ std::string csv_line(const std::vector<std::string>& cells) {
   return line;
 }
 
+bool matches_filter(const std::string& line, std::string_view filter) {
+  return std::ranges::all_of(words_of(filter), [&](const std::string& word) { return has_word(line, word); });
+}
+
+ResultFile::ResultFile(const std::string& path, const std::string& baseline) {
+  if (path.empty()) return;
+  std::error_code ignored;
+  if (std::filesystem::equivalent(path, baseline, ignored)) fail("--out would overwrite --baseline");
+  file_.open(path);
+  if (!file_) fail("cannot write --out {}", path);
+}
+
+void ResultFile::record(const std::vector<std::string>& cells) {
+  if (file_.is_open() && !(file_ << csv_line(cells) << '\n' << std::flush)) fail("cannot write to --out");
+}
+
+double geometric_mean(const std::vector<double>& values) {
+  double logarithms = 0;
+  for (const double value : values) logarithms += std::log(value);
+  return std::exp(logarithms / static_cast<double>(values.size()));
+}
+
+void RatioSummary::add(const std::string& group, double ratio) {
+  if (!ratios_.contains(group)) groups_.push_back(group);
+  ratios_[group].push_back(ratio);
+}
+
 std::string RatioSummary::table() const {
   if (ratios_.empty()) fail("no row of --baseline could be run");
   std::string table =
       formatted("{:<36}{:>6}{:>16}{:>8}\n", "Peer's time over ours", "rows", "geometric mean", "worst");
-  for (const auto& [group, ratios] : ratios_) {
-    double logarithms = 0;
-    for (const double ratio : ratios) logarithms += std::log(ratio);
-    table += formatted("{:<36}{:>6}{:>16.3f}{:>8.3f}\n", group, ratios.size(),
-                       std::exp(logarithms / static_cast<double>(ratios.size())),
+  for (const std::string& group : groups_) {
+    const std::vector<double>& ratios = ratios_.at(group);
+    table += formatted("{:<36}{:>6}{:>16.3f}{:>8.3f}\n", group, ratios.size(), geometric_mean(ratios),
                        *std::min_element(ratios.begin(), ratios.end()));
   }
   return table;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <fstream>
 #include <map>
 #include <string>
 #include <string_view>
@@ -21,6 +22,7 @@ class Baseline {
   explicit Baseline(const std::filesystem::path& path);
 
   const std::vector<std::string>& header() const { return header_; }
+  bool has_column(std::string_view column) const;
   // Those whose cells, joined by commas, contain every space-separated word of `filter`. Fails if there are
   // none.
   std::vector<Row> rows(std::string_view filter) const;
@@ -44,14 +46,31 @@ class Baseline {
 // One line of CSV, without its end.
 std::string csv_line(const std::vector<std::string>& cells);
 
+// Whether `line` contains every space-separated word of `filter`. Numbers match whole.
+bool matches_filter(const std::string& line, std::string_view filter);
+
+// The CSV file of --out, if there is one. Each line is written at once, so a run that is stopped keeps them.
+class ResultFile {
+ public:
+  ResultFile(const std::string& path, const std::string& baseline);
+
+  void record(const std::vector<std::string>& cells);
+
+ private:
+  std::ofstream file_;
+};
+
+double geometric_mean(const std::vector<double>& values);
+
 // Peers' times over ours, by group.
 class RatioSummary {
  public:
-  void add(const std::string& group, double ratio) { ratios_[group].push_back(ratio); }
-  // A line for each group: its geometric mean and its worst row.
+  void add(const std::string& group, double ratio);
+  // A line for each group, in the order of their first rows: its geometric mean and its worst row.
   std::string table() const;
 
  private:
+  std::vector<std::string> groups_;
   std::map<std::string, std::vector<double>> ratios_;
 };
 

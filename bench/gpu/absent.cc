@@ -2,13 +2,18 @@
 
 #include "base/error.h"
 #include "bench/gpu/benchmarks.h"
+#include "bench/gpu/call_timers.h"
 
 namespace katydid::bench {
+namespace {
 
-void benchmark_kernels(const KernelOptions& /*options*/) {
-  fail("this benchmark needs a GPU, and this binary was built without CUDA");
-}
+[[noreturn]] void refuse() { fail("this benchmark needs a GPU, and this binary was built without CUDA"); }
 
-void benchmark_mixture(const KernelOptions& options) { benchmark_kernels(options); }
+}  // namespace
+
+void benchmark_kernels(const KernelOptions& /*options*/) { refuse(); }
+void benchmark_mixture(const KernelOptions& /*options*/) { refuse(); }
+CallTimer replay_timer(const Backend& /*backend*/) { refuse(); }
+CallTimer eager_timer(const Backend& /*backend*/) { refuse(); }
 
 }  // namespace katydid::bench

@@ -7,14 +7,12 @@
 
 #include "backends/cuda/hopper/gemm.h"
 #include "base/error.h"
+#include "bench/gpu/index_scores.h"
+#include "bench/gpu/latent_heads.h"
 #include "bench/gpu/test_bench.h"
 
 namespace katydid::bench {
 namespace {
-
-// Twice the most that rounding an output can change it by.
-constexpr double kBFloat16Tolerance = 0x1p-7;
-constexpr double kFloat8Tolerance = 0x1p-4;
 
 struct GemmCase {
   bool float8 = false;
@@ -26,18 +24,20 @@ struct GemmCase {
   int32_t columns = 0;
 };
 
+int32_t size_in(const Baseline& baseline, const Baseline::Row& row, const std::string& name) {
+  const std::map<std::string, int32_t> sizes = baseline.sizes(row, "shape");
+  if (!sizes.contains(name)) baseline.refuse(row, "the shape lacks " + name);
+  return sizes.at(name);
+}
+
 std::optional<GemmCase> read_case(const Baseline& baseline, const Baseline::Row& row) {
   const std::string& op = baseline.text(row, "op");
   const std::set<std::string> known = {"gemm_bf16",           "gemm_fp8_block",     "grouped_bf16_contiguous",
                                        "grouped_bf16_masked", "grouped_fp8_masked", "grouped_fp8_contiguous"};
   if (!known.contains(op)) return std::nullopt;
-  const std::map<std::string, int32_t> sizes = baseline.sizes(row, "shape");
-  const auto size = [&](const std::string& name) {
-    if (!sizes.contains(name)) baseline.refuse(row, "the shape lacks " + name);
-    return sizes.at(name);
-  };
+  const auto size = [&](const std::string& name) { return size_in(baseline, row, name); };
   return GemmCase{.float8 = op.find("fp8") != std::string::npos,
-                  .gated = sizes.contains("gated"),
+                  .gated = baseline.sizes(row, "shape").contains("gated"),
                   .groups = op.starts_with("grouped") ? size("groups") : 0,
                   .group_stride = round_up(op.ends_with("masked") ? std::max(size("m"), 128) : size("m"),
                                            kGroupAlignment),
@@ -94,7 +94,7 @@ class GemmTrial {
     for (const Expected& sample : samples_) {
       const std::vector<float> actual = bench_.read_row(out, sample.token);
       require_close(std::span(actual).subspan(sample.first_output), sample.outputs,
-                    out.type == DType::kFloat8 ? kFloat8Tolerance : kBFloat16Tolerance, name);
+                    out.type == DType::kFloat8 ? kRoundedToFloat8 : kRoundedToBFloat16, name);
     }
     return time;
   }
@@ -166,6 +166,27 @@ void time_all_tilings(TestBench& bench, const GemmTrial& trial, const std::strin
   }
 }
 
+// The microseconds of a row of latent attention or its indexer, or nothing for any other op.
+std::optional<double> time_latent_op(TestBench& bench, const Baseline& baseline, const Baseline::Row& row,
+                                     const std::string& name) {
+  const std::string& op = baseline.text(row, "op");
+  const auto size = [&](const std::string& key) { return size_in(baseline, row, key); };
+  if (op == "indexer_logits" || op == "indexer_topk") {
+    const IndexCase shape{size("batch"), size("context"), size("heads")};
+    return (op == "indexer_logits" ? time_index_scores : time_index_top_k)(bench, shape, name);
+  }
+  const bool prefill = op == "sparse_mla_prefill_bf16";
+  if (!prefill && op != "mla_decode_bf16" && op != "sparse_mla_decode_fp8") return std::nullopt;
+  return time_latent_heads(bench,
+                           {.batch = prefill ? 1 : size("batch"),
+                            .queries = prefill ? size("queries") : 1,
+                            .context = size("context"),
+                            .heads = size("heads"),
+                            .top_k = op.starts_with("sparse") ? size("topk") : 0,
+                            .float8_cache = op.ends_with("fp8")},
+                           name);
+}
+
 }  // namespace
 
 void benchmark_kernels(const KernelOptions& options) {
@@ -179,23 +200,28 @@ void benchmark_kernels(const KernelOptions& options) {
   for (const Baseline::Row& row : rows) {
     const std::string& op = baseline.text(row, "op");
     const std::string& shape = baseline.text(row, "shape");
+    const std::string name = formatted("{} {}", op, shape);
     const std::optional<GemmCase> gemm_case = read_case(baseline, row);
-    if (!gemm_case) {
+    std::optional<double> ours;
+    if (gemm_case) {
+      const GemmTrial trial(bench, *gemm_case);
+      ours = trial.microseconds(name, [&](const cuda::Gemm& gemm) { bench.gemm().run(gemm); }, false);
+      if (options.all_tilings) time_all_tilings(bench, trial, op, shape);
+    } else if (options.all_tilings) {
+      continue;
+    } else {
+      ours = time_latent_op(bench, baseline, row, name);
+    }
+    if (!ours) {
       unknown.insert(op);
       continue;
     }
     const double peer = baseline.number(row, "us");
-    const GemmTrial trial(bench, *gemm_case);
-    const auto run = [&](const cuda::Gemm& gemm) { bench.gemm().run(gemm); };
-    const double ours = trial.microseconds(formatted("{} {}", op, shape), run, false);
-    if (options.all_tilings) {
-      time_all_tilings(bench, trial, op, shape);
-    } else {
-      bench.record({op, shape, formatted("{:.2f}", ours)});
-    }
-    summary.add(summary_group(op, *gemm_case), peer / ours);
-    std::puts(formatted("{:<24}{:<34}{:>9.1f} us  peer{:>9.1f}  {:.2f}x", op, shape, ours, peer, peer / ours)
-                  .c_str());
+    if (!options.all_tilings) bench.record({op, shape, formatted("{:.2f}", *ours)});
+    summary.add(gemm_case ? summary_group(op, *gemm_case) : op, peer / *ours);
+    std::puts(
+        formatted("{:<24}{:<48}{:>9.1f} us  peer{:>9.1f}  {:.2f}x", op, shape, *ours, peer, peer / *ours)
+            .c_str());
     std::fflush(stdout);
   }
   for (const std::string& op : unknown)

@@ -9,6 +9,7 @@
 #include "backends/cuda/graph.h"
 #include "backends/cuda/portable/rows.h"
 #include "base/error.h"
+#include "bench/random_cache.h"
 #include "ops/reference/reference_backend.h"
 
 namespace katydid::bench {
@@ -29,21 +30,12 @@ TestBench::TestBench(const KernelOptions& options, const std::vector<std::string
     : device_(usable_device(), options.portable_only),
       packer_(device_),
       gemm_(device_, false),
-      noise_(cuda::allocate_device(kNoiseElements * sizeof(uint16_t))) {
+      noise_(cuda::allocate_device(kNoiseElements * sizeof(uint16_t))),
+      out_(options.out, options.baseline) {
   std::vector<uint16_t> noise(kNoiseElements);
-  for (size_t index = 0; index < noise.size(); ++index) {
-    // Three uniform draws add up to nearly a normal one, of variance 1.
-    noise[index] =
-        narrow_to_bfloat16(random_signed(1, index) + random_signed(2, index) + random_signed(3, index));
-  }
+  for (size_t index = 0; index < noise.size(); ++index)
+    noise[index] = narrow_to_bfloat16(random_normal(1, index));
   device_.copy(noise_.get(), noise.data(), noise.size() * sizeof(uint16_t));
-  if (!options.out.empty()) {
-    std::error_code ignored;
-    if (std::filesystem::equivalent(options.out, options.baseline, ignored))
-      fail("--out would overwrite --baseline");
-    out_.open(options.out);
-    if (!out_) fail("cannot write --out {}", options.out);
-  }
   record(header);
   std::puts(device_.name().c_str());
 }
@@ -77,21 +69,11 @@ OwnedTensor TestBench::random_input(DType type, int32_t rows, int32_t columns) {
 }
 
 std::vector<float> TestBench::read_row(const Tensor& tensor, int32_t row) const {
-  std::vector<std::byte> bytes(tensor.columns * size_of(tensor.type));
-  device_.copy(bytes.data(), tensor.as<std::byte>() + row * bytes.size(), bytes.size());
-  std::vector<float> scales(divide_up(tensor.columns, kScaleBlock), 1.0F);
-  if (tensor.type == DType::kFloat8) {
-    cuda::check(cudaMemcpy2DAsync(scales.data(), sizeof(float), tensor.scales() + row,
-                                  tensor.scale_stride() * sizeof(float), sizeof(float), scales.size(),
-                                  cudaMemcpyDefault, device_.stream()),
-                "reading scales");
-  }
-  device_.synchronize();
-  std::vector<float> values(tensor.columns);
-  for (int32_t column = 0; column < tensor.columns; ++column) {
-    values[column] = load_element(bytes.data(), tensor.type, column) * scales[column / kScaleBlock];
-  }
-  return values;
+  const auto download = [&](void* destination, const void* source, size_t bytes) {
+    device_.copy(destination, source, bytes);
+    device_.synchronize();
+  };
+  return bench::read_row(download, tensor, row);
 }
 
 int32_t TestBench::sets_for(size_t bytes_per_set) {
@@ -124,10 +106,6 @@ double TestBench::microseconds(int32_t sets, const std::function<void(int32_t)>&
   return times[times.size() / 2];
 }
 
-void TestBench::record(const std::vector<std::string>& cells) {
-  if (out_.is_open() && !(out_ << csv_line(cells) << '\n' << std::flush)) fail("cannot write to --out");
-}
-
 HostWeight random_weight(int32_t experts, int32_t rows, int32_t columns, bool gated, bool float8,
                          uint64_t seed) {
   HostWeight weight{.gated = gated, .experts = experts, .quantize = float8};
@@ -148,21 +126,6 @@ void with_reference(const std::function<void(Backend&)>& work) {
       {.tokens = 1, .slots = 1, .logit_rows = 1, .context = 1, .page_size = 1, .vocabulary = 1});
   reference->launch({.sequences = {{.new_tokens = 1}}, .tokens = {0}, .pages = {0}},
                     [&](const StepShape& /*shape*/) { work(*reference); });
-}
-
-void require_close(std::span<const float> actual, std::span<const float> expected, double tolerance,
-                   const std::string& name) {
-  double error = 0;
-  double norm = 0;
-  for (size_t index = 0; index < expected.size(); ++index) {
-    error += std::pow(actual[index] - expected[index], 2);
-    norm += std::pow(expected[index], 2);
-  }
-  const double relative = std::sqrt(error / norm);
-  if (!(relative <= tolerance)) {
-    fail("{} is wrong: its error against the reference is {:.4f}, and {:.4f} is allowed", name, relative,
-         tolerance);
-  }
 }
 
 }  // namespace katydid::bench

@@ -2,7 +2,6 @@
 
 #include <chrono>
 #include <cstdint>
-#include <fstream>
 #include <functional>
 #include <span>
 #include <string>
@@ -12,6 +11,7 @@
 #include "backends/cuda/gemm.h"
 #include "backends/cuda/packed_weight.h"
 #include "bench/baseline.h"
+#include "bench/checks.h"
 #include "bench/gpu/benchmarks.h"
 
 namespace katydid::bench {
@@ -43,7 +43,7 @@ class TestBench {
   double microseconds(int32_t sets, const std::function<void(int32_t)>& call, bool briefly = false);
 
   // Adds a line to the output file, if there is one.
-  void record(const std::vector<std::string>& cells);
+  void record(const std::vector<std::string>& cells) { out_.record(cells); }
 
  private:
   cuda::Device device_;
@@ -52,7 +52,7 @@ class TestBench {
   Buffer noise_;
   uint64_t inputs_made_ = 0;
   std::chrono::steady_clock::time_point rested_at_;
-  std::ofstream out_;
+  ResultFile out_;
 };
 
 // A weight of seeded random elements that keeps outputs near 1. `rows` counts gate and up together.
@@ -61,9 +61,5 @@ HostWeight random_weight(int32_t experts, int32_t rows, int32_t columns, bool ga
 
 // Runs ops on the scalar reference.
 void with_reference(const std::function<void(Backend&)>& work);
-
-// Fails unless `actual` is within `tolerance` of `expected`, relative to its norm.
-void require_close(std::span<const float> actual, std::span<const float> expected, double tolerance,
-                   const std::string& name);
 
 }  // namespace katydid::bench

@@ -12,5 +12,6 @@ void add_batch(Command parent);
 void add_check_env(Command parent);
 void add_bench_throughput(Command parent);
 void add_bench_kernels(Command parent);
+void add_bench_dsa(Command parent);
 
 }  // namespace katydid::cli

@@ -11,5 +11,6 @@ int main(int count, char** arguments) {
     const Command bench = program.add_command("bench", "Measure speed");
     add_bench_throughput(bench);
     add_bench_kernels(bench);
+    add_bench_dsa(bench);
   });
 }
