@@ -305,6 +305,9 @@ TEST_P(Indexing, TopKIsExactForAnyScores) {
       {.top_k = 30000, .sequences = {{50000, 10}}},
       {.page_size = 1, .top_k = 1, .sequences = {{0, 31}}},
       {.page_size = 16, .top_k = 7, .sequences = {{0, 31}, {46000, 10}}, .padding = 40}};
+  // More decoding rows than blocks.
+  cases.push_back({.padding = 9});
+  for (int32_t index = 0; index < 600; ++index) cases.back().sequences.emplace_back(90 + index * 37 % 300, 1);
   for (Case& shape : cases) {
     shape.heads = 1;
     shape.size = 16;

@@ -280,22 +280,15 @@ KATYDID_SHARED int wanted_parts(int keys) {
   return keys <= kFewestParts * kChunkKeys ? kFewestParts : divide_up(keys, kChunkKeys);
 }
 
-__global__ __launch_bounds__(kThreads, 2) void top_k_kernel(const __grid_constant__ Arguments arguments) {
-  extern __shared__ __align__(16) std::byte memory[];
-  const IndexRow row = arguments.wave.rows[blockIdx.x];
-  const int part = static_cast<int>(blockIdx.y);
-  int parts = min(wanted_parts(row.keys), static_cast<int>(gridDim.y));
-  if (row.keys == 0 || part >= parts) return stand_aside();
-  release_successor();
-  auto* keys = reinterpret_cast<Quad*>(memory + sizeof(Shared));
-  // Without the shuffle, ptxas reads the slow special register again before nearly every use.
-  const Block block{__shfl_sync(kWholeWarp, static_cast<int>(threadIdx.x), lane_index()),
-                    *reinterpret_cast<Shared*>(memory), keys,
-                    reinterpret_cast<uint16_t*>(keys + arguments.chunk_quads)};
-  block.bin_quad(block.thread) = {};
-  __syncthreads();
+__device__ __forceinline__ int parts_of(const IndexRow& row) {
+  return min(wanted_parts(row.keys), static_cast<int>(gridDim.y));
+}
 
+// This block's part of the row, and then the whole if it is the last to finish.
+__device__ __forceinline__ void select_row(const Arguments& arguments, const Block& block, const IndexRow& row) {
   const int top_k = arguments.top_k;
+  const int part = static_cast<int>(blockIdx.y);
+  int parts = parts_of(row);
   const int part_keys = round_up(divide_up(row.keys, parts), 4);
   const int first = part * part_keys;
   int32_t* selection = arguments.selection + int64_t{row.token_row} * top_k;
@@ -312,12 +305,34 @@ __global__ __launch_bounds__(kThreads, 2) void top_k_kernel(const __grid_constan
     job.out_slots = workspace.slots + meeting + part * top_k;
     job.out_scores = workspace.scores + meeting + part * top_k;
   }
+  // The bins are clear, and the last row's list has been read.
+  __syncthreads();
   wait_for_predecessor();
 #pragma unroll 1
   for (;; parts = 1) {
     select(block, job, top_k);
     if (parts == 1 || !arrives_last(workspace.arrivals + blockIdx.x, parts)) return;
     job = {workspace.scores + meeting, parts * top_k, workspace.slots + meeting, 0, 0, selection, nullptr};
+  }
+}
+
+// A block takes several rows only in a grid that shares none, and padding comes last.
+__global__ __launch_bounds__(kThreads, 2) void top_k_kernel(const __grid_constant__ Arguments arguments) {
+  extern __shared__ __align__(16) std::byte memory[];
+  const IndexWave& wave = arguments.wave;
+  IndexRow row = wave.rows[blockIdx.x];
+  if (row.keys == 0 || blockIdx.y >= parts_of(row)) return stand_aside();
+  release_successor();
+  auto* keys = reinterpret_cast<Quad*>(memory + sizeof(Shared));
+  // Without the shuffle, ptxas reads the slow special register again before nearly every use.
+  const Block block{__shfl_sync(kWholeWarp, static_cast<int>(threadIdx.x), lane_index()),
+                    *reinterpret_cast<Shared*>(memory), keys,
+                    reinterpret_cast<uint16_t*>(keys + arguments.chunk_quads)};
+  block.bin_quad(block.thread) = {};
+#pragma unroll 1
+  for (uint32_t next = blockIdx.x + gridDim.x; row.keys > 0; next += gridDim.x) {
+    select_row(arguments, block, row);
+    row = next < wave.row_count ? wave.rows[next] : IndexRow{};
   }
 }
 
@@ -332,7 +347,9 @@ void select_top_k(const Device& device, const LatentAttention& op, const StepPla
   const int chunk_quads = divide_up(std::min(wave.most_keys, kChunkKeys), 4);
   const size_t shared_bytes =
       sizeof(Shared) + chunk_quads * sizeof(Quad) + std::min(top_k, kChunkKeys) * sizeof(uint16_t);
-  launch(device, top_k_kernel, {dim3(wave.row_count, parts), kThreads, shared_bytes},
+  // No more than run at once, so that they all end quickly in a decode step that needs no selection.
+  const int blocks = wave.decoding ? std::min(wave.row_count, 2 * device.multiprocessors()) : wave.row_count;
+  launch(device, top_k_kernel, {dim3(blocks, parts), kThreads, shared_bytes},
          Arguments{wave, step.pages, step.page_shift, top_k, op.selection, workspace, chunk_quads});
 }
 
