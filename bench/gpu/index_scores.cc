@@ -51,7 +51,8 @@ class IndexTrial {
         runner_(bench.device(), capacity_),
         selection_(bench.output(DType::kFloat32, shape.batch, kTopK)) {
     const int32_t pages = divide_up(shape.context, kPageSize);
-    for (int32_t row = 0; row < shape.batch; ++row) batch_.sequences.push_back({shape.context - 1, 1, row * pages});
+    for (int32_t row = 0; row < shape.batch; ++row)
+      batch_.sequences.push_back({shape.context - 1, 1, row * pages});
     batch_.tokens.resize(shape.batch);
     batch_.pages.resize(size_t{1} * shape.batch * pages);
     std::iota(batch_.pages.begin(), batch_.pages.end(), 0);
@@ -84,7 +85,8 @@ class IndexTrial {
       std::vector<float> actual;
       std::vector<int32_t> sampled;
       for (int32_t sample = 0; sample < 1024; ++sample) {
-        const size_t position = sample < 64 ? slots.size() - 1 - sample : random_bits(row, sample) % slots.size();
+        const size_t position =
+            sample < 64 ? slots.size() - 1 - sample : random_bits(row, sample) % slots.size();
         actual.push_back(scores[position]);
         sampled.push_back(slots[position]);
       }
@@ -140,7 +142,8 @@ class IndexTrial {
         const IndexVector& query = queries.heads.emplace_back(random_vector(random_bits(2, weights.size())));
         const float weight = queries.weights.emplace_back(random_signed(3, weights.size()));
         bits.insert(bits.end(), query.bits.begin(), query.bits.end());
-        weights.push_back(weight * query.scale / std::sqrt(static_cast<float>(kIndexSize * op_.shape.index_heads)));
+        weights.push_back(weight * query.scale /
+                          std::sqrt(static_cast<float>(kIndexSize * op_.shape.index_heads)));
       }
     }
     while (sets() < count) {

@@ -15,7 +15,8 @@ struct IndexCase {
 };
 
 // Each returns the microseconds of one call, and fails under `name` if the timed output is wrong.
-double time_index_scores(TestBench& bench, const IndexCase& shape, const std::string& name);  // indexer_logits
-double time_index_top_k(TestBench& bench, const IndexCase& shape, const std::string& name);   // indexer_topk
+double time_index_scores(TestBench& bench, const IndexCase& shape,
+                         const std::string& name);                                           // indexer_logits
+double time_index_top_k(TestBench& bench, const IndexCase& shape, const std::string& name);  // indexer_topk
 
 }  // namespace katydid::bench

@@ -25,8 +25,10 @@ Batch random_batch(const Capacity& capacity, uint64_t seed, bool decoding) {
   uint64_t draws = 0;
   const auto below = [&](int32_t end) { return static_cast<int32_t>(random_bits(seed, draws++) % end); };
   const bool longest = below(3) == 0;
-  for (int32_t left = 1 + below(capacity.slots); left > 0 && std::ssize(batch.tokens) < capacity.tokens; --left) {
-    const int32_t room = std::min(capacity.context, capacity.tokens - static_cast<int32_t>(batch.tokens.size()));
+  for (int32_t left = 1 + below(capacity.slots); left > 0 && std::ssize(batch.tokens) < capacity.tokens;
+       --left) {
+    const int32_t room =
+        std::min(capacity.context, capacity.tokens - static_cast<int32_t>(batch.tokens.size()));
     const int32_t tokens = decoding || below(3) == 0 ? 1 : 1 + below(room);
     const int32_t most_past = capacity.context - tokens;
     batch.sequences.push_back({longest ? most_past : below(most_past + 1), tokens, 1000 * left});
@@ -121,8 +123,8 @@ TEST(IndexPlanner, LaysOutEveryDecodeStepAsItDoesAnEmptyOne) {
     planner.plan(batch, {capacity.slots, capacity.slots});
     check_plan(planner, batch);
     const IndexPlanner::Wave& wave = planner.waves().at(0);
-    return std::tuple(planner.decoding(), planner.waves().size(), planner.rows().size(), planner.spans().size(),
-                      wave.rows, wave.first_span, wave.most_keys);
+    return std::tuple(planner.decoding(), planner.waves().size(), planner.rows().size(),
+                      planner.spans().size(), wave.rows, wave.first_span, wave.most_keys);
   };
   const auto empty = layout({});
   for (uint64_t seed = 0; seed < 30; ++seed) EXPECT_EQ(layout(random_batch(capacity, seed, true)), empty);
@@ -135,7 +137,8 @@ TEST(IndexPlanner, LaunchesNothingWhereNoTokenCanNeedScores) {
   EXPECT_EQ(brief.score_tiles(), 0);
 
   IndexPlanner planner(capacity_of(64, 4, 1000, 100, 64), kBlocks, 1 << 20);
-  planner.plan({.sequences = {{.past_tokens = 90, .new_tokens = 10}}, .tokens = std::vector<int32_t>(10)}, {10});
+  planner.plan({.sequences = {{.past_tokens = 90, .new_tokens = 10}}, .tokens = std::vector<int32_t>(10)},
+               {10});
   EXPECT_TRUE(planner.waves().empty());
 }
 

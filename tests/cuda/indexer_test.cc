@@ -34,8 +34,9 @@ struct Case {
   int32_t padding = 0;
 
   std::string name() const {
-    return formatted("{} heads of {}, pages of {}, top {}, {} sequences, the first with {} + {} tokens", heads,
-                     size, page_size, top_k, sequences.size(), sequences[0].first, sequences[0].second);
+    return formatted("{} heads of {}, pages of {}, top {}, {} sequences, the first with {} + {} tokens",
+                     heads, size, page_size, top_k, sequences.size(), sequences[0].first,
+                     sequences[0].second);
   }
 };
 
@@ -113,10 +114,12 @@ class Step {
     std::vector<int32_t> best(scores.size());
     std::iota(best.begin(), best.end(), 0);
     const float* values = scores.data();
-    std::nth_element(best.data(), best.data() + top_k, best.data() + best.size(), [=](int32_t one, int32_t other) {
-      if (values[one] > values[other] || values[one] < values[other]) return values[one] > values[other];
-      return std::isnan(values[one]) == std::isnan(values[other]) ? one < other : std::isnan(values[other]);
-    });
+    std::nth_element(
+        best.data(), best.data() + top_k, best.data() + best.size(), [=](int32_t one, int32_t other) {
+          if (values[one] > values[other] || values[one] < values[other]) return values[one] > values[other];
+          return std::isnan(values[one]) == std::isnan(values[other]) ? one < other
+                                                                      : std::isnan(values[other]);
+        });
     std::sort(best.data(), best.data() + top_k);
     for (int32_t item = 0; item < top_k; ++item) {
       ASSERT_EQ(actual[item], slot(row.first_page, best[item]))
@@ -166,8 +169,8 @@ class Indexing : public ::testing::TestWithParam<bool> {
   std::optional<Device> device_;
 };
 
-// Keys and queries from two small stocks of integer vectors, with scales and weights of their own. Every score
-// is then exact in any order of summation, and cheap to work out.
+// Keys and queries from two small stocks of integer vectors, with scales and weights of their own. Every
+// score is then exact in any order of summation, and cheap to work out.
 class ExactData {
  public:
   ExactData(Step& step, const Case& shape) : step_(step), heads_(shape.heads) {
@@ -282,21 +285,32 @@ float awkward_score(int32_t pattern, int32_t position) {
   constexpr float kInfinity = std::numeric_limits<float>::infinity();
   const auto bits = static_cast<uint32_t>(random_bits(pattern, position));
   switch (pattern) {
-    case 0: return random_signed(0, position) + random_signed(1, position);
-    case 1: return -2.5F;
-    case 2: return std::bit_cast<float>(0x3F800000 + bits % 3000);  // neighbouring floats
-    case 3: return std::bit_cast<float>(bits);                      // anything at all
-    case 4: return bits % 2 == 0 ? 0.0F : -0.0F;
-    case 5: return bits % 500 == 0 ? -kInfinity : std::bit_cast<float>(bits | 0x7F800001);  // mostly NaN
-    case 6: return std::array{kInfinity, -kInfinity, 1.0F}[bits % 3];
-    case 7: return static_cast<float>(position);
-    case 8: return static_cast<float>(-position);
-    default: return std::bit_cast<float>(bits & 0x800000FF);  // subnormal
+    case 0:
+      return random_signed(0, position) + random_signed(1, position);
+    case 1:
+      return -2.5F;
+    case 2:
+      return std::bit_cast<float>(0x3F800000 + bits % 3000);  // neighbouring floats
+    case 3:
+      return std::bit_cast<float>(bits);  // anything at all
+    case 4:
+      return bits % 2 == 0 ? 0.0F : -0.0F;
+    case 5:
+      return bits % 500 == 0 ? -kInfinity : std::bit_cast<float>(bits | 0x7F800001);  // mostly NaN
+    case 6:
+      return std::array{kInfinity, -kInfinity, 1.0F}[bits % 3];
+    case 7:
+      return static_cast<float>(position);
+    case 8:
+      return static_cast<float>(-position);
+    default:
+      return std::bit_cast<float>(bits & 0x800000FF);  // subnormal
   }
 }
 
 TEST_P(Indexing, TopKIsExactForAnyScores) {
-  // Each sequence's tokens take the patterns in turn. Chunks hold 22,528 keys, and only few rows share them out.
+  // Each sequence's tokens take the patterns in turn. Chunks hold 22,528 keys, and only few rows share them
+  // out.
   std::vector<Case> cases = {
       {.top_k = 2048, .sequences = {{2040, 18}, {4092, 10}, {16380, 10}, {22520, 20}}},
       {.top_k = 2048, .sequences = {{202742, 10}}},
@@ -329,7 +343,8 @@ TEST_P(Indexing, TopKIsExactForAnyScores) {
       // Twice, as each launch must leave its counters ready for the next.
       step.runner.choose(step.op, step.plan, wave);
       for (const auto& [row, scores] : rows)
-        step.upload(std::vector(shape.top_k, kUnwritten), step.op.selection + int64_t{row.token_row} * shape.top_k);
+        step.upload(std::vector(shape.top_k, kUnwritten),
+                    step.op.selection + int64_t{row.token_row} * shape.top_k);
       step.runner.choose(step.op, step.plan, wave);
       for (const auto& [row, scores] : rows) step.expect_selection(row, scores);
     }
@@ -428,13 +443,14 @@ void check_preparation(Step& step, const Case& shape, RotaryPairs pairs) {
       const float* own_turns = &turns[size_t{1} * position * rotary_size];
       std::vector<double> key(&keys[row * width], &keys[row * width] + size);
       const double mean = std::reduce(key.begin(), key.end()) / size;
-      const double variance = std::inner_product(key.begin(), key.end(), key.begin(), 0.0) / size - mean * mean;
+      const double variance =
+          std::inner_product(key.begin(), key.end(), key.begin(), 0.0) / size - mean * mean;
       for (int32_t channel = 0; channel < size; ++channel)
         key[channel] = (key[channel] - mean) / std::sqrt(variance + 0.1) * gains[channel] + biases[channel];
       const int32_t slot = step.slot(first_page, position);
       const IndexVector stored = load_index_key(step.op.shape, cache.data(), shape.page_size, slot);
-      ASSERT_NO_FATAL_FAILURE(
-          expect_quantized(stored.bits.data(), stored.scale, rotated_and_mixed(key, own_turns, rotary_size, pairs)))
+      ASSERT_NO_FATAL_FAILURE(expect_quantized(stored.bits.data(), stored.scale,
+                                               rotated_and_mixed(key, own_turns, rotary_size, pairs)))
           << "the key of row " << row;
       store_index_key(step.op.shape, {std::vector<uint8_t>(size, 0xFF), std::bit_cast<float>(0xFFFFFFFF)},
                       cache.data(), shape.page_size, slot);
@@ -446,8 +462,8 @@ void check_preparation(Step& step, const Case& shape, RotaryPairs pairs) {
       if (position < shape.top_k) continue;
       const std::vector<double> query(&queries[vector * size], &queries[vector * size] + size);
       const double scale = weights[vector] * std::sqrt(size * shape.heads) / keys[row * width + size + head];
-      ASSERT_NO_FATAL_FAILURE(
-          expect_quantized(&bits[vector * size], scale, rotated_and_mixed(query, own_turns, rotary_size, pairs)))
+      ASSERT_NO_FATAL_FAILURE(expect_quantized(&bits[vector * size], scale,
+                                               rotated_and_mixed(query, own_turns, rotary_size, pairs)))
           << "the query of row " << row << ", head " << head;
     }
   }

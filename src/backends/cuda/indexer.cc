@@ -8,8 +8,8 @@ namespace katydid::cuda {
 namespace {
 
 size_t plan_bytes(const IndexPlanner& planner) {
-  return sizeof(RowGroup) + planner.most_rows() * sizeof(IndexRow) + planner.most_spans() * sizeof(ScoreSpan) +
-         3 * PlanBuffer::kAlignment;
+  return sizeof(RowGroup) + planner.most_rows() * sizeof(IndexRow) +
+         planner.most_spans() * sizeof(ScoreSpan) + 3 * PlanBuffer::kAlignment;
 }
 
 struct Memory {

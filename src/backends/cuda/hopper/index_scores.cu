@@ -158,7 +158,8 @@ __device__ __forceinline__ float weigh_heads(const float* sums, const float2* we
   float parts[4] = {};
 #pragma unroll
   for (int index = 0; index < kHeads / 2; ++index)
-    parts[index % 4] += (index % 2 == 0 ? weights[index / 4].x : weights[index / 4].y) * fmaxf(sums[index], 0);
+    parts[index % 4] +=
+        (index % 2 == 0 ? weights[index / 4].x : weights[index / 4].y) * fmaxf(sums[index], 0);
   return total_of_row(parts[0] + parts[1], parts[2] + parts[3]);
 }
 
@@ -181,7 +182,8 @@ __device__ __forceinline__ void score_tiles(const IndexWave& wave, ScoreSpan spa
     float2 weights[Shape::kColumns / 8];
 #pragma unroll
     for (int index = 0; index < Shape::kColumns / 8; ++index)
-      weights[index] = reinterpret_cast<const float2*>(shared.weights[number % 2][sharer])[4 * index + lane % 4];
+      weights[index] =
+          reinterpret_cast<const float2*>(shared.weights[number % 2][sharer])[4 * index + lane % 4];
 
 #pragma unroll 1
     for (; tile < span.end_tile; tile += Shape::kTurns, place.advance(Shape::kTurns)) {

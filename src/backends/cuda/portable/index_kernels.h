@@ -51,8 +51,8 @@ void prepare_index(const Device& device, const LatentAttention& op, const StepPl
 
 void score_index(const Device& device, const IndexScores& op);
 
-void select_top_k(const Device& device, const LatentAttention& op, const StepPlan& step, const IndexWave& wave,
-                  const TopKWorkspace& workspace);
+void select_top_k(const Device& device, const LatentAttention& op, const StepPlan& step,
+                  const IndexWave& wave, const TopKWorkspace& workspace);
 
 }  // namespace portable
 }  // namespace katydid::cuda

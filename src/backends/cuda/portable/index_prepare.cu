@@ -55,7 +55,8 @@ struct Turns {
   }
 };
 
-__device__ __forceinline__ void rotate(const Arguments& arguments, const Turns& turns, Floats<kChunk>& values) {
+__device__ __forceinline__ void rotate(const Arguments& arguments, const Turns& turns,
+                                       Floats<kChunk>& values) {
   const int size = arguments.shape.rotary_size;
   const int channel = arguments.channel();
   if (arguments.indexer.pairs == RotaryPairs::kHalves) {
@@ -206,7 +207,8 @@ void prepare_index(const Device& device, const LatentAttention& op, const StepPl
   // No more than run at once, so that they all end quickly in a step that needs no queries.
   const int room = std::max(kBlocksPerMultiprocessor * device.multiprocessors() - key_blocks,
                             (kBlocksPerMultiprocessor - 1) * device.multiprocessors());
-  const int query_blocks = std::min(divide_up(step.shape.token_rows * shape.index_heads, block_vectors), room);
+  const int query_blocks =
+      std::min(divide_up(step.shape.token_rows * shape.index_heads, block_vectors), room);
   launch(device, prepare_index_kernel, {dim3(key_blocks + query_blocks), kThreads},
          Arguments{shape, op.indexer, op.rotary_table, step, scored, keys_and_weights.as<float>(),
                    queries.as<BFloat16>(), out, lane_shift, key_blocks,

@@ -1,5 +1,5 @@
-// Index scores for any size and page. A warp keeps 32 keys in registers as the rows of mma.sync, and takes the
-// heads of each token of the group eight at a time.
+// Index scores for any size and page. A warp keeps 32 keys in registers as the rows of mma.sync, and takes
+// the heads of each token of the group eight at a time.
 
 #include "backends/cuda/portable/index_common.cuh"
 #include "backends/cuda/portable/instructions.cuh"
@@ -17,8 +17,8 @@ __device__ __forceinline__ uint32_t widen_pair(uint32_t word, int pair) {
   return (high_bytes & 0x80008000) | (high_bytes >> 1 & 0x3F803F80);
 }
 
-// A lane holds a quarter of a vector's channels, in kWords words. Keys and queries are cut alike, so the order
-// does not matter.
+// A lane holds a quarter of a vector's channels, in kWords words. Keys and queries are cut alike, so the
+// order does not matter.
 template <int kWords>
 __device__ __forceinline__ Vector<kWords, uint32_t> load_quarter(const uint8_t* vector, bool valid) {
   return load_packed<kWords>(reinterpret_cast<const uint32_t*>(vector) + lane_index() % 4 * kWords,

@@ -66,8 +66,8 @@ struct Block {
 __device__ __forceinline__ uint32_t rank_key(float score) { return ordered_key(score) + 1; }
 __device__ __forceinline__ float from_rank_key(uint32_t key) { return from_ordered_key(key - 1); }
 
-// Thread t fills and visits quads t, t + kThreads and so on. The last is padded with 0, which loses every tie by
-// coming last.
+// Thread t fills and visits quads t, t + kThreads and so on. The last is padded with 0, which loses every tie
+// by coming last.
 template <typename Visit>
 __device__ __forceinline__ void load_chunk(const Block& block, const float* scores, int count, Visit visit) {
   constexpr int kAhead = 6;
@@ -190,9 +190,8 @@ __device__ __forceinline__ uint64_t mark(const Quad* run, int quads, Test test) 
 #pragma unroll 1
   for (int index = quads - 1; index >= 0; --index) {
     const Quad quad = run[index];
-    marks = marks << 4 |
-            ((test(quad[0]) ? 1U : 0U) | (test(quad[1]) ? 2U : 0U) | (test(quad[2]) ? 4U : 0U) |
-             (test(quad[3]) ? 8U : 0U));
+    marks = marks << 4 | ((test(quad[0]) ? 1U : 0U) | (test(quad[1]) ? 2U : 0U) | (test(quad[2]) ? 4U : 0U) |
+                          (test(quad[3]) ? 8U : 0U));
   }
   return marks;
 }
@@ -205,7 +204,8 @@ __device__ __forceinline__ int list_chosen(const Block& block, int count, Cut& c
   const int own = min(run, quads - first);
   const uint32_t least = cut.least;
   uint64_t marks = mark(block.keys + first, own, [=](uint32_t key) { return key >= least; });
-  uint64_t tied = mark(block.keys + first, cut.ties > 0 ? own : 0, [=](uint32_t key) { return key == least - 1; });
+  uint64_t tied =
+      mark(block.keys + first, cut.ties > 0 ? own : 0, [=](uint32_t key) { return key == least - 1; });
 
   const Totals totals = add_up(block, __popcll(marks) + (__popcll(tied) << 16));
   const int ties_before = min(totals.before >> 16, cut.ties);
@@ -285,7 +285,8 @@ __device__ __forceinline__ int parts_of(const IndexRow& row) {
 }
 
 // This block's part of the row, and then the whole if it is the last to finish.
-__device__ __forceinline__ void select_row(const Arguments& arguments, const Block& block, const IndexRow& row) {
+__device__ __forceinline__ void select_row(const Arguments& arguments, const Block& block,
+                                           const IndexRow& row) {
   const int top_k = arguments.top_k;
   const int part = static_cast<int>(blockIdx.y);
   int parts = parts_of(row);
@@ -338,8 +339,8 @@ __global__ __launch_bounds__(kThreads, 2) void top_k_kernel(const __grid_constan
 
 }  // namespace
 
-void select_top_k(const Device& device, const LatentAttention& op, const StepPlan& step, const IndexWave& wave,
-                  const TopKWorkspace& workspace) {
+void select_top_k(const Device& device, const LatentAttention& op, const StepPlan& step,
+                  const IndexWave& wave, const TopKWorkspace& workspace) {
   if (wave.row_count == 0) return;
   const int top_k = op.shape.top_k;
   const int room = top_k <= kMostTopKToShare ? std::max(1, device.multiprocessors() / wave.row_count) : 1;
