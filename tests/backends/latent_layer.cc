@@ -18,6 +18,10 @@ float query_gain(int64_t column) { return std::exp2(static_cast<float>(random_bi
 
 int32_t length_of(const Lengths& lengths) { return lengths.past_tokens + lengths.new_tokens; }
 
+int32_t own_pages(const LatentCase& test, const Lengths& lengths) {
+  return divide_up(length_of(lengths), test.page_size) - test.shared_pages;
+}
+
 // Each output has about this deviation for inputs of deviation one.
 const Weight* pack_random(Rig& rig, WeightRecipe recipe, uint64_t seed, float deviation) {
   recipe.scale_octaves = 0.5;
@@ -25,8 +29,22 @@ const Weight* pack_random(Rig& rig, WeightRecipe recipe, uint64_t seed, float de
       RandomWeight(recipe, seed, deviation * kUnit / std::sqrt(static_cast<float>(recipe.columns))));
 }
 
-void fill_latents(const LatentShape& shape, DType cache_type, const std::vector<int32_t>& slots,
+// The heads take the channels of the latent in turn.
+const Weight* pack_copier(Rig& rig, const LatentCase& test) {
+  const int32_t rank = test.shape.rank;
+  const int64_t rows = int64_t{test.shape.heads} * test.value_size;
+  std::vector<uint16_t> elements(rows * rank);
+  for (int64_t row = 0; row < rows; ++row) elements[row * rank + row % rank] = narrow_to_bfloat16(1);
+  HostWeight weight{.experts = test.shape.heads};
+  for (int64_t row = 0; row < rows; row += test.value_size) {
+    weight.parts.push_back({&elements[row * rank], DType::kBFloat16, test.value_size, rank, rank});
+  }
+  return rig.pack(weight);
+}
+
+void fill_latents(const LatentCase& test, DType cache_type, const std::vector<int32_t>& slots,
                   std::vector<uint8_t>& cache) {
+  const LatentShape& shape = test.shape;
   // Copying from a pool is much faster than drawing every entry.
   const auto pooled = static_cast<int32_t>(std::min<size_t>(slots.size(), 1021));
   const size_t bytes = shape.cache_bytes_per_token();
@@ -36,6 +54,7 @@ void fill_latents(const LatentShape& shape, DType cache_type, const std::vector<
     // Sets the scales of an FP8 entry apart.
     for (int32_t i = 0; i < shape.rank; ++i)
       entry.values[i] *= 1 + 0.4F * random_signed(index, i / kScaleBlock);
+    for (int32_t i = 0; test.census && i < shape.rank; ++i) entry.values[i] = i == index % shape.rank ? 2 : 0;
     store_latent_entry(shape, cache_type, entry.values, pool.data(), index);
   }
   for (const int32_t slot : slots)
@@ -117,7 +136,11 @@ LatentAttention make_latent_layer(Rig& rig, const LatentCase& test, int32_t cont
   op.key_up = pack_random(rig, {.part_rows = {shape.rank}, .columns = test.key_size, .experts = shape.heads},
                           2, 1.5F / std::sqrt(static_cast<float>(shape.rank)) / op.scale);
   op.value_up =
-      pack_random(rig, {.part_rows = {test.value_size}, .columns = shape.rank, .experts = shape.heads}, 3, 1);
+      test.census
+          ? pack_copier(rig, test)
+          : pack_random(rig, {.part_rows = {test.value_size}, .columns = shape.rank, .experts = shape.heads},
+                        3, 1);
+  if (test.census) op.scale /= 1024;
   if (test.query_rank == 0) return op;
 
   Matrix gains{1, test.query_rank, {}};
@@ -164,8 +187,8 @@ Matrix random_index_input(const LatentCase& test, int32_t rows, uint64_t seed) {
 }
 
 int32_t LatentScene::pages_for(const LatentCase& test, const LatentStep& step) {
-  int32_t pages = 2;
-  for (const Lengths& lengths : step) pages += divide_up(length_of(lengths), test.page_size);
+  int32_t pages = 2 + test.shared_pages;
+  for (const Lengths& lengths : step) pages += own_pages(test, lengths);
   return pages;
 }
 
@@ -175,11 +198,7 @@ LatentScene::LatentScene(const LatentCase& test, const LatentStep& step, DType c
   // A padding row would most likely touch page 0, so that one stays poisoned.
   std::vector<int32_t> pool = shuffled_indices(pages, seed);
   std::erase(pool, 0);
-  std::vector<std::vector<int32_t>> tables;
-  for (auto next = pool.begin(); const Lengths& lengths : step) {
-    tables.emplace_back(next, next + divide_up(length_of(lengths), test.page_size));
-    next += std::ssize(tables.back());
-  }
+  auto next_page = pool.begin() + test.shared_pages;
 
   const size_t places = size_t{1} * pages * test.page_size;
   state.cache.assign(places * shape.cache_bytes_per_token(), kPoison);
@@ -188,8 +207,8 @@ LatentScene::LatentScene(const LatentCase& test, const LatentStep& step, DType c
   std::vector<int32_t> past_slots;
   for (int32_t sequence = 0; sequence < std::ssize(step); ++sequence) {
     const auto [past_tokens, new_tokens] = step[sequence];
-    std::vector<int32_t> table = tables[sequence];
-    std::copy_n(tables.back().begin(), test.shared_pages, table.begin());
+    std::vector<int32_t> table(pool.begin(), pool.begin() + test.shared_pages);
+    for (int32_t i = 0; i < own_pages(test, step[sequence]); ++i) table.push_back(*next_page++);
     add_sequence(batch, past_tokens, std::vector<int32_t>(new_tokens), table, test.page_size);
     const std::vector<int32_t>& own =
         slots.emplace_back(slots_of(table.data(), test.page_size, past_tokens + new_tokens));
@@ -200,7 +219,7 @@ LatentScene::LatentScene(const LatentCase& test, const LatentStep& step, DType c
                       test.page_size, own[position]);
     }
   }
-  fill_latents(shape, cache_type, past_slots, state.cache);
+  fill_latents(test, cache_type, past_slots, state.cache);
 
   const auto rows = static_cast<int32_t>(tokens.size());
   projected = random_projected(test, rows, seed);

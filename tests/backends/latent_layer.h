@@ -34,9 +34,13 @@ struct LatentCase {
   RotaryPairs index_pairs = RotaryPairs::kHalves;
   bool given_selection = false;  // in place of an indexer
   IndexKeys keys = IndexKeys::kRandom;
-  int32_t shared_pages = 0;  // every sequence begins with this many of the last one's pages
+  int32_t shared_pages = 0;  // all sequences begin with the same pages, this many
   bool replayed = false;     // warm_up comes first
   bool followed = false;     // by a layer that is the same but for having no indexer
+  // Among thousands of random keys, one that is lost or counted twice hides in BF16's rounding. In a census
+  // all weigh the same, a past latent has a single channel, and value_up only copies channels, so that each
+  // output counts a handful of keys.
+  bool census = false;
 
   bool has_indexer() const { return shape.top_k > 0 && !given_selection; }
 };

@@ -262,6 +262,19 @@ TEST_P(LatentConformance, ContextsAroundTopK) {
   check(glm(8, kRealTopK, true), {step});
 }
 
+TEST_P(LatentConformance, EveryKeyCountsOnce) {
+  const LatentStep crowd(140, {kRealTopK + 30, 1});
+  for (LatentCase test : {deepseek(8, 0), with_given_selection(deepseek(8, kRealTopK, true)),
+                          with_given_selection(glm(on_gpu(64, 2), kRealTopK))}) {
+    test.census = true;
+    check(test, {decodes({3001}), decodes({2048, 2049, 700, 1025}), {{2040, on_gpu(70, 10)}}});
+    if (!backend_->is_gpu()) continue;
+    // Enough tokens that none need be split. They share most pages, to keep the cache small.
+    test.shared_pages = 30;
+    check(test, {crowd});
+  }
+}
+
 TEST_P(LatentConformance, GeneralSizes) {
   for (const LatentShape& shape : std::vector<LatentShape>{{1, 16, 16, false, 1, 1, 16},
                                                            {3, 48, 16, false, 7, 5, 32},

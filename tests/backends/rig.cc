@@ -87,8 +87,8 @@ void Rig::write(const Tensor& tensor, const Matrix& matrix, const std::vector<in
   backend_.upload(tensor.data, host.data, tensor.bytes());
 }
 
-const Weight* Rig::pack(const RandomWeight& weight) {
-  return weights_.emplace_back(backend_.pack(weight.host())).get();
+const Weight* Rig::pack(const HostWeight& weight) {
+  return weights_.emplace_back(backend_.pack(weight)).get();
 }
 
 bool Rig::still_poisoned(const void* data, size_t bytes) const {

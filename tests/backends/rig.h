@@ -29,7 +29,8 @@ class Rig {
   // Replaces all that a tensor holds.
   void write(const Tensor& tensor, const Matrix& matrix, const std::vector<int32_t>& order) const;
   const float* vector(const Matrix& matrix) { return input(matrix, DType::kFloat32).as<float>(); }
-  const Weight* pack(const RandomWeight& weight);
+  const Weight* pack(const HostWeight& weight);
+  const Weight* pack(const RandomWeight& weight) { return pack(weight.host()); }
 
   // Both throw if any guard zone has been written.
   void check_guards() const;
