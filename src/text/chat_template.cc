@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/json.h"
+#include "text/built_in_templates.h"
 #include "text/default_tokens.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/strings.h"
@@ -239,11 +240,16 @@ struct ChatTemplate::Contents {
   std::optional<Prepared> for_tools;
 };
 
-std::optional<ChatTemplate> ChatTemplate::load(const fs::path& folder, const std::string& replacement) {
+std::optional<ChatTemplate> ChatTemplate::load(const fs::path& folder, const std::string& replacement,
+                                               std::string_view architecture) {
   const Value settings = read_settings(folder / "tokenizer_config.json");
-  const Sources sources = replacement.empty() ? sources_in_folder(folder, settings)
-                                              : replacement_sources(replacement, folder, settings);
-  if (sources.empty()) return std::nullopt;
+  Sources sources = replacement.empty() ? sources_in_folder(folder, settings)
+                                        : replacement_sources(replacement, folder, settings);
+  if (sources.empty()) {
+    const std::string_view built_in = built_in_template(architecture);
+    if (built_in.empty()) return std::nullopt;
+    sources["default"] = {std::string(built_in), "the built-in template"};
+  }
 
   auto contents = std::make_shared<Contents>();
   contents->variables = read_special_tokens(folder, settings);

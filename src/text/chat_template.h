@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "base/json_fwd.h"
 
@@ -26,9 +27,11 @@ class ChatTemplate {
  public:
   // Reads the templates and special tokens in a model's folder; the result is empty when it has no template.
   // `replacement`, the value of --chat-template, is a file, the name of one of the model's own templates, or
-  // the text of a template. Throws an Error that names the file and line of a faulty template.
+  // the text of a template. Where the folder has none, one that is built in for `architecture` serves. Throws
+  // an Error that names the file and line of a faulty template.
   static std::optional<ChatTemplate> load(const std::filesystem::path& folder,
-                                          const std::string& replacement = "");
+                                          const std::string& replacement = "",
+                                          std::string_view architecture = {});
 
   // `messages` is a list of objects in OpenAI's form. Content may be a string, null or a list of text parts,
   // whichever form the template was written for, and tool-call arguments may be JSON text. The prompt already
