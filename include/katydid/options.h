@@ -17,6 +17,11 @@ enum class LoadFormat : uint8_t {
   kDummy,  // seeded random weights; only config.json is needed
 };
 
+enum class CacheType : uint8_t {
+  kAuto,    // 16 bits
+  kFloat8,  // E4M3; only for models with latent attention
+};
+
 // How to start an Engine. Only `model` is required: whatever is left unset is chosen to suit the model and
 // the device.
 struct EngineOptions {
@@ -48,6 +53,7 @@ struct EngineOptions {
   std::optional<int32_t> context_length;
   // The share of the device's memory that the weights and the KV cache may take together.
   std::optional<double> mem_fraction;
+  CacheType kv_cache_type = CacheType::kAuto;
   // The size of the KV cache.
   std::optional<int64_t> max_total_tokens;
   // Each choice of a request counts as one.

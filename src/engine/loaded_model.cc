@@ -59,10 +59,17 @@ MemorySituation situation_before_loading(const EngineOptions& options, const Mod
   };
 }
 
+Quantization quantization_for(const EngineOptions& options, const Config& config,
+                              const std::filesystem::path& folder) {
+  Quantization quantization = read_quantization(config, folder, options.quantization);
+  quantization.float8_cache = options.kv_cache_type == CacheType::kFloat8;
+  return quantization;
+}
+
 // Throws unless the model that a folder's config describes is supported and fits.
 void check_can_run(const EngineOptions& options, const std::filesystem::path& folder, Backend& backend) {
   const Config config = read_model_config(folder, options.json_model_override_args);
-  const Model model(config, read_quantization(config, folder, options.quantization));
+  const Model model(config, quantization_for(options, config, folder));
   plan_memory(options, model.facts(), situation_before_loading(options, model, backend));
 }
 
@@ -154,13 +161,13 @@ LoadedModel::LoadedModel(const EngineOptions& options, const EngineSeam::WrapBac
                           }});
   const Config config = read_model_config(folder, options.json_model_override_args);
   const GenerationConfig generation = read_generation_config(folder, config);
-  model.emplace(config, read_quantization(config, folder, options.quantization));
+  model.emplace(config, quantization_for(options, config, folder));
 
   // Should the weights fail, this future's destructor waits for the thread.
   std::future<void> text;
   if (wants_tokenizer(options, folder)) {
     const std::filesystem::path source = text_folder(options, folder);
-    chat_template = ChatTemplate::load(source, options.chat_template);
+    chat_template = ChatTemplate::load(source, options.chat_template, model->facts().architecture);
     text = std::async(std::launch::async, [this, source] { tokenizer.emplace(source); });
   }
   load_weights(options, folder, *this);

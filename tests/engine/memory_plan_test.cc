@@ -1,5 +1,7 @@
 #include "engine/memory_plan.h"
 
+#include "checkpoint/config.h"
+#include "checkpoint/quantization.h"
 #include "tests/support/errors.h"
 
 namespace katydid {
@@ -40,6 +42,20 @@ TEST_F(MemoryPlanTest, OnALargeGpuTheCacheTakesWhatTheFractionLeaves) {
   EXPECT_EQ(plan_for(true, 140 * kGibibyte).cache_bytes, (70 - 15) * kGibibyte);
   options_.mem_fraction = 1;
   EXPECT_GT(plan_for(true, 140 * kGibibyte).cache_bytes, 120 * kGibibyte);
+}
+
+TEST_F(MemoryPlanTest, EightLayersOfASparseModelLeaveALargeGpuRoomForManyLongPrompts) {
+  for (const std::string type : {"deepseek_v32", "glm_moe_dsa"}) {
+    const Model model(Config::from_text(R"({"num_hidden_layers": 8, "model_type": ")" + type + "\"}"),
+                      {.at_load = true});
+    facts_ = model.facts();
+    weight_bytes_ = model.weight_bytes(facts_.context_limit);
+    const MemoryPlan plan = plan_for(true, 139 * kGibibyte);
+    EXPECT_EQ(plan.capacity.latent_shape.value_or(LatentShape()).top_k, 2048);
+    EXPECT_EQ(plan.capacity.page_size, 64);
+    EXPECT_EQ(plan.cache_bytes, plan.cache_tokens() * 8 * (1152 + 132));
+    EXPECT_GT(plan.cache_tokens(), 64 * 100'000);
+  }
 }
 
 TEST_F(MemoryPlanTest, OnASmallGpuOnlyTheOpenLimitsShrink) {

@@ -1,0 +1,68 @@
+#include "base/format.h"
+#include "tests/engine/tiny_engine.h"
+#include "tests/support/errors.h"
+
+namespace katydid::testing {
+namespace {
+
+// Sparse from the thirteenth token on, and with a layer that shares another's selection.
+constexpr std::string_view kSparseModel = R"({
+  "architectures": ["GlmMoeDsaForCausalLM"], "num_hidden_layers": 3, "first_k_dense_replace": 2,
+  "q_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 16, "index_topk": 12,
+  "index_n_heads": 4, "index_head_dim": 32, "index_topk_pattern": "FSF", "n_routed_experts": 8,
+  "num_experts_per_tok": 2, "moe_intermediate_size": 32})";
+
+using LatentEngineTest = TinyEngineTest;
+
+TEST_F(LatentEngineTest, RepliesDoNotDependOnChunksPagesOrCachedPrefixes) {
+  options_.json_model_override_args = kSparseModel;
+  const std::vector<Request> requests{seeded_request(0, 70, 12), seeded_request(0, 45, 12),
+                                      seeded_request(1, 9, 12)};
+  std::vector<Event> first_replies;
+  for (const CacheType type : {CacheType::kAuto, CacheType::kFloat8}) {
+    EngineOptions options = options_;
+    options.kv_cache_type = type;
+    options.prefix_cache = false;
+    std::vector<Event> cold;
+    {
+      Engine engine(options);
+      for (const Request& request : requests) cold.push_back(engine.generate(request).front());
+    }
+    first_replies.push_back(cold.front());
+    options.prefix_cache = true;
+    for (const auto& [chunk, page] : {std::pair{7, 1}, {16, 4}, {50, 32}}) {
+      options.chunked_prefill_size = chunk;
+      options.page_size = page;
+      Engine engine(options);
+      for (const bool warm : {false, true}) {
+        SCOPED_TRACE(formatted("chunks of {}, warm {}", chunk, warm));
+        const std::vector<Event> replies = generate_together(engine, requests);
+        EXPECT_TRUE(!warm || replies.front().cached_tokens >= 64);
+        for (size_t index = 0; index < cold.size(); ++index) {
+          ASSERT_EQ(replies[index].logprobs.size(), 12);
+          EXPECT_TRUE(replies[index].logprobs == cold[index].logprobs);
+        }
+      }
+    }
+  }
+  EXPECT_FALSE(first_replies[0].logprobs == first_replies[1].logprobs) << "the cache's type took effect";
+}
+
+TEST_F(LatentEngineTest, OtherModelsRefuseAnFp8Cache) {
+  options_.kv_cache_type = CacheType::kFloat8;
+  EXPECT_FAILS_WITH(const Engine engine(options_), "--kv-cache-dtype");
+}
+
+TEST_F(LatentEngineTest, DeepseekV32ChatsWithNoTemplateOfItsOwn) {
+  folder_.write("tokenizer_config.json", "{}");
+  options_.json_model_override_args = kSparseModel;
+  EXPECT_FALSE(Engine(options_).info().has_chat_template);
+  std::string& overrides = options_.json_model_override_args;
+  overrides.replace(overrides.find("GlmMoeDsa"), 9, R"(DeepseekV32)");
+  overrides.insert(1, R"("n_group": 1, "topk_group": 1,)");
+  EXPECT_THAT(Engine(options_).render_chat({.messages = R"([{"role": "user", "content": "Hi"}])"}),
+              ::testing::EndsWith("<｜User｜>Hi<｜Assistant｜></think>"));
+}
+
+}  // namespace
+}  // namespace katydid::testing
