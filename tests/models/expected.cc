@@ -18,6 +18,10 @@ DType type_named(const Json& name) {
   return name == "F16" ? DType::kFloat16 : DType::kBFloat16;
 }
 
+LogitError error_in(const Json& summary) {
+  return {summary.at("root_mean_square").get<double>(), summary.at("largest").get<double>()};
+}
+
 std::vector<float> values_of(const SeededTensor& tensor) {
   int64_t count = 1;
   for (const int64_t size : tensor.shape) count *= size;
@@ -61,11 +65,17 @@ Expected read_expected(const fs::path& file, bool float8_input) {
   const Json json = read_json_file(file);
   const std::string variant = float8_input && json.contains("float8_input_sequences") ? "float8_input_" : "";
   const Json& error = json.at(variant + "bfloat16_error");
-  Expected expected{
-      .quantization = json.value("quantization", ""),
-      .bfloat16_error = {error.at("root_mean_square").get<double>(), error.at("largest").get<double>()},
-      .bfloat16_lead_error = error.at("largest_in_lead").get<double>(),
-      .norm_gain = json.at("norm_gain").get<std::string>()};
+  Expected expected{.quantization = json.value("quantization", ""),
+                    .bfloat16_error = error_in(error),
+                    .bfloat16_lead_error = error.at("largest_in_lead").get<double>(),
+                    .norm_gain = json.at("norm_gain").get<std::string>()};
+  if (error.contains("selection")) {
+    const Json& own = error.at("with_own_selection");
+    expected.selection = {.swaps = error.at("selection").at("swaps").get<int64_t>(),
+                          .error = error_in(own),
+                          .lead_error = own.at("largest_in_lead").get<double>(),
+                          .rope_interleave = json.at("indexer_rope_interleave").get<bool>()};
+  }
   expected.experts_per_token = json.value("experts_per_token", 0);
   if (!json.at("rope_theta").is_null()) expected.rope_theta = json.at("rope_theta").get<double>();
   for (const Json& entry : json.at(variant + "sequences")) {
@@ -74,6 +84,7 @@ Expected read_expected(const fs::path& file, bool float8_input) {
                               .logits = entry.at("logits").get<std::vector<float>>()};
     sequence.choices = entry.value(
         "choices", std::vector(sequence.tokens.begin() + sequence.prompt_size(), sequence.tokens.end()));
+    if (expected.selection) entry.at("selections").get_to(sequence.selections);
     expected.sequences.push_back(std::move(sequence));
   }
   return expected;

@@ -15,6 +15,9 @@ namespace katydid::testing {
 // Of each position's logits this many are kept, drawn by random_bits under the sequence's index.
 inline constexpr int32_t kSamplesPerPosition = 8;
 
+// Our errors may be this many times those of transformers' BF16 run.
+inline constexpr double kAllowance = 2;
+
 // A prompt and its continuation, as transformers computes them in FP32.
 struct ExpectedSequence {
   std::vector<int32_t> tokens;
@@ -23,6 +26,10 @@ struct ExpectedSequence {
   std::vector<int32_t> choices;
   std::vector<float> leads;   // of each choice, over the runner-up's logit
   std::vector<float> logits;  // [tokens, kSamplesPerPosition]
+  // For each indexer and each position from top_k on, a mark for every visible token: '#' if it is selected
+  // and '.' if not, or '+' and '-' if it is no further from the cut-off than kAllowance times the furthest
+  // token that the BF16 run swaps.
+  std::vector<std::vector<std::string>> selections;
 
   int32_t prompt_size() const { return static_cast<int32_t>(tokens.size() - leads.size()); }
 };
@@ -32,12 +39,22 @@ struct LogitError {
   double largest = 0;
 };
 
+// For sparse attention, the BF16 run has an FP8 indexer as the model was made to.
+struct ExpectedSelection {
+  int64_t swaps = 0;  // tokens on which it and the FP32 run differ
+  // Its errors when it attends to its own selection.
+  LogitError error;
+  double lead_error = 0;
+  bool rope_interleave = false;  // the indexer's, to perturb
+};
+
 struct Expected {
   std::string quantization;  // --quantization
   std::vector<ExpectedSequence> sequences;
-  // How far transformers' own BF16 run is from its FP32 run.
+  // How far transformers' own BF16 run is from its FP32 run, when both attend to the same tokens.
   LogitError bfloat16_error;
   double bfloat16_lead_error = 0;
+  std::optional<ExpectedSelection> selection;
   // What to perturb, to show that the comparison would notice.
   std::string norm_gain;  // the end of a tensor's name
   std::optional<double> rope_theta;

@@ -3,7 +3,10 @@
 namespace katydid::testing {
 namespace {
 
-constexpr int32_t kPageSize = 16;
+// Small, so that short sequences have several, except where a GPU's fastest indexer needs the server's size.
+int32_t page_size_for(const ModelFacts& facts, const Backend& backend) {
+  return backend.is_gpu() && facts.latent_shape ? 64 : 16;
+}
 
 }  // namespace
 
@@ -15,13 +18,13 @@ ModelDriver::ModelDriver(std::unique_ptr<Backend> backend, const Config& config,
                 .slots = sequences,
                 .logit_rows = sequences * context,
                 .context = context,
-                .page_size = kPageSize,
+                .page_size = page_size_for(model_.facts(), *backend_),
                 .vocabulary = model_.facts().vocabulary,
                 .attention_shapes = model_.facts().attention_shapes,
                 .latent_shape = model_.facts().latent_shape} {
   model_.load(tensors, *backend_, context);
   backend_->reserve(capacity_);
-  runner_.emplace(model_, *backend_, capacity_, sequences * divide_up(context, kPageSize));
+  runner_.emplace(model_, *backend_, capacity_, sequences * divide_up(context, capacity_.page_size));
 }
 
 void ModelDriver::feed(const std::vector<Piece>& pieces) { run(batch_of(pieces)); }
@@ -60,13 +63,13 @@ void ModelDriver::warm_up() {
 }
 
 Batch ModelDriver::batch_of(const std::vector<Piece>& pieces) const {
-  const int32_t pages_each = divide_up(capacity_.context, kPageSize);
+  const int32_t pages_each = divide_up(capacity_.context, capacity_.page_size);
   Batch batch;
   for (const Piece& piece : pieces) {
     const auto size = static_cast<int32_t>(piece.tokens.size());
     batch.sequences.push_back({piece.first, size, static_cast<int32_t>(batch.pages.size())});
     batch.tokens.insert(batch.tokens.end(), piece.tokens.begin(), piece.tokens.end());
-    for (int32_t page = 0; page < divide_up(piece.first + size, kPageSize); ++page) {
+    for (int32_t page = 0; page < divide_up(piece.first + size, capacity_.page_size); ++page) {
       batch.pages.push_back((pages_each - 1 - page) * capacity_.slots + piece.sequence);
     }
   }

@@ -14,6 +14,8 @@ from safetensors.torch import load_file, save_file
 BLOCK = 128
 LARGEST = 448
 SCALE_SUFFIXES = ("_scale_inv", "_scale")
+# Latent attention multiplies by these in 16 bits, however they are stored.
+NEVER_FLOAT8 = ("kv_b_proj", "wk", "weights_proj")
 
 
 def through_float8(values: Any, largest: Any) -> Any:
@@ -47,7 +49,7 @@ def dequantized(elements: Any, scales: Any) -> Any:
 
 
 def is_quantized_at_load(name: str, tensor: Any) -> bool:
-    kept = ("embed_tokens", "wte", "wpe", "lm_head", "gate", "shared_expert_gate")
+    kept = ("embed_tokens", "wte", "wpe", "lm_head", "gate", "shared_expert_gate", *NEVER_FLOAT8)
     return bool(tensor.ndim == 2) and name.split(".")[-2] not in kept
 
 
@@ -90,6 +92,8 @@ def quantize_inputs(model: Any, weights: set[str]) -> None:
     """Makes the modules that have these weights see their inputs as Quantize leaves them."""
     modules = set()
     for weight in weights:
+        if weight.split(".")[-2] in NEVER_FLOAT8:
+            continue
         block, experts, _ = weight.replace(".block_sparse_moe.", ".mlp.").partition(".experts.")
         modules.add(f"{block}.experts" if experts else block.removesuffix(".weight"))
     for name in modules:

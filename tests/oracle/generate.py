@@ -13,8 +13,9 @@ import torch
 import transformers
 from float8 import quantize_inputs, write_widened
 from recipes import DEVICE, random_tokens, write_config, write_weights
-from routing import decisive_tokens, experts_chosen, has_experts
-from seeded_cases import BLOCKS, CASES, LARGE_CONFIG, Case
+from routing import decisive_tokens, differently_routed, has_experts, routing
+from seeded_cases import BLOCKS, CASES, LARGE_CONFIG, Case, attention_block
+from selection import Selection, as_text, indexers, selecting, swap_distances
 
 EXPECTED = Path(__file__).parent / "expected"
 SAMPLES_PER_POSITION = 8
@@ -54,36 +55,61 @@ def rounded(values: Any) -> list[float]:
     return [round(value, 5) for value in values.flatten().tolist()]
 
 
-def compare(exact: Any, coarse: Any, token_lists: list[list[int]], new_tokens: int) -> dict[str, Any]:
+def selections_of(model: Any, tokens: list[int]) -> list[Selection]:
+    with selecting(model) as selections:
+        if indexers(model):
+            logits_of(model, tokens)
+    return selections
+
+
+def summarize(errors: list[tuple[Any, Any]]) -> dict[str, Any]:
+    """Takes each sequence's errors at the sampled logits, and at its best two."""
+    sampled, best = (torch.cat(parts) for parts in zip(*errors, strict=True))
+    return {
+        "root_mean_square": float(sampled.square().mean().sqrt()),
+        "largest": float(sampled.abs().max()),
+        "largest_in_lead": float(best.diff().abs().max()),
+    }
+
+
+def compare(
+    exact: Any, coarse: Any, token_lists: list[list[int]], new_tokens: int, given: list[list[Selection]]
+) -> dict[str, Any]:
     """The last `new_tokens` of each list are those that a greedy choice is recorded for."""
-    sequences, errors, lead_errors = [], [], []
+    sequences: list[dict[str, Any]] = []
+    errors, own_selection_errors, swaps = [], [], []
     greedy_differences = routing_differences = 0
     for seed, tokens in enumerate(token_lists):
-        logits = logits_of(exact, tokens)
-        coarse_logits = logits_of(coarse, tokens)
+        with selecting(exact, given[seed]), routing(exact) as routes:
+            logits = logits_of(exact, tokens)
+        with selecting(coarse, given[seed], float8=True) as selections, routing(coarse) as coarse_routes:
+            coarse_logits = logits_of(coarse, tokens)
         error = coarse_logits - logits
         columns = random_tokens(seed, len(tokens) * SAMPLES_PER_POSITION, logits.shape[1])
         sample = torch.tensor(columns, device=DEVICE).view(len(tokens), -1)
-        errors.append(error.gather(1, sample).flatten())
         best = logits.topk(2)
-        lead_errors.append(error.gather(1, best.indices).diff())
+        errors.append((error.gather(1, sample), error.gather(1, best.indices)))
         choosing = slice(-new_tokens - 1, -1)
         leads = rounded(-best.values.diff()[choosing])
         greedy_differences += int((coarse_logits.argmax(1) != logits.argmax(1))[choosing].sum())
         sequences.append({"tokens": tokens, "leads": leads, "logits": rounded(logits.gather(1, sample))})
         if (choices := best.indices[choosing, 0].tolist()) != tokens[-new_tokens:]:
             sequences[-1]["choices"] = choices
-        if has_experts(exact):
-            differs = experts_chosen(exact, tokens) != experts_chosen(coarse, tokens)
-            routing_differences += int(differs.any(-1).sum())
+        routing_differences += differently_routed(routes, coarse_routes)
+        if selections:
+            swaps += map(swap_distances, given[seed], selections)
+            with selecting(coarse, float8=True):
+                error = logits_of(coarse, tokens) - logits
+            own_selection_errors.append((error.gather(1, sample), error.gather(1, best.indices)))
 
-    all_errors = torch.cat(errors)
-    summary = {
-        "root_mean_square": float(all_errors.square().mean().sqrt()),
-        "largest": float(all_errors.abs().max()),
-        "largest_in_lead": float(torch.cat(lead_errors).abs().max()),
-        "greedy_differences": greedy_differences,
-    }
+    summary = summarize(errors) | {"greedy_differences": greedy_differences}
+    if swaps:
+        distances = torch.cat(swaps)
+        farthest = float(distances.max()) if len(distances) else 0
+        summary["selection"] = {"swaps": len(distances), "farthest_swap": farthest}
+        summary["with_own_selection"] = summarize(own_selection_errors)
+        for sequence, layers in zip(sequences, given, strict=True):
+            sequence["selections"] = [as_text(layer, farthest) for layer in layers]
     if has_experts(exact):
         summary["routing_differences"] = routing_differences
     return {"bfloat16_error": summary, "sequences": sequences}
@@ -106,7 +132,10 @@ def expected_values(
     ]
     if any("q_norm" in name for name, _ in exact.named_parameters()):
         del gains[0]  # the heads' own norms undo most of a change in the gain before attention
-    compared = compare(exact, coarse, token_lists, new_tokens)
+    if "q_a_layernorm" in gains[0]:
+        del gains[0]  # it only sharpens attention, which FP8 can drown
+    given = [selections_of(exact, tokens) for tokens in token_lists]
+    compared = compare(exact, coarse, token_lists, new_tokens, given)
     expected = {
         "made_with": f"transformers {transformers.__version__}, torch {torch.__version__}, {DEVICE}",
         "bfloat16_error": compared["bfloat16_error"],
@@ -116,12 +145,15 @@ def expected_values(
     }
     if has_experts(exact):
         expected["experts_per_token"] = exact.config.num_experts_per_tok
+    if indexers(exact):
+        # transformers fixes this for each class.
+        expected["indexer_rope_interleave"] = exact.config.model_type == "glm_moe_dsa"
     if quantization:
         expected["quantization"] = quantization
     if float8_weights:
         quantize_inputs(exact, float8_weights)
         quantize_inputs(coarse, float8_weights)
-        for key, value in compare(exact, coarse, token_lists, new_tokens).items():
+        for key, value in compare(exact, coarse, token_lists, new_tokens, given).items():
             expected[f"float8_input_{key}"] = value
     return expected
 
@@ -147,7 +179,9 @@ def generate_seeded(names: list[str]) -> None:
             folder = Path(temporary)
             tensors = write_config(folder, case)
             write_weights(folder, tensors, case.storage, reproducible=True)
-            prompts = [random_tokens(length, length, case.config["vocab_size"]) for length in (82, 5)]
+            prompts = [
+                random_tokens(length, length, case.config["vocab_size"]) for length in (case.prompt, 5)
+            ]
             manifest = {
                 "config": case.config,
                 "storage": case.storage,
@@ -208,6 +242,10 @@ def main() -> None:
     random.add_argument("folder", type=Path)
     random.add_argument("--config", type=Path, help="by default, two layers of Llama-3.1-8B")
     random.add_argument("--tokens", type=int, default=1100)
+    blocks = modes.add_parser("blocks", help="as random, for one attention block of each latent model")
+    blocks.add_argument("folder", type=Path, help="gets a folder for each model")
+    blocks.add_argument("models", type=Path, nargs="+", help="folders that hold a config.json")
+    blocks.add_argument("--tokens", type=int, default=6200)
     arguments = parser.parse_args()
 
     transformers.logging.disable_progress_bar()
@@ -218,6 +256,10 @@ def main() -> None:
         generate_trained()
     elif arguments.mode == "folder":
         generate_for_folder(arguments.folder, arguments.output, arguments.quantization)
+    elif arguments.mode == "blocks":
+        for model in arguments.models:
+            config = attention_block(json.loads((model / "config.json").read_text("utf-8-sig")))
+            generate_random(arguments.folder / model.name, config, arguments.tokens)
     else:
         config = json.loads(arguments.config.read_text("utf-8-sig")) if arguments.config else LARGE_CONFIG
         generate_random(arguments.folder, config, arguments.tokens)

@@ -98,6 +98,9 @@ def write_config(folder: Path, case: Case) -> list[dict[str, Any]]:
             )
             form = next((form for form in case.float8 if re.search(form.names, name)), None)
             tensors += in_float8(tensor, form) if form and len(shape) > 1 else [tensor]
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            tensors.append(describe_tensor(name, list(buffer.shape), 1) | {"type": "F32"})
     return tensors + [describe_tensor(name, shape, 1) for name, shape in case.buffers.items()]
 
 

@@ -10,7 +10,7 @@ class Float8:
 
     scale_shape: list[str]  # of "rows", "down" and "across", which count blocks, and "1"
     type: str = "F32"  # of the scales
-    names: str = r"_proj|\.w[123]\."  # a regular expression that finds the weights
+    names: str = r"(?<!weights)_proj|\.w([123k]|q_b)\."  # a regular expression that finds the weights
     suffix: str = "_scale"
     input_scales: bool = False
 
@@ -29,12 +29,13 @@ class Case:
     float8: list[Float8] = field(default_factory=list)  # the first that finds a weight has it
     modelopt_file: dict[str, Any] = field(default_factory=dict)  # hf_quant_config.json
     quantization: str = ""  # --quantization
+    prompt: int = 82  # tokens in the longer of the two
 
 
 def llama_style(family: str, **settings: Any) -> dict[str, Any]:
     return {
         "architectures": [f"{family}ForCausalLM"],
-        "model_type": family.lower().replace("moe", "_moe"),
+        "model_type": family.lower().replace("moe", "_moe").replace("dsa", "_dsa").replace("seekv", "seek_v"),
         "vocab_size": 251,
         "hidden_size": 64,
         "intermediate_size": 104,
@@ -66,6 +67,55 @@ def wide(family: str, **settings: Any) -> dict[str, Any]:
     """Wide enough for several blocks of scales, the last of them partial. A low theta keeps RoPE audible."""
     sizes = {"hidden_size": 160, "intermediate_size": 144, "num_key_value_heads": 2, "head_dim": 48}
     return llama_style(family, **sizes | {"rope_theta": 10.0} | settings)
+
+
+def latent(family: str, **settings: Any) -> dict[str, Any]:
+    sizes = {
+        "num_key_value_heads": settings.get("num_attention_heads", 4),
+        "q_lora_rank": 48,
+        "kv_lora_rank": 32,
+        "qk_nope_head_dim": 16,
+        "qk_rope_head_dim": 16,
+        "v_head_dim": 32,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "rope_theta": 100.0,
+    }
+    return llama_style(family, **sizes | settings)
+
+
+def sparse(family: str, **settings: Any) -> dict[str, Any]:
+    return latent(family, **{"index_topk": 12, "index_n_heads": 8, "index_head_dim": 32} | settings)
+
+
+def kernel_sized(family: str, **settings: Any) -> dict[str, Any]:
+    """Heads and latents as the real models have them, since a GPU has kernels for just those."""
+    sizes = {
+        "hidden_size": 128,
+        "intermediate_size": 128,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 8,
+        "q_lora_rank": 128,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+    }
+    return latent(family, **sizes | settings)
+
+
+def attention_block(config: dict[str, Any]) -> dict[str, Any]:
+    """One layer of a latent model, with its attention at full size and little else."""
+    dropped = ("auto_map", "layer_types", "indexer_types", "_token_id")
+    kept = {key: value for key, value in config.items() if not key.endswith(dropped)}
+    return kept | {
+        "num_hidden_layers": 1,
+        "first_k_dense_replace": 1,
+        "intermediate_size": 256,
+        "vocab_size": 1024,
+    }
 
 
 def block_float8(**settings: Any) -> dict[str, Any]:
@@ -392,6 +442,109 @@ CASES = {
         quantization="fp8",
     ),
     "fp8_at_load_gpt2": Case(gpt2(n_embd=144, n_head=3, n_inner=176), quantization="fp8"),
+    # As DeepSeek-V2-Lite is.
+    "deepseek_v2_greedy": Case(
+        latent(
+            "DeepseekV2",
+            q_lora_rank=None,
+            max_position_embeddings=128,
+            rope_scaling=yarn(factor=4.0, mscale=0.707, mscale_all_dim=0.707),
+        )
+    ),
+    "deepseek_v2_groups": Case(
+        latent(
+            "DeepseekV2",
+            topk_method="group_limited_greedy",
+            n_routed_experts=12,
+            num_experts_per_tok=3,
+            n_group=4,
+            topk_group=2,
+            routed_scaling_factor=4.0,
+            n_shared_experts=1,
+        )
+    ),
+    "deepseek_v3_yarn": Case(
+        latent(
+            "DeepseekV3",
+            n_routed_experts=12,
+            num_experts_per_tok=3,
+            n_group=4,
+            topk_group=2,
+            max_position_embeddings=256,
+            rope_scaling=yarn(factor=8.0, mscale=0.5, mscale_all_dim=1.0),
+        ),
+        buffers={"model.layers.2.eh_proj.weight": [64, 128], "model.layers.2.enorm.weight": [64]},
+    ),
+    "deepseek_v3_halves": Case(
+        latent(
+            "DeepseekV3",
+            q_lora_rank=None,
+            rope_interleave=False,
+            norm_topk_prob=False,
+            n_group=1,
+            topk_group=1,
+            n_shared_experts=2,
+        ),
+        fused_experts=True,
+    ),
+    "deepseek_v32_yarn": Case(
+        sparse(
+            "DeepseekV32",
+            n_group=2,
+            topk_group=1,
+            max_position_embeddings=128,
+            rope_scaling=yarn(factor=4.0, mscale=1.0, mscale_all_dim=1.0),
+        )
+    ),
+    "glm_shared_indexers": Case(
+        sparse(
+            "GlmMoeDsa",
+            num_hidden_layers=4,
+            indexer_types=["full", "shared", "full", "shared"],
+            mlp_layer_types=["dense", "dense", "sparse", "dense"],
+        )
+    ),
+    "glm_kernel_sizes": Case(
+        kernel_sized(
+            "GlmMoeDsa",
+            num_hidden_layers=2,
+            first_k_dense_replace=2,
+            qk_nope_head_dim=192,
+            v_head_dim=256,
+            index_topk=64,
+            index_topk_freq=4,
+            index_skip_topk_offset=1,
+        ),
+        prompt=132,
+    ),
+    "fp8_deepseek_v32_kernel_sizes": Case(
+        kernel_sized(
+            "DeepseekV32", index_topk=64, rope_theta=10.0, quantization_config=block_float8(scale_fmt="ue8m0")
+        ),
+        float8=[BLOCKS],
+        prompt=132,
+    ),
+    "fp8_at_load_deepseek_v3": Case(
+        kernel_sized("DeepseekV3", num_attention_heads=16, rope_theta=10.0), quantization="fp8"
+    ),
+    # The heads of kv_b_proj straddle blocks of scales, and kv_a_proj_with_mqa ends within one.
+    "fp8_block_glm": Case(
+        sparse(
+            "GlmMoeDsa",
+            hidden_size=160,
+            intermediate_size=144,
+            q_lora_rank=144,
+            kv_lora_rank=144,
+            qk_nope_head_dim=32,
+            qk_rope_head_dim=32,
+            v_head_dim=64,
+            index_head_dim=64,
+            n_routed_experts=4,
+            rope_theta=10.0,
+            quantization_config=block_float8(),
+        ),
+        float8=[BLOCKS],
+    ),
 }
 
 # Llama-3.1-8B with two of its 32 layers.
