@@ -101,7 +101,7 @@ class CpuBackend final : public HostBackend {
   }
 
   void compute(const LatentAttention& op) override {
-    float* scores = static_cast<float*>(scratch_.get()) + kTileBytes / sizeof(float);
+    auto* scores = reinterpret_cast<float*>(static_cast<std::byte*>(scratch_.get()) + kTileBytes);
     run_latent_attention(multiplier(), op, token_rows(), capacity(), scores);
   }
 
