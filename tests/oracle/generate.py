@@ -103,9 +103,9 @@ def compare(
             own_selection_errors.append((error.gather(1, sample), error.gather(1, best.indices)))
 
     summary = summarize(errors) | {"greedy_differences": greedy_differences}
-    if swaps:
-        distances = torch.cat(swaps)
-        farthest = float(distances.max()) if len(distances) else 0
+    # Prompts no longer than index_topk leave nothing to select.
+    if swaps and len(distances := torch.cat(swaps)):
+        farthest = float(distances.max())
         summary["selection"] = {"swaps": len(distances), "farthest_swap": farthest}
         summary["with_own_selection"] = summarize(own_selection_errors)
         for sequence, layers in zip(sequences, given, strict=True):
