@@ -115,7 +115,7 @@ class Trial {
     return {index, first, std::span(sequences_[index].tokens).subspan(first, size)};
   }
 
-  const std::vector<Piece>& announced(const std::vector<Piece>& pieces) {
+  std::vector<Piece> announced(std::vector<Piece> pieces) {
     if (given_ != nullptr) given_->announce(pieces);
     return pieces;
   }
