@@ -10,6 +10,7 @@ endif()
 
 include(cmake/toolchain.cmake)
 include(cmake/targets.cmake)
+include(cmake/xgrammar.cmake)
 
 # In dependency order: a folder may use only those before it.
 foreach(folder IN ITEMS src/base src/checkpoint src/text src/ops src/backends/cpu src/backends/cuda src/models

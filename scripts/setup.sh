@@ -9,6 +9,7 @@ build_packages=(
   cmake:cmake
   ninja-build:ninja
   ccache:ccache
+  python3-pip:pip3
   ca-certificates:/etc/ssl/certs/ca-certificates.crt
   libboost-dev:boost/beast.hpp
   libcli11-dev:CLI/CLI.hpp
