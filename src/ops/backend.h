@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -72,6 +73,10 @@ class Backend {
 
   // Runs a step, or on a GPU queues it. Steps run in order, and at most two may await `collect`.
   virtual void launch(const Batch& batch, const Forward& forward) = 0;
+  // A mask depends on the token before it, which `launch` need not wait for. So a step with masks stops short
+  // of sampling until this gives them, end to end. That must come before the next `launch`, with every
+  // earlier step collected and the batch still as it was.
+  virtual void supply_masks(std::span<const uint32_t> masks) = 0;
   // Waits for the oldest step not yet collected.
   virtual StepResult collect() = 0;
 

@@ -39,11 +39,19 @@ struct SamplingRow {
   float presence_penalty = 0;
   int32_t edit_count = 0;     // how many of the slot's LogitEdits apply: none or all
   int32_t top_logprobs = -1;  // -1 asks for no log-probabilities, 0 for the chosen token's alone
+  int32_t mask = -1;          // when not negative, which of the step's token masks limits the draw
 
   KATYDID_SHARED bool penalised() const {
     return repetition_penalty != 1 || frequency_penalty != 0 || presence_penalty != 0;
   }
+  KATYDID_SHARED bool changes_logits() const { return penalised() || edit_count > 0 || mask >= 0; }
 };
+
+// A token mask has a bit for each token, set if it may be drawn: bit token % 32 of word token / 32.
+KATYDID_SHARED constexpr int32_t mask_words(int32_t vocabulary) { return (vocabulary + 31) / 32; }
+KATYDID_SHARED constexpr bool mask_allows(const uint32_t* mask, int32_t token) {
+  return (mask[token / 32] >> (token % 32) & 1U) != 0;
+}
 
 // A change to one token's logit, for logit_bias and min_tokens.
 struct LogitEdit {
@@ -70,6 +78,8 @@ struct Batch {
   // In rising order of token_row, with at most one drawing row for each slot. May be empty.
   std::vector<SamplingRow> sampling;
   std::vector<SamplerSetup> sampler_setups;
+  // How many drawing rows have a mask. They number theirs from 0, in order. See Backend::supply_masks.
+  int32_t masks = 0;
 };
 
 // The rows that a step's tensors have. A backend may pad beyond the batch's own counts, to fit a captured

@@ -39,6 +39,7 @@ void check_sampling(const Batch& batch, const Capacity& capacity) {
   check_range("the number of sampling rows", std::ssize(batch.sampling), 0, capacity.logit_rows);
   std::vector<int32_t> draws(capacity.slots);
   int32_t previous_row = 0;
+  int32_t masks = 0;
   for (const SamplingRow& row : batch.sampling) {
     check_range("token_row", row.token_row, previous_row, std::ssize(batch.tokens) - 1);
     previous_row = row.token_row;
@@ -47,7 +48,12 @@ void check_sampling(const Batch& batch, const Capacity& capacity) {
     check_range("edit_count", row.edit_count, 0, kMaxLogitEdits);
     check_range("top_logprobs", row.top_logprobs, -1, kMaxTopLogprobs);
     if (row.scored_token < 0) check_range("the number of draws for a slot", ++draws[row.slot], 1, 1);
+    if (row.mask < 0) continue;
+    check_range("a masked row's scored_token", row.scored_token, -1, -1);
+    check_range("a row's mask", row.mask, masks, masks);
+    ++masks;
   }
+  check_range("the number of masks", batch.masks, masks, masks);
 }
 
 void check_setup(const SamplerSetup& setup, const Capacity& capacity) {

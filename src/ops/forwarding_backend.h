@@ -37,6 +37,7 @@ class ForwardingBackend : public Backend {
   void run(const GatherLogitRows& op) override { device_->run(op); }
   void run(const Sample& op) override { device_->run(op); }
   void launch(const Batch& batch, const Forward& forward) override { device_->launch(batch, forward); }
+  void supply_masks(std::span<const uint32_t> masks) override { device_->supply_masks(masks); }
   StepResult collect() override { return device_->collect(); }
 
  private:

@@ -100,12 +100,12 @@ struct GatherLogitRows {
 // 1. Log-probabilities are those of the logits as given, before any of the changes below.
 // 2. A token seen in the prompt or output has a positive logit divided by repetition_penalty and any other
 //    multiplied by it. One output c > 0 times then loses c * frequency_penalty + presence_penalty.
-// 3. The slot's edits add their biases, and set the logit of a banned token to minus infinity.
+// 3. The slot's edits add their biases, and set the logit of a banned token to minus infinity. So does the
+//    row's mask, for every token that it leaves out.
 // 4. At temperature 0 the largest logit wins. Otherwise, with x = (logit - largest) / temperature: top-k
-// keeps a
-//    token when fewer than k have a larger logit; top-p keeps one when those with a larger logit hold less
-//    than top_p of the mass, exp(x), that top-k kept; min-p keeps one when exp(x) >= min_p. Among those kept
-//    the largest x + gumbel_noise wins (ops/sampling_math.h). Ties go to the lower id.
+//    keeps a token when fewer than k have a larger logit; top-p keeps one when those with a larger logit hold
+//    less than top_p of the mass, exp(x), that top-k kept; min-p keeps one when exp(x) >= min_p. Among those
+//    kept the largest x + gumbel_noise wins (ops/sampling_math.h). Ties go to the lower id.
 //    The best token is always kept, and one that a penalty has made infinite wins.
 // 5. The slot remembers the token, and counts it as output if the row is penalised.
 // A row that fails (see StepResult), scored or drawing, lists no top tokens and counts nothing.

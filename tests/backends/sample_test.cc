@@ -19,9 +19,15 @@ std::vector<int32_t> tokens_of(const std::vector<ScoredToken>& scored) {
   return tokens;
 }
 
-StepResult sample(Backend& backend, const Matrix& logits, const Batch& batch) {
+using Masks = std::vector<uint32_t>;
+
+StepResult sample(Backend& backend, const Matrix& logits, Batch batch, const Masks& masks = {}) {
   Rig rig(backend);
-  StepResult result = rig.run(batch, Sample{rig.input(logits, DType::kFloat32)});
+  const Sample op{rig.input(logits, DType::kFloat32)};
+  batch.masks = static_cast<int32_t>(masks.size()) / mask_words(logits.columns);
+  backend.launch(batch, [&](const StepShape& /*shape*/) { backend.run(op); });
+  if (batch.masks > 0) backend.supply_masks(masks);
+  StepResult result = backend.collect();
   rig.check_guards();
   return result;
 }
@@ -35,11 +41,11 @@ class SampleContract : public Conformance {
 
   // Gives every row the same logits.
   StepResult step(const Logits& logits, const std::vector<SamplingRow>& rows,
-                  const std::vector<SamplerSetup>& setups = {}) {
+                  const std::vector<SamplerSetup>& setups = {}, const Masks& masks = {}) {
     Batch batch = sampling_batch(rows);
     batch.sampler_setups = setups;
     const Matrix one{1, static_cast<int32_t>(logits.size()), logits};
-    return sample(*backend_, select_rows(one, std::vector<int32_t>(rows.size())), batch);
+    return sample(*backend_, select_rows(one, std::vector<int32_t>(rows.size())), batch, masks);
   }
 
   int32_t choose(const Logits& logits, const SamplingRow& row, const std::vector<SamplerSetup>& setups = {}) {
@@ -110,6 +116,46 @@ TEST_P(SampleContract, GreedyTakesTheLowestOfTiedTokens) {
   EXPECT_EQ(choose(logits, {}), 33333);
   EXPECT_THAT(tokens_of(step(logits, {{.top_logprobs = 6}}).top.at(0)),
               ElementsAre(33333, 40000, 69999, 0, 1, 2));
+}
+
+TEST_P(SampleContract, MasksLimitTheirOwnRowsAndNotTheLogprobs) {
+  set_vocabulary(7);
+  const StepResult result =
+      step(logarithms({0.1, 0.4, 0.05, 0.1, 0.3, 0.03, 0.02}),
+           {{.slot = 3, .top_logprobs = 1, .mask = 0},
+            {.slot = 0},
+            {.slot = 1, .temperature = 1, .top_k = 1, .top_p = 0.1, .min_p = 0.9, .mask = 1},
+            {.slot = 2, .edit_count = 1, .mask = 2},
+            {.slot = 4, .mask = 3}},
+           {{.slot = 2, .edits = {{.token = 0, .bias = 100}}}}, {0b1100000, 0b1000100, 0b1010000, 0});
+  ASSERT_THAT(tokens_of(result.chosen), ElementsAre(5, 1, 2, 4, -1));
+  EXPECT_NEAR(result.chosen[0].logprob, std::log(0.03), 2e-5);
+  EXPECT_THAT(tokens_of(result.top[0]), ElementsAre(1));
+  EXPECT_EQ(remembered(3), 5);
+}
+
+TEST_P(SampleContract, RecordedStepsWaitForMasksBehindAnUnreadStep) {
+  set_vocabulary(7);
+  Rig rig(*backend_);
+  const Matrix one{1, 7, {0, 6, 5, 4, 3, 2, 1}};
+  // Each shape has logits of its own, as it may in a model's arena.
+  const Tensor few = rig.input(select_rows(one, std::vector<int32_t>(kSlots)), DType::kFloat32);
+  const Tensor many = rig.output(kSlots, 7, DType::kFloat32);
+  const Forward forward = [&](const StepShape& shape) {
+    backend_->run(Sample{first_rows(shape.logit_rows <= 4 ? few : many, shape.logit_rows)});
+  };
+  backend_->warm_up(forward);
+
+  const Batch plain = sampling_batch({{.slot = 0}});
+  Batch masked = sampling_batch({{.slot = 0}, {.slot = 1, .mask = 0}, {.slot = 2, .mask = 1}});
+  masked.masks = 2;
+  backend_->launch(plain, forward);
+  backend_->launch(masked, forward);
+  EXPECT_THAT(tokens_of(backend_->collect().chosen), ElementsAre(1));
+  backend_->supply_masks(Masks{0b1001000, 0b0110001});
+  backend_->launch(plain, forward);
+  EXPECT_THAT(tokens_of(backend_->collect().chosen), ElementsAre(1, 3, 4));
+  EXPECT_THAT(tokens_of(backend_->collect().chosen), ElementsAre(1));
 }
 
 TEST_P(SampleContract, LogprobsAreThoseOfTheLogitsAsGiven) {
@@ -309,14 +355,23 @@ TEST_P(SampleConformance, RandomRows) {
         if (step % 2 == 0 && (row.penalised() || row.edit_count > 0))
           setups.push_back(random_setup(row, vocabulary));
       }
+      // The last step masks most rows: with half of the tokens, or with fewer than some rows' top-k.
+      Masks masks;
+      for (int32_t i = 0, masked = 0; step == 3 && i < count; ++i) {
+        if (i % 3 == 0 || rows[i].scored_token >= 0) continue;
+        rows[i].mask = masked++;
+        for (int32_t word = 0; word < mask_words(vocabulary); ++word) {
+          masks.push_back(i % 3 == 1 || word == 0 ? static_cast<uint32_t>(random_bits(i, word)) : 0);
+        }
+      }
       Batch batch = sampling_batch(rows);
       batch.sampler_setups = setups;
       // Values exact in BF16 tie in their hundreds; the other requests see hardly any ties.
       Matrix logits = random_matrix(count, vocabulary, step / 2, 6);
       if (step >= 2) add_noise(logits, 0.5);
 
-      const StepResult actual = sample(*backend_, logits, batch);
-      const StepResult expected = sample(*reference_, logits, batch);
+      const StepResult actual = sample(*backend_, logits, batch, masks);
+      const StepResult expected = sample(*reference_, logits, batch, masks);
       ASSERT_EQ(actual.chosen.size(), rows.size());
       ASSERT_EQ(actual.top.size(), rows.size());
       for (int32_t i = 0; i < count; ++i) {

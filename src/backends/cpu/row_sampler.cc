@@ -133,7 +133,7 @@ ScoredToken RowSampler::sample(const SamplingRow& row, const SamplerSlot& slot, 
   if (!std::isfinite(largest)) return kNothing;
 
   int32_t chosen = row.scored_token;
-  if (chosen < 0 && (row.penalised() || row.edit_count > 0)) {
+  if (chosen < 0 && row.changes_logits()) {
     std::copy_n(logits, vocabulary_, adjusted_);
     slot.adjust(row, {adjusted_, static_cast<size_t>(vocabulary_)});
     const float adjusted_largest = kernels_.largest(adjusted_, vocabulary_);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <utility>
 #include <vector>
 
 #include "backends/cuda/backend_device.h"
@@ -117,12 +118,13 @@ class CudaBackend final : public Backend {
     for (const int32_t size : graph_sizes(std::min(options_.max_graph_batch, capacity_.slots))) {
       plan({}, {size, size});
       graphs_.emplace(size, Graph(device_, [&] { forward(plan_.shape); }));
+      graph_samples_[size] = sample_;
       device_.synchronize();
     }
   }
 
   void launch(const Batch& batch, const Forward& forward) override {
-    KATYDID_CHECK(sampler_.has_value() && sampler_->uncollected_steps() < 2);
+    KATYDID_CHECK(sampler_.has_value() && sampler_->uncollected_steps() < 2 && awaiting_masks_ == nullptr);
     check_batch(batch, capacity_);
     device_.make_current();
     for (const SamplerSetup& setup : batch.sampler_setups) sampler_->set_up(setup);
@@ -134,11 +136,24 @@ class CudaBackend final : public Backend {
     if (const auto graph = graphs_.lower_bound(shape.token_rows); decoding && graph != graphs_.end()) {
       plan(batch, {graph->first, graph->first});
       graph->second.replay(device_);
+      if (batch.masks > 0) sample_ = graph_samples_.at(graph->first);
     } else {
       plan(batch, shape);
       forward(shape);
     }
-    sampler_->send_results(batch);
+    if (batch.masks > 0) {
+      awaiting_masks_ = &batch;
+    } else {
+      sampler_->send_results(batch);
+    }
+  }
+
+  void supply_masks(std::span<const uint32_t> masks) override {
+    KATYDID_CHECK(awaiting_masks_ != nullptr &&
+                  std::ssize(masks) == int64_t{awaiting_masks_->masks} * mask_words(capacity_.vocabulary));
+    device_.make_current();
+    sampler_->sample_masked_rows(sample_, plan_, masks);
+    sampler_->send_results(*std::exchange(awaiting_masks_, nullptr));
   }
 
   StepResult collect() override { return sampler_->collect(); }
@@ -194,7 +209,11 @@ class CudaBackend final : public Backend {
   }
 
   void run(const GatherLogitRows& op) override { portable::run_gather(device_, op, plan_); }
-  void run(const Sample& op) override { portable::run_sample(device_, op, plan_, sampler_->memory()); }
+
+  void run(const Sample& op) override {
+    sample_ = op;
+    portable::run_sample(device_, op, plan_, sampler_->memory());
+  }
 
   const Device& device() const { return device_; }
 
@@ -232,6 +251,10 @@ class CudaBackend final : public Backend {
   portable::AttentionWorkspace attention_workspace_;
   std::map<int32_t, Graph> graphs_;
   StepPlan plan_;
+  // Where the last step and each graph leave their logits, for the rows that wait for masks.
+  Sample sample_;
+  std::map<int32_t, Sample> graph_samples_;
+  const Batch* awaiting_masks_ = nullptr;
 };
 
 }  // namespace

@@ -16,6 +16,7 @@ portable::SamplerMemory lay_out(Carver& carver, const Capacity& capacity) {
           .edits = carver.take<LogitEdit>(slots * kMaxLogitEdits),
           .changed_logits = carver.take<float>(slots * capacity.vocabulary),
           .token_list = carver.take<int32_t>(capacity.context),
+          .masks = carver.take<uint32_t>(slots * mask_words(capacity.vocabulary)),
           .chosen = carver.take<ScoredToken>(rows),
           .top = carver.take<ScoredToken>(rows * kMaxTopLogprobs)};
 }
@@ -26,7 +27,8 @@ Sampler::Sampler(const Device& device, const Capacity& capacity)
     : device_(device),
       vocabulary_(capacity.vocabulary),
       context_(capacity.context),
-      buffer_(device.allocate_zeroed(device_bytes(capacity))) {
+      buffer_(device.allocate_zeroed(device_bytes(capacity))),
+      host_masks_(allocate_pinned(sizeof(uint32_t) * capacity.slots * mask_words(capacity.vocabulary))) {
   Carver carver(buffer_.get());
   memory_ = lay_out(carver, capacity);
   for (Delivery& delivery : deliveries_) {
@@ -55,6 +57,14 @@ void Sampler::set_up(const SamplerSetup& setup) {
       portable::record_tokens(device_, records, memory_.token_list, static_cast<int32_t>(count), prompt);
     }
   }
+}
+
+void Sampler::sample_masked_rows(const Sample& op, const StepPlan& plan, std::span<const uint32_t> masks) {
+  // With every earlier step collected, no copy can still be reading the host's masks.
+  KATYDID_CHECK(uncollected_steps() == 0);
+  std::copy(masks.begin(), masks.end(), static_cast<uint32_t*>(host_masks_.get()));
+  device_.copy(memory_.masks, host_masks_.get(), masks.size_bytes());
+  portable::run_sample(device_, op, plan, memory_, /*masked_rows=*/true);
 }
 
 void Sampler::send_results(const Batch& batch) {

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "backends/cuda/device.h"
@@ -21,6 +22,9 @@ class Sampler {
   const portable::SamplerMemory& memory() const { return memory_; }
   void set_up(const SamplerSetup& setup);
 
+  // Queues the sampling of the masked rows of the step just queued, which `op` has passed over.
+  void sample_masked_rows(const Sample& op, const StepPlan& plan, std::span<const uint32_t> masks);
+
   int32_t uncollected_steps() const { return static_cast<int32_t>(steps_sent_ - steps_collected_); }
   // Queues the copy of the results of the step just queued, and marks its end.
   void send_results(const Batch& batch);
@@ -38,6 +42,7 @@ class Sampler {
   int32_t vocabulary_;
   int32_t context_;
   Buffer buffer_;
+  Buffer host_masks_;
   portable::SamplerMemory memory_;
   std::array<Delivery, 2> deliveries_;
   size_t steps_sent_ = 0;

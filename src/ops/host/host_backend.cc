@@ -89,7 +89,7 @@ void HostBackend::reserve(const Capacity& capacity) {
 }
 
 void HostBackend::launch(const Batch& batch, const Forward& forward) {
-  KATYDID_CHECK(uncollected_.size() < 2);
+  KATYDID_CHECK(uncollected_.size() < 2 && batch_ == nullptr);
   check_batch(batch, capacity_);
   for (const SamplerSetup& setup : batch.sampler_setups) slots_[setup.slot].set_up(setup);
 
@@ -114,6 +114,20 @@ void HostBackend::launch(const Batch& batch, const Forward& forward) {
     batch_ = nullptr;
     throw;
   }
+  if (batch.masks == 0) end_step();
+}
+
+void HostBackend::supply_masks(std::span<const uint32_t> masks) {
+  const int64_t words = mask_words(capacity_.vocabulary);
+  KATYDID_CHECK(batch_ != nullptr && uncollected_.empty() && std::ssize(masks) == batch_->masks * words);
+  for (const SamplingRow& row : batch_->sampling) {
+    if (row.mask >= 0) slots_[row.slot].set_mask(&masks[row.mask * words]);
+  }
+  sample(awaiting_masks_);
+  end_step();
+}
+
+void HostBackend::end_step() {
   batch_ = nullptr;
   uncollected_.push_back(std::move(result_));
 }
@@ -222,6 +236,14 @@ void HostBackend::run(const GatherLogitRows& op) {
 void HostBackend::run(const Sample& op) {
   KATYDID_CHECK(batch_ != nullptr);
   check_tensor(op.logits, DType::kFloat32, std::ssize(result_.chosen), capacity_.vocabulary);
+  if (batch_->masks > 0) {
+    awaiting_masks_ = op;
+  } else {
+    sample(op);
+  }
+}
+
+void HostBackend::sample(const Sample& op) {
   compute(op, result_);
   for (size_t index = 0; index < batch_->sampling.size(); ++index) {
     const SamplingRow& row = batch_->sampling[index];

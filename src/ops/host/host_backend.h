@@ -34,6 +34,7 @@ class HostBackend : public Backend {
   void download(void* destination, const void* source, size_t bytes) final;
   void reserve(const Capacity& capacity) override;
   void launch(const Batch& batch, const Forward& forward) final;
+  void supply_masks(std::span<const uint32_t> masks) final;
   StepResult collect() final;
 
   // These check the op against its contract and pass it to `compute`, which sees only FP32 tensors.
@@ -75,9 +76,12 @@ class HostBackend : public Backend {
   void check_token_rows(const Tensor& tensor) const;
   Linear as_checked(Linear op) const;
   void multiply(const Linear& op, std::span<const RowGroup> groups);
+  void sample(const Sample& op);
+  void end_step();
 
   Capacity capacity_;
-  const Batch* batch_ = nullptr;  // null outside a Forward
+  const Batch* batch_ = nullptr;  // null between steps
+  Sample awaiting_masks_;
   std::vector<TokenRow> token_rows_;
   std::vector<SamplerSlot> slots_;
   StepResult result_;

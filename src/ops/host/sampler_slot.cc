@@ -17,9 +17,14 @@ void SamplerSlot::adjust(const SamplingRow& row, std::span<float> logits) const 
   if (row.penalised()) {
     for (const auto& [token, record] : records_) logits[token] = penalised_logit(logits[token], record, row);
   }
-  if (row.edit_count == 0) return;
-  KATYDID_CHECK(row.edit_count == std::ssize(edits_));
-  for (const LogitEdit& edit : edits_) logits[edit.token] = edited_logit(logits[edit.token], edit, row);
+  if (row.edit_count > 0) {
+    KATYDID_CHECK(row.edit_count == std::ssize(edits_));
+    for (const LogitEdit& edit : edits_) logits[edit.token] = edited_logit(logits[edit.token], edit, row);
+  }
+  if (row.mask < 0) return;
+  for (int32_t token = 0; token < std::ssize(logits); ++token) {
+    if (!mask_allows(mask_, token)) logits[token] = -INFINITY;
+  }
 }
 
 void SamplerSlot::remember(const SamplingRow& row, int32_t token) {

@@ -14,7 +14,10 @@ class SamplerSlot {
  public:
   void set_up(const SamplerSetup& setup);
 
-  // Applies the row's penalties and then its edits.
+  // For the slot's next masked row. The words are not copied.
+  void set_mask(const uint32_t* mask) { mask_ = mask; }
+
+  // Applies the row's penalties, then its edits, then its mask.
   void adjust(const SamplingRow& row, std::span<float> logits) const;
 
   // Takes the token that was drawn, or -1 if none could be.
@@ -24,6 +27,7 @@ class SamplerSlot {
 
  private:
   int32_t last_token_ = 0;
+  const uint32_t* mask_ = nullptr;
   std::vector<LogitEdit> edits_;
   std::unordered_map<int32_t, uint32_t> records_;  // by token, in the form that penalised_logit takes
 };

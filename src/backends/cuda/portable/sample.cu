@@ -155,10 +155,14 @@ __device__ Row apply_changes(const Row& given, const SamplingRow& request, const
   const int64_t start = int64_t{request.slot} * given.vocabulary;
   float* changed = memory.changed_logits + start;
   const bool penalised = request.penalised();
+  const uint32_t* mask =
+      request.mask < 0 ? nullptr : memory.masks + int64_t{request.mask} * mask_words(given.vocabulary);
 #pragma unroll 4
   for (int token = threadIdx.x; token < given.vocabulary; token += kThreads) {
-    changed[token] =
+    const float logit =
         penalised_logit(given.logits[token], penalised ? memory.records[start + token] : 0, request);
+    // A bias is finite, so no edit below brings a masked token back.
+    changed[token] = mask == nullptr || mask_allows(mask, token) ? logit : -INFINITY;
   }
   __syncthreads();
   for (int index = threadIdx.x; index < request.edit_count; index += kThreads) {
@@ -173,13 +177,14 @@ struct SampleArguments {
   Tensor logits;
   const SamplingRow* requests;
   SamplerMemory memory;
+  bool masked_rows;
 };
 
 __global__ __launch_bounds__(kThreads) void sample_kernel(const __grid_constant__ SampleArguments arguments) {
   wait_for_predecessor();
   const SamplerMemory& memory = arguments.memory;
   const SamplingRow request = arguments.requests[blockIdx.x];
-  if (request.slot < 0) return;
+  if (request.slot < 0 || (request.mask >= 0) != arguments.masked_rows) return;
   const int vocabulary = arguments.logits.columns;
   const Row given{arguments.logits.as<float>() + int64_t{blockIdx.x} * vocabulary, vocabulary};
 
@@ -196,7 +201,7 @@ __global__ __launch_bounds__(kThreads) void sample_kernel(const __grid_constant_
   int token = request.scored_token;
   if (usable && drawing) {
     Row row = given;
-    if (request.penalised() || request.edit_count > 0) {
+    if (request.changes_logits()) {
       row = apply_changes(given, request, memory);
       best = row.best();
       usable = score_of(best) > -INFINITY;
@@ -239,9 +244,10 @@ void record_tokens(const Device& device, uint32_t* records, const int32_t* token
          RecordArguments{records, tokens, count, prompt});
 }
 
-void run_sample(const Device& device, const Sample& op, const StepPlan& plan, const SamplerMemory& memory) {
+void run_sample(const Device& device, const Sample& op, const StepPlan& plan, const SamplerMemory& memory,
+                bool masked_rows) {
   launch(device, sample_kernel, {dim3(op.logits.rows), kThreads},
-         SampleArguments{op.logits, plan.sampling, memory});
+         SampleArguments{op.logits, plan.sampling, memory, masked_rows});
 }
 
 }  // namespace katydid::cuda::portable

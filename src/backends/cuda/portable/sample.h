@@ -16,6 +16,7 @@ struct SamplerMemory {
   float* changed_logits =
       nullptr;                    // [slot][vocabulary]: the given ones are still needed for log-probabilities
   int32_t* token_list = nullptr;  // [context]: tokens on their way into the records
+  uint32_t* masks = nullptr;      // [SamplingRow::mask][mask_words]
   ScoredToken* chosen = nullptr;  // [logit row]
   ScoredToken* top = nullptr;     // [logit row][kMaxTopLogprobs]
 };
@@ -24,6 +25,8 @@ struct SamplerMemory {
 void record_tokens(const Device& device, uint32_t* records, const int32_t* tokens, int32_t count,
                    bool prompt);
 
-void run_sample(const Device& device, const Sample& op, const StepPlan& plan, const SamplerMemory& memory);
+// Samples either the rows that have a mask or those that have none. It leaves the logits as they were.
+void run_sample(const Device& device, const Sample& op, const StepPlan& plan, const SamplerMemory& memory,
+                bool masked_rows = false);
 
 }  // namespace katydid::cuda::portable
