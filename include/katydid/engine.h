@@ -83,7 +83,8 @@ class Engine {
   Engine(Engine&&) noexcept;
   Engine& operator=(Engine&&) noexcept;
 
-  // Throws InvalidRequest for a request that can never be served.
+  // Throws InvalidRequest for a request that can never be served. A constraint is compiled on the calling
+  // thread, which can take seconds the first time.
   void validate(const Request& request) const;
   // Validates and queues a request; events may arrive before this returns. Throws Error once the device has
   // failed.

@@ -2,12 +2,22 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <variant>
 #include <vector>
 
 namespace katydid {
+
+// A form that the text of a reply must have.
+struct Constraint {
+  enum class Kind : uint8_t { kJsonSchema, kRegex, kEbnf, kStructuralTag };
+
+  Kind kind = Kind::kJsonSchema;
+  std::string source;
+  std::string name = "constraint";  // what errors call it
+};
 
 // How tokens are chosen, and when to stop. The defaults change nothing about the model's distribution.
 struct SamplingParameters {
@@ -26,6 +36,8 @@ struct SamplingParameters {
   std::map<int32_t, float> logit_bias;
   // The same seed gives the same draws. Each choice of a request has draws of its own.
   std::optional<uint64_t> seed;
+  // A reply ends once its constraint allows nothing more, whatever min_tokens and ignore_eos say.
+  std::shared_ptr<const Constraint> constraint;
 
   std::vector<std::string> stop;
   std::vector<int32_t> stop_token_ids;

@@ -10,6 +10,7 @@ Event ChoiceOutput::next(SequenceUpdate update) {
   cached_tokens_ = update.cached_tokens;
   queue_seconds_ = update.queue_seconds;
   if (update.finish_reason == FinishReason::kError) {
+    if (!update.error.empty()) return end(FinishReason::kError, std::move(update.error));
     return end(FinishReason::kError,
                "no token could be chosen: the model's logits were not finite, or every token was ruled out");
   }

@@ -11,6 +11,7 @@
 #include "engine/output_worker.h"
 #include "engine/seam.h"
 #include "engine/step_loop.h"
+#include "text/grammar/compiler.h"
 
 namespace katydid {
 namespace {
@@ -49,6 +50,15 @@ struct Engine::Implementation {
         // A CPU computes a step as it is launched, so launching early would only hold tokens back.
         loop({loaded.plan.capacity, loaded.plan.pages, loaded.plan.prefill_tokens, options.prefix_cache},
              options.overlap && (loaded.backend->is_gpu() || wrap), *loaded.backend, loaded.forward, output) {
+    if (loaded.tokenizer)
+      grammars.emplace(*loaded.tokenizer, loaded.info.vocabulary_size, loaded.info.eos_tokens);
+  }
+
+  // Returns the request's constraint, compiled, if it has one.
+  std::shared_ptr<const Grammar> validate(const Request& request) {
+    validate_request(request, loaded.info);
+    return request.sampling.constraint && grammars ? grammars->compile(*request.sampling.constraint)
+                                                   : nullptr;
   }
 
   // The two threads call each other, so both must stop before either is destroyed.
@@ -78,6 +88,7 @@ struct Engine::Implementation {
   }
 
   LoadedModel loaded;
+  std::optional<GrammarCompiler> grammars;
   uint64_t seed;
   double stall_seconds;
   std::atomic<RequestId> next_id = 1;
@@ -91,6 +102,11 @@ Engine EngineSeam::start(const EngineOptions& options, const WrapBackend& wrap) 
 
 std::optional<std::string> EngineSeam::failure(const Engine& engine) {
   return engine.implementation_->loop.failure();
+}
+
+bool EngineSeam::needs_compiling(const Engine& engine, const Request& request) {
+  const std::optional<GrammarCompiler>& grammars = engine.implementation_->grammars;
+  return request.sampling.constraint && grammars && !grammars->knows(*request.sampling.constraint);
 }
 
 void EngineSeam::set_pause(Engine& engine, Pause pause) { engine.implementation_->loop.set_pause(pause); }
@@ -114,16 +130,17 @@ Engine& Engine::operator=(Engine&& other) noexcept {
   return *this;
 }
 
-void Engine::validate(const Request& request) const { validate_request(request, info()); }
+void Engine::validate(const Request& request) const { implementation_->validate(request); }
 
 RequestId Engine::submit(Request request, EventCallback callback) {
   Implementation& self = *implementation_;
-  validate(request);
+  std::shared_ptr<const Grammar> grammar = self.validate(request);
   if (!callback) fail("submit needs a callback");
   if (const std::optional<std::string> failure = self.loop.failure()) throw Error(*failure);
 
   const RequestId id = self.next_id++;
-  auto job = std::make_shared<Job>(make_job(id, std::move(request), info(), random_bits(self.seed, id)));
+  auto job = std::make_shared<Job>(
+      make_job(id, std::move(request), info(), random_bits(self.seed, id), std::move(grammar)));
   job->arrival_seconds = steady_seconds();
   if (!self.output.open(job, std::move(callback))) fail("the engine is shutting down");
   self.loop.add(std::move(job));

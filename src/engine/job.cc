@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <set>
 #include <span>
 #include <utility>
@@ -33,7 +34,8 @@ std::set<int32_t> stop_tokens(const SamplingParameters& sampling, const EngineIn
 std::vector<LogitEdit> logit_edits(const Request& request, const EngineInfo& limits) {
   std::map<int32_t, LogitEdit> by_token;
   for (const auto& [token, bias] : request.sampling.logit_bias) by_token[token].bias = bias;
-  if (request.sampling.min_tokens > 0) {
+  // A constraint's masks see to min_tokens themselves.
+  if (request.sampling.min_tokens > 0 && !request.sampling.constraint) {
     for (const int32_t token : stop_tokens(request.sampling, limits)) {
       by_token[token].banned_before =
           static_cast<int32_t>(request.prompt.size()) + request.sampling.min_tokens;
@@ -124,6 +126,16 @@ void check_edits(const Request& request, const EngineInfo& limits) {
   }
 }
 
+void check_constraint(const SamplingParameters& sampling, const EngineInfo& limits) {
+  if (!sampling.constraint) return;
+  const std::string& name = sampling.constraint->name;
+  if (!limits.has_tokenizer) reject(name, "{} needs a tokenizer, and none was loaded", name);
+  if (limits.eos_tokens.empty() && sampling.stop_token_ids.empty()) {
+    reject(name, "{} needs stop_token_ids to end the reply with, as this model has no end-of-sequence token",
+           name);
+  }
+}
+
 void check_logprobs(const char* field, std::optional<int32_t> count, const EngineInfo& limits) {
   const int32_t most = std::min(kMaxTopLogprobs, limits.vocabulary_size);
   if (count) require(*count >= 0 && *count <= most, field, formatted("from 0 to {}", most), *count);
@@ -138,13 +150,15 @@ void validate_request(const Request& request, const EngineInfo& limits) {
   check_distribution(request.sampling);
   check_stop_strings(request.sampling.stop, limits);
   check_edits(request, limits);
+  check_constraint(request.sampling, limits);
   check_logprobs("logprobs", request.logprobs, limits);
   check_logprobs("prompt_logprobs", request.prompt_logprobs, limits);
   require(request.cache_salt.size() <= kMaxSaltBytes, "cache_salt",
           formatted("at most {} bytes long", kMaxSaltBytes), request.cache_salt.size());
 }
 
-Job make_job(RequestId id, Request request, const EngineInfo& limits, uint64_t spare_seed) {
+Job make_job(RequestId id, Request request, const EngineInfo& limits, uint64_t spare_seed,
+             std::shared_ptr<const Grammar> grammar) {
   Job job{.id = id, .request = std::move(request)};
   const SamplingParameters& sampling = job.request.sampling;
   job.final_length =
@@ -152,6 +166,13 @@ Job make_job(RequestId id, Request request, const EngineInfo& limits, uint64_t s
   job.edits = logit_edits(job.request, limits);
   const std::set<int32_t> stops = stop_tokens(sampling, limits);
   job.stop_tokens.assign(stops.begin(), stops.end());
+  if (grammar) {
+    std::vector<int32_t>& kept = job.request.sampling.kept_special_tokens;
+    kept.insert(kept.end(), grammar->special_tokens().begin(), grammar->special_tokens().end());
+    job.grammar = std::move(grammar);
+    std::ranges::copy_if(limits.eos_tokens, std::back_inserter(job.end_tokens),
+                         [&](int32_t token) { return token >= 0 && token < limits.vocabulary_size; });
+  }
 
   const bool greedy = sampling.temperature < kLowestTemperature || sampling.top_k == 1;
   job.sampling = {

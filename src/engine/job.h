@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "katydid/engine.h"
 #include "ops/batch.h"
+#include "text/grammar/grammar.h"
 
 namespace katydid {
 
@@ -26,14 +28,20 @@ struct Job {
   SamplingRow sampling;      // but for the fields that say where the row is
   std::vector<LogitEdit> edits;
   std::vector<int32_t> stop_tokens;  // sorted
+  // For a request with a constraint. The end tokens can finish its reply even under ignore_eos.
+  std::shared_ptr<const Grammar> grammar;
+  std::vector<int32_t> end_tokens;
 
   int32_t prompt_length() const { return static_cast<int32_t>(request.prompt.size()); }
 };
 
-// Throws InvalidRequest, naming the field, unless an engine with these limits can serve the request.
+// Throws InvalidRequest, naming the field, unless an engine with these limits can serve the request. It does
+// not look inside a constraint.
 void validate_request(const Request& request, const EngineInfo& limits);
 
-// `request` is valid. `spare_seed` is used if it has no seed of its own.
-Job make_job(RequestId id, Request request, const EngineInfo& limits, uint64_t spare_seed);
+// `request` is valid. `spare_seed` is used if it has no seed of its own. `grammar` is its constraint,
+// compiled.
+Job make_job(RequestId id, Request request, const EngineInfo& limits, uint64_t spare_seed,
+             std::shared_ptr<const Grammar> grammar = nullptr);
 
 }  // namespace katydid

@@ -69,6 +69,8 @@ const Batch* Scheduler::schedule(double now_seconds) {
   batch_.pages.clear();
   batch_.sampling.clear();
   batch_.sampler_setups.clear();
+  batch_.masks = 0;
+  masked_.clear();
   granted_.clear();
   prefilling_.clear();
   growth_pages_.reset();
@@ -82,8 +84,21 @@ const Batch* Scheduler::schedule(double now_seconds) {
 
   // Not sooner, as no sequence may read a page in the step in which another writes it.
   for (Sequence* sequence : granted_) publish(*sequence);
+  for (size_t index = 0; std::ssize(masked_) < batch_.masks; ++index) {
+    const auto [id, kind] = expectations_[index];
+    if (kind == Expectation::Kind::kDraw && sequences_.at(id).job().grammar) masked_.push_back(id);
+  }
   in_flight_.push_back(std::exchange(expectations_, {}));
   return &batch_;
+}
+
+void Scheduler::write_mask(int32_t index, std::span<uint32_t> mask) {
+  KATYDID_CHECK(in_flight_.size() == 1);
+  if (const auto entry = sequences_.find(masked_[index]); entry != sequences_.end()) {
+    entry->second.write_mask(mask);
+  } else {
+    std::ranges::fill(mask, 0);  // it ended in the step before, and nobody will read this draw
+  }
 }
 
 bool Scheduler::schedule_decoding() {
@@ -266,7 +281,7 @@ std::vector<SequenceUpdate> Scheduler::complete(const StepResult& result) {
     Sequence& sequence = entry->second;
     if (kind == Expectation::Kind::kEnd) {
       updates.push_back(sequence.update(FinishReason::kLength));
-    } else if (result.chosen[row].token < 0) {
+    } else if (result.chosen[row].token < 0 || sequence.failed()) {
       updates.push_back(sequence.update(FinishReason::kError));
     } else if (kind == Expectation::Kind::kDraw) {
       updates.push_back(sequence.take_draw(read_row(result, row)));

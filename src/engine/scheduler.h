@@ -4,6 +4,7 @@
 #include <deque>
 #include <map>
 #include <memory>
+#include <span>
 #include <unordered_map>
 #include <vector>
 
@@ -40,6 +41,9 @@ class Scheduler {
   // The next step, which the caller must run; it is good until the next call. Null when nothing can be done
   // before a step in flight completes or a job arrives. At most one step may be in flight at the call.
   const Batch* schedule(double now_seconds);
+  // Writes one of the last batch's masks, once every step before it has completed. Different masks may be
+  // written on different threads at once.
+  void write_mask(int32_t index, std::span<uint32_t> mask);
   // Takes the result of the oldest step in flight.
   std::vector<SequenceUpdate> complete(const StepResult& result);
 
@@ -95,6 +99,7 @@ class Scheduler {
   // Of the step being made.
   Batch batch_;
   std::vector<Expectation> expectations_;
+  std::vector<SequenceId> masked_;  // by SamplingRow::mask
   std::vector<Sequence*> granted_;
   std::vector<Sequence*> prefilling_;    // the running sequences that have more to do than decode
   std::optional<int64_t> growth_pages_;  // that the running sequences are expected to need

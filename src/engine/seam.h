@@ -28,6 +28,9 @@ struct EngineSeam {
   // Why the engine has stopped for good, if it has.
   static std::optional<std::string> failure(const Engine& engine);
 
+  // Whether validating or submitting the request would have to wait for its constraint to be compiled.
+  static bool needs_compiling(const Engine& engine, const Request& request);
+
   // A paused engine runs no steps, but still queues and aborts requests. These do not wait for it.
   static void set_pause(Engine& engine, Pause pause);
   // Whether the engine has done what set_pause last asked.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/error.h"
 #include "base/random.h"
 
 namespace katydid {
@@ -78,8 +79,45 @@ void Sequence::advance(int32_t count, Batch& batch, std::vector<Expectation>& ex
   row.token_row = row_of_position_zero + end - 1;
   row.slot = slot_;
   row.position = end;
+  if (job_->grammar) row.mask = batch.masks++;
   expectations.push_back({id_, Expectation::Kind::kDraw});
   ++unread_draws_;
+}
+
+void Sequence::write_mask(std::span<uint32_t> mask) {
+  const std::span<const int32_t> reply = tokens().subspan(job_->prompt_length());
+  bool complete = false;
+  try {
+    KATYDID_CHECK(unread_draws_ == 1);
+    if (!grammar_state_) grammar_state_ = job_->grammar->start();
+    complete = grammar_state_->allow_next(reply, mask);
+  } catch (const std::exception& error) {
+    error_ = formatted("{}: {}", job_->request.sampling.constraint->name, error.what());
+    std::ranges::fill(mask, 0);
+    return;
+  }
+
+  const auto allow = [&](int32_t token) { mask[token / 32] |= 1U << (token % 32); };
+  const auto leaves_nothing = [&] {
+    return std::ranges::all_of(mask, [](uint32_t word) { return word == 0; });
+  };
+  // A stop token that the grammar takes as text ends the reply there, as a stop string would.
+  std::vector<int32_t> stops;
+  for (const int32_t token : job_->stop_tokens) {
+    if (token < 0 || token / 32 >= std::ssize(mask)) continue;
+    if (complete || mask_allows(mask.data(), token)) stops.push_back(token);
+    mask[token / 32] &= ~(1U << (token % 32));
+  }
+  if (std::ssize(reply) >= job_->request.sampling.min_tokens || leaves_nothing())
+    std::ranges::for_each(stops, allow);
+  if (complete && leaves_nothing()) std::ranges::for_each(job_->end_tokens, allow);
+}
+
+bool Sequence::ends_with(int32_t token) const {
+  const bool is_stop = std::binary_search(job_->stop_tokens.begin(), job_->stop_tokens.end(), token);
+  // A mask offers these only where they are to take effect.
+  if (job_->grammar) return is_stop || std::ranges::find(job_->end_tokens, token) != job_->end_tokens.end();
+  return is_stop && std::ssize(tokens_) - job_->prompt_length() > job_->request.sampling.min_tokens;
 }
 
 SequenceUpdate Sequence::take_draw(PositionLogprobs drawn) {
@@ -88,8 +126,7 @@ SequenceUpdate Sequence::take_draw(PositionLogprobs drawn) {
   --unread_draws_;
 
   FinishReason finish_reason = FinishReason::kNone;
-  if (std::ssize(tokens_) - job_->prompt_length() > job_->request.sampling.min_tokens &&
-      std::binary_search(job_->stop_tokens.begin(), job_->stop_tokens.end(), drawn.token)) {
+  if (ends_with(drawn.token)) {
     finish_reason = FinishReason::kStop;
   } else if (std::ssize(tokens_) == job_->final_length) {
     finish_reason = FinishReason::kLength;
@@ -103,6 +140,7 @@ SequenceUpdate Sequence::update(FinishReason finish_reason) {
   return {.id = id_,
           .prompt_logprobs = std::exchange(prompt_logprobs_, {}),
           .finish_reason = finish_reason,
+          .error = error_,
           .cached_tokens = cached_tokens_,
           .queue_seconds = queue_seconds_.value_or(0)};
 }

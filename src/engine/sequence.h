@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -18,6 +19,7 @@ struct SequenceUpdate {
   std::optional<PositionLogprobs> drawn;          // the log-probabilities mean something only if asked for
   std::vector<PositionLogprobs> prompt_logprobs;  // all in the first update
   FinishReason finish_reason = FinishReason::kNone;
+  std::string error;  // with kError, if the cause is known
   int32_t cached_tokens = 0;
   double queue_seconds = 0;
 };
@@ -73,6 +75,11 @@ class Sequence {
   // Adds its next `count` tokens to a batch, with their sampling rows.
   void advance(int32_t count, Batch& batch, std::vector<Expectation>& expectations);
 
+  // For a constrained sequence whose earlier draws have all been taken: the tokens that its next draw may be.
+  // If the constraint cannot be followed the mask is empty, and the sequence has failed.
+  void write_mask(std::span<uint32_t> mask);
+  bool failed() const { return !error_.empty(); }
+
   // Take what a step returned, in the order expected.
   void take_score(PositionLogprobs score) { prompt_logprobs_.push_back(std::move(score)); }
   SequenceUpdate take_draw(PositionLogprobs drawn);
@@ -80,6 +87,7 @@ class Sequence {
 
  private:
   bool wants_tokens() const { return job_->final_length > job_->prompt_length(); }
+  bool ends_with(int32_t token) const;
 
   std::shared_ptr<const Job> job_;
   SequenceId id_;
@@ -90,6 +98,8 @@ class Sequence {
   std::vector<PositionLogprobs> prompt_logprobs_;
   int32_t cached_tokens_ = 0;
   std::optional<double> queue_seconds_;
+  std::unique_ptr<GrammarState> grammar_state_;  // follows the tokens, and so outlasts a preemption
+  std::string error_;
 
   // While running.
   int32_t slot_ = -1;

@@ -1,5 +1,6 @@
 #include "engine/step_loop.h"
 
+#include <algorithm>
 #include <chrono>
 #include <utility>
 
@@ -19,6 +20,7 @@ StepLoop::StepLoop(const SchedulerOptions& options, bool overlap, Backend& backe
       backend_(backend),
       forward_(std::move(forward)),
       output_(output),
+      mask_words_(mask_words(options.capacity.vocabulary)),
       statistics_(scheduler_.statistics()),
       thread_([this] { run(); }) {}
 
@@ -94,6 +96,7 @@ void StepLoop::run() {
         note_state();
       }
       if (batch != nullptr) backend_.launch(*batch, forward_);
+      if (batch != nullptr && batch->masks > 0) supply_masks(batch->masks);
       KATYDID_CHECK(scheduler_.steps_in_flight() > 0 || scheduler_.idle());
       // The step just launched keeps the device busy while the host reads the one before and makes the next.
       const int32_t left_in_flight = overlap_ && batch != nullptr ? 1 : 0;
@@ -135,6 +138,20 @@ bool StepLoop::read_inbox() {
   if (inbox.clear_prefix_cache) scheduler_.clear_prefix_cache();
   note_state();
   return !finishing_;
+}
+
+// A GPU runs the step's forward pass meanwhile, and only its sampling waits.
+void StepLoop::supply_masks(int32_t count) {
+  while (scheduler_.steps_in_flight() > 1) collect_step();
+  if (!mask_writers_) {
+    mask_writers_.emplace(std::clamp(static_cast<int32_t>(std::thread::hardware_concurrency()) / 4, 1, 8));
+  }
+  masks_.resize(count * mask_words_);
+  mask_writers_->run(count, [this](int64_t index, int32_t /*thread*/) {
+    scheduler_.write_mask(static_cast<int32_t>(index),
+                          std::span(masks_).subspan(index * mask_words_, mask_words_));
+  });
+  backend_.supply_masks(masks_);
 }
 
 void StepLoop::collect_step() {

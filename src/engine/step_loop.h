@@ -8,6 +8,7 @@
 #include <thread>
 #include <vector>
 
+#include "base/thread_pool.h"
 #include "engine/output_worker.h"
 #include "engine/scheduler.h"
 #include "engine/seam.h"
@@ -48,6 +49,7 @@ class StepLoop {
   void run();
   // Waits while there is nothing to do. Returns false when it is time to finish.
   bool read_inbox();
+  void supply_masks(int32_t count);
   void collect_step();
   void note_state();  // under the mutex
 
@@ -56,6 +58,9 @@ class StepLoop {
   Backend& backend_;
   Forward forward_;
   OutputWorker& output_;
+  size_t mask_words_;
+  std::vector<uint32_t> masks_;
+  std::optional<ThreadPool> mask_writers_;  // started by the first constraint
 
   mutable std::mutex mutex_;
   std::condition_variable wake_;

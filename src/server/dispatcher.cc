@@ -33,8 +33,7 @@ class Dispatcher::Generation : public std::enable_shared_from_this<Generation> {
 
   // On a worker.
   void start(const std::string& body) {
-    if (ended_) return;
-    try {
+    attempt([&] {
       Job job = protocol_.read(parse_body(body), dispatcher_.engine_, dispatcher_.options_);
       if (job.answer) {
         if (end(Outcome::kCompleted)) reply_->send(*job.answer);
@@ -44,12 +43,14 @@ class Dispatcher::Generation : public std::enable_shared_from_this<Generation> {
       if (limit && dispatcher_.engine_.statistics().queued >= *limit) {
         return fail({503, formatted("the queue is full (--max-queued-requests {})", *limit)});
       }
-      submit(std::move(job));
-    } catch (const InvalidRequest& error) {
-      fail({400, error.what(), error.field()});
-    } catch (const std::exception& error) {
-      fail({500, error.what()});
-    }
+      const auto is_new = [&](const Request& request) {
+        return EngineSeam::needs_compiling(dispatcher_.engine_, request);
+      };
+      if (std::ranges::none_of(job.requests, is_new)) return compile_and_submit(std::move(job));
+      dispatcher_.compilers_.post([self = shared_from_this(), held = std::make_shared<Job>(std::move(job))] {
+        self->attempt([&] { self->compile_and_submit(std::move(*held)); });
+      });
+    });
   }
 
   void fail(const Failure& failure) {
@@ -79,6 +80,26 @@ class Dispatcher::Generation : public std::enable_shared_from_this<Generation> {
     Event event;
     Clock::time_point time;
   };
+
+  template <typename Work>
+  void attempt(const Work& work) {
+    try {
+      if (!ended_) work();
+    } catch (const InvalidRequest& error) {
+      fail({400, error.what(), error.field()});
+    } catch (const std::exception& error) {
+      fail({500, error.what()});
+    }
+  }
+
+  // All of the constraints first, so that a bad one is refused before any part of the answer has left.
+  void compile_and_submit(Job job) {
+    for (const Request& request : job.requests) {
+      if (ended_) return;
+      if (request.sampling.constraint) dispatcher_.engine_.validate(request);
+    }
+    submit(std::move(job));
+  }
 
   void submit(Job job) {
     {
@@ -260,10 +281,12 @@ Dispatcher::Dispatcher(Engine engine, ServingOptions options, std::optional<int6
     : options_(with_reply_formats(std::move(options), engine)),
       max_queued_requests_(max_queued_requests),
       workers_(worker_count()),
+      compilers_(worker_count()),
       engine_(std::move(engine)) {}
 
 Dispatcher::~Dispatcher() {
   workers_.stop();
+  compilers_.stop();
   poller_.stop();
 }
 

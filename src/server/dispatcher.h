@@ -57,6 +57,7 @@ class Dispatcher {
   std::unordered_set<std::shared_ptr<Generation>> open_;
   std::atomic<bool> paused_ = false;
   Workers workers_;
+  Workers compilers_;  // for requests with a new constraint, which would keep a worker for seconds
   Workers poller_{1};
   // Last, because its callbacks use the members above until it is gone.
   Engine engine_;

@@ -8,6 +8,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "text/output/formats.h"
+#include "text/output/markers.h"
 
 namespace katydid::server {
 
@@ -86,22 +87,36 @@ ServingOptions with_reply_formats(ServingOptions options, const Engine& engine) 
 
 std::shared_ptr<const OutputSyntax> reply_syntax(const ServingOptions& options,
                                                  const Conversation& conversation, std::string_view prompt,
-                                                 SamplingParameters& sampling, bool separate_reasoning) {
+                                                 SamplingParameters& sampling, ReplyDemands demands,
+                                                 bool separate_reasoning) {
   if (!options.reply_formats) return nullptr;
   const ReplyFormats& formats = *options.reply_formats;
   const auto syntax = std::make_shared<OutputSyntax>();
   std::vector<int32_t>& kept = sampling.kept_special_tokens;
   kept = formats.reasoning_tokens;
-  if (formats.reasoning != nullptr && separate_reasoning) {
-    syntax->reasoning = formats.reasoning;
-    syntax->starts_in_reasoning = conversation.continue_final_message
-                                      ? continues_reasoning(conversation, *formats.reasoning)
-                                      : formats.reasoning->is_open_after(prompt);
+  if (formats.reasoning != nullptr) {
+    const bool continues = conversation.continue_final_message;
+    const bool open = continues ? continues_reasoning(conversation, *formats.reasoning)
+                                : formats.reasoning->is_open_after(prompt);
+    if (separate_reasoning) syntax->reasoning = formats.reasoning;
+    syntax->starts_in_reasoning = demands.starts_in_reasoning = open;
+    // A template turns reasoning off by closing it.
+    if (open || !(continues || trim_whitespace(prompt).ends_with(formats.reasoning->close))) {
+      demands.reasoning = formats.reasoning;
+    }
   }
-  if (formats.calls != nullptr && !conversation.tools.empty()) {
-    syntax->calls = formats.calls;
+  // A model with no format of its own can still be made to call, in plain JSON.
+  demands.call_format =
+      formats.calls == nullptr && demands.must_call ? find_call_format("llama3") : formats.calls;
+  if (demands.call_format == nullptr) {
+    demands.functions.clear();
+  } else if (!conversation.tools.empty()) {
+    syntax->calls = demands.call_format;
     syntax->functions = ArgumentTypes(parse_json(conversation.tools, "tools"));
     kept.insert(kept.end(), formats.call_tokens.begin(), formats.call_tokens.end());
+  }
+  if (demands.content != nullptr || !demands.functions.empty()) {
+    sampling.constraint = std::make_shared<Constraint>(reply_constraint(demands));
   }
   return syntax;
 }

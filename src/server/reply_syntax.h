@@ -6,6 +6,7 @@
 
 #include "katydid/engine.h"
 #include "server/protocol.h"
+#include "text/grammar/reply_constraint.h"
 #include "text/output/output_parser.h"
 
 namespace katydid::server {
@@ -17,12 +18,12 @@ ServingOptions with_reply_formats(ServingOptions options, const Engine& engine);
 // How to read the replies to `conversation`, which rendered as `prompt`: keep the result, and give it to one
 // OutputParser for each choice. Calls are looked for only when the conversation has tools (in OpenAI's chat
 // form), so leave them out for a tool_choice of none. Without `separate_reasoning`, reasoning stays in the
-// content. Changes `sampling` so that the special tokens that the parser needs reach it. Throws
-// InvalidRequest.
+// content. Changes `sampling` so that the special tokens that the parser needs reach it, and so that its
+// constraint meets `demands` in the model's formats. Throws InvalidRequest.
 std::shared_ptr<const OutputSyntax> reply_syntax(const ServingOptions& options,
                                                  const Conversation& conversation, std::string_view prompt,
-                                                 SamplingParameters& sampling,
-                                                 bool separate_reasoning = true);
+                                                 SamplingParameters& sampling, ReplyDemands demands,
+                                                 bool separate_reasoning);
 
 // A fresh id for a call, in a form that the model's template takes back: mostly `prefix` and 24 hex digits.
 std::string new_call_id(const OutputSyntax* syntax, std::string_view prefix = "call_");

@@ -7,6 +7,8 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "engine/job.h"
+#include "server/constraint_fields.h"
 
 namespace katydid::server {
 namespace {
@@ -16,9 +18,9 @@ constexpr size_t kMaxLabelBytes = 1024;
 constexpr size_t kMaxBytesPerToken = 256;
 
 constexpr std::string_view kUnsupportedFields[] = {
-    // Constrained output.
-    "regex", "ebnf", "json_schema", "structural_tag", "grammar", "structured_outputs", "guided_json",
-    "guided_regex", "guided_choice", "guided_grammar", "bad_words", "allowed_token_ids", "stop_regex",
+    // Other servers' constraints.
+    "grammar", "structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar",
+    "bad_words", "allowed_token_ids", "stop_regex",
     // Other ways to decode.
     "use_beam_search", "custom_logit_processor", "logits_processors", "thinking_token_budget",
     "max_thinking_tokens", "lora_path", "repetition_detection",
@@ -104,6 +106,7 @@ SamplingParameters read_sampling_fields(const Field& fields, SamplingParameters 
   // Many clients send -1 to mean that there is no seed.
   if (sampling.seed == ~uint64_t{0}) sampling.seed.reset();
 
+  sampling.constraint = read_constraint(fields);
   sampling.stop = fields["stop"].strings();
   std::erase(sampling.stop, "");
   sampling.stop_token_ids = fields["stop_token_ids"].integers();
@@ -134,7 +137,7 @@ void fit_default_limit(Request& request, const EngineInfo& info) {
 
 void validate_as_named(const Engine& engine, const Request& request, const ClientNames& names) {
   try {
-    engine.validate(request);
+    validate_request(request, engine.info());
   } catch (const InvalidRequest& error) {
     const auto found = names.find(error.field());
     if (found == names.end() || found->second == error.field()) throw;

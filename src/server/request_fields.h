@@ -39,7 +39,7 @@ void fit_default_limit(Request& request, const EngineInfo& info);
 
 // From the engine's name for a field to the client's.
 using ClientNames = std::map<std::string, std::string>;
-// Tells of a fault under the name that the client used.
+// Tells of a fault under the name that the client used. A constraint is left for the dispatcher to compile.
 void validate_as_named(const Engine& engine, const Request& request, const ClientNames& names);
 
 }  // namespace katydid::server

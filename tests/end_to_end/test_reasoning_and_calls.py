@@ -254,3 +254,16 @@ def test_the_flags_choose_parsers(binary, tmp_path):
     refused = subprocess.run(command, capture_output=True, text=True, env=OFFLINE, timeout=PATIENCE)
     assert refused.returncode != 0
     assert re.search("--reasoning-parser.*qwen3", refused.stderr)
+
+
+@pytest.mark.parametrize("style", ["qwen", "qwen3_coder", "llama3", "mistral", "glm45"])
+def test_a_strict_tool_allows_text_and_sound_calls_only(start, style):
+    tools = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
+    with start(chat_template(style)) as model:
+        assert model.read("<think>Hm.</think>No <b>need.", tools=tools) == ("Hm.", "No <b>need.", [], "stop")
+        reply = written_call(style) if style == "llama3" else "Well.\n" + written_call(style)
+        ((_, arguments),) = model.read(reply, tools=tools)[2]
+        assert json.loads(arguments) == ARGUMENTS
+        # A script pays no heed to masks, so the reply fails where a model would have been steered.
+        with pytest.raises(openai.InternalServerError, match="does not allow"):
+            model.whole(written_call(style, {"qty": "many"}), tools=tools)

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -31,12 +33,21 @@ class FakeDevice {
     return static_cast<int32_t>(random_bits(key, position) % kPoison);
   }
 
+  // The first token from the drawn one on that the mask allows, or -1.
+  static int32_t within(const uint32_t* mask, int32_t drawn) {
+    for (int32_t offset = 0; offset < kPoison; ++offset) {
+      if (mask_allows(mask, (drawn + offset) % kPoison)) return (drawn + offset) % kPoison;
+    }
+    return -1;
+  }
+
   explicit FakeDevice(const SchedulerOptions& options)
       : capacity_(options.capacity),
         places_(static_cast<size_t>(options.pages) * capacity_.page_size),
         slots_(capacity_.slots) {}
 
-  StepResult run(const Batch& batch) {
+  // Calls `supply_masks` between the forward pass and the sampling of a batch that has masks.
+  StepResult run(const Batch& batch, const std::function<std::vector<uint32_t>()>& supply_masks) {
     check_batch(batch, capacity_);
     check_no_page_is_shared_while_written(batch);
     for (const SamplerSetup& setup : batch.sampler_setups) {
@@ -45,6 +56,7 @@ class FakeDevice {
     }
     std::vector<Place> rows;
     for (const BatchSequence& sequence : batch.sequences) attend(batch, sequence, rows);
+    if (batch.masks > 0) masks_ = supply_masks();
     StepResult result;
     for (const SamplingRow& row : batch.sampling) result.chosen.push_back(sample(row, rows[row.token_row]));
     result.top.resize(result.chosen.size());
@@ -100,6 +112,12 @@ class FakeDevice {
     }
     slot.last_token = draw(input.hash, row.seed, row.position, row.penalised() ? slot.penalties : 0,
                            row.edit_count > 0 ? slot.bias : 0);
+    if (row.mask >= 0) {
+      const int32_t token =
+          within(&masks_.at(size_t{1} * row.mask * mask_words(kVocabulary)), slot.last_token);
+      slot.last_token = std::max(token, 0);
+      if (token < 0) return {-1, 0};
+    }
     if (row.penalised()) slot.penalties = chain(slot.penalties, slot.last_token);
     return {slot.last_token, logprob(input.hash, slot.last_token)};
   }
@@ -107,6 +125,7 @@ class FakeDevice {
   Capacity capacity_;
   std::vector<Place> places_;
   std::vector<Slot> slots_;
+  std::vector<uint32_t> masks_;
 };
 
 }  // namespace katydid::testing

@@ -11,6 +11,32 @@ namespace {
 
 using testing::FakeDevice;
 
+constexpr int32_t kMaskWords = mask_words(FakeDevice::kVocabulary);
+
+// What it allows depends on every token of the reply, so a mask made a token too early is wrong. It never
+// lets a reply end of itself.
+class FakeGrammar final : public Grammar {
+ public:
+  static void allow(std::span<const int32_t> reply, std::span<uint32_t> mask) {
+    for (int32_t word = 0; word < kMaskWords; ++word)
+      mask[word] = random_bits(FakeDevice::chain(1, reply), word);
+  }
+
+  std::unique_ptr<GrammarState> start() const override { return std::make_unique<State>(); }
+  std::span<const int32_t> special_tokens() const override { return {}; }
+
+ private:
+  class State final : public GrammarState {
+    bool allow_next(std::span<const int32_t> reply, std::span<uint32_t> mask) override {
+      EXPECT_EQ(reply.size(), calls_++);
+      allow(reply, mask);
+      return false;
+    }
+
+    size_t calls_ = 0;
+  };
+};
+
 struct Outcome {
   std::vector<PositionLogprobs> drawn;
   std::vector<PositionLogprobs> scores;
@@ -31,10 +57,16 @@ Outcome expected_outcome(const Job& job, int32_t choice) {
     hash = FakeDevice::chain(hash, token);
   }
   const uint64_t seed = choice == 0 ? job.sampling.seed : random_bits(job.sampling.seed, choice);
+  std::vector<int32_t> reply;
   for (int32_t position = job.prompt_length(); position < job.final_length; ++position) {
     if (request.prompt.back() == FakeDevice::kPoison) return {{}, outcome.scores, FinishReason::kError};
-    const int32_t token = FakeDevice::draw(hash, seed, position, job.sampling.penalised() ? hash : 0,
-                                           job.edits.empty() ? 0 : job.edits.front().bias);
+    int32_t token = FakeDevice::draw(hash, seed, position, job.sampling.penalised() ? hash : 0,
+                                     job.edits.empty() ? 0 : job.edits.front().bias);
+    if (job.grammar) {
+      uint32_t mask[kMaskWords];
+      FakeGrammar::allow(reply, mask);
+      token = reply.emplace_back(FakeDevice::within(mask, token));
+    }
     outcome.drawn.push_back({token, FakeDevice::logprob(hash, token)});
     hash = FakeDevice::chain(hash, token);
     if (std::count(job.stop_tokens.begin(), job.stop_tokens.end(), token) > 0) {
@@ -71,13 +103,13 @@ class Simulation {
                  limits.prefix_cache} {}
 
   // Returns the id of its first choice.
-  SequenceId add(Request request) {
+  SequenceId add(Request request, const std::shared_ptr<const Grammar>& grammar = nullptr) {
     const EngineInfo info{.vocabulary_size = FakeDevice::kVocabulary,
                           .context_length = options_.capacity.context,
                           .max_total_tokens = options_.capacity.context};
     validate_request(request, info);
     const RequestId id = jobs_.size();
-    jobs_.push_back(std::make_shared<Job>(make_job(id, std::move(request), info, 1000 + id)));
+    jobs_.push_back(std::make_shared<Job>(make_job(id, std::move(request), info, 1000 + id, grammar)));
     scheduler.add(jobs_.back());
     for (int32_t choice = 0; choice < jobs_.back()->request.n; ++choice)
       outcomes[sequence_id(id, choice)] = {};
@@ -93,14 +125,20 @@ class Simulation {
     const Batch* batch = scheduler.schedule(0);
     scheduler.check();
     if (batch != nullptr) {
-      results_.push_back(device_.run(*batch));
+      StepResult result = device_.run(*batch, [&] {
+        read_all_but(0);
+        std::vector<uint32_t> masks(size_t{1} * batch->masks * kMaskWords);
+        for (int32_t index = 0; index < batch->masks; ++index) {
+          scheduler.write_mask(index, std::span(masks).subspan(size_t{1} * index * kMaskWords, kMaskWords));
+        }
+        return masks;
+      });
+      results_.push_back(std::move(result));
       ++launches;
       computed_tokens += std::ssize(batch->tokens);
     }
     KATYDID_CHECK(!results_.empty() || scheduler.idle());
-    for (; results_.size() > (overlap_ && batch != nullptr ? 1U : 0U); results_.pop_front()) {
-      for (const SequenceUpdate& update : scheduler.complete(results_.front())) record(update);
-    }
+    read_all_but(overlap_ && batch != nullptr ? 1 : 0);
   }
 
   // Runs to the end, and checks every sequence's outcome and that nothing is left held.
@@ -127,6 +165,12 @@ class Simulation {
   bool finished(SequenceId id) const { return outcomes.at(id).finish_reason != FinishReason::kNone; }
 
  private:
+  void read_all_but(size_t left) {
+    for (; results_.size() > left; results_.pop_front()) {
+      for (const SequenceUpdate& update : scheduler.complete(results_.front())) record(update);
+    }
+  }
+
   void record(const SequenceUpdate& update) {
     KATYDID_CHECK(!finished(update.id));
     Outcome& outcome = outcomes.at(update.id);
@@ -208,7 +252,9 @@ TEST(SchedulerTest, RandomWorkloadsGiveTheRightAnswersAndLeakNothing) {
       if (dice.one_in(3)) {
         Request request = random_request(dice, limits.pool_tokens);
         if (seed % 3 == 0) request.priority = dice.between(0, 2) - 1;
-        ids.push_back(simulation.add(std::move(request)));
+        const bool constrained = seed % 2 == 0 && dice.one_in(3);
+        ids.push_back(
+            simulation.add(std::move(request), constrained ? std::make_shared<FakeGrammar>() : nullptr));
       }
       if (simulation.scheduler.steps_in_flight() == 0 && dice.one_in(30)) simulation.scheduler.retract_all();
       if (dice.one_in(12) && !ids.empty()) simulation.cancel(ids[dice.between(0, std::ssize(ids) - 1)]);

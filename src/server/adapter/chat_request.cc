@@ -69,13 +69,30 @@ void ChatRequest::add_tool(const Field& tool, std::string_view schema) {
   Json function = {{"name", required_string(tool["name"])}};
   if (const auto description = tool["description"].string()) function["description"] = *description;
   if (const Json* parameters = tool[schema].object()) function["parameters"] = *parameters;
+  if (tool["strict"].boolean().value_or(false)) function["strict"] = true;
   body_["tools"].push_back({{"type", "function"}, {"function", std::move(function)}});
+}
+
+void ChatRequest::set_format(const Field& format) {
+  if (!format) return;
+  const std::string type = required_string(format["type"]);
+  if (type != "text" && type != "json_object" && type != "json_schema") refuse_kind(format["type"]);
+  if (type == "json_schema" && format["schema"].object() == nullptr)
+    format["schema"].reject_as_not("an object");
+  body_["response_format"] = format.json();
 }
 
 Job ChatRequest::read(const Engine& engine, const ServingOptions& options, Names names,
                       const openai::MakeResponder& make_responder) const {
   try {
-    return openai::read_chat_for(body_, engine, options, make_responder);
+    Job job = openai::read_chat_for(body_, engine, options, make_responder);
+    std::shared_ptr<const Constraint>& constraint = job.requests.front().sampling.constraint;
+    for (const auto& [ours, theirs] : names) {
+      if (!constraint || constraint->name != ours) continue;
+      constraint =
+          std::make_shared<Constraint>(Constraint{constraint->kind, constraint->source, std::string(theirs)});
+    }
+    return job;
   } catch (const InvalidRequest& error) {
     for (const auto& [ours, theirs] : names) {
       if (error.field().substr(0, error.field().find_first_of(".[")) != ours) continue;

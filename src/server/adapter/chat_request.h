@@ -33,6 +33,8 @@ class ChatRequest {
   void add_messages(const Json& messages);
   // `schema` is the member of `tool` that describes the arguments.
   void add_tool(const Field& tool, std::string_view schema);
+  // An object with a type, and for json_schema a schema beside it. Does nothing for an absent one.
+  void set_format(const Field& format);
 
   Json& messages() { return body_["messages"]; }
   const Json& body() const { return body_; }

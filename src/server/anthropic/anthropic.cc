@@ -215,8 +215,13 @@ void add_tools(ChatRequest& chat, const Field& body) {
   const Field choice = body["tool_choice"];
   if (!choice) return;
   const std::string type = required_string(choice["type"]);
-  if (type != "auto" && type != "none") refuse_kind(choice["type"]);
-  chat["tool_choice"] = type;
+  if (type == "tool") {
+    chat["tool_choice"] = {{"type", "function"}, {"function", {{"name", required_string(choice["name"])}}}};
+  } else if (type == "auto" || type == "none" || type == "any") {
+    chat["tool_choice"] = type == "any" ? "required" : type;
+  } else {
+    refuse_kind(choice["type"]);
+  }
   if (choice["disable_parallel_tool_use"].boolean().value_or(false)) chat["parallel_tool_calls"] = false;
 }
 
@@ -231,9 +236,12 @@ void set_thinking(ChatRequest& chat, const Field& body) {
   chat["chat_template_kwargs"] = std::move(variables);
 }
 
+Field output_format(const Field& body) {
+  return body["output_format"] ? body["output_format"] : body["output_config"]["format"];
+}
+
 ChatRequest restate(const Field& body) {
-  refuse_fields(body, {"output_format", "mcp_servers", "container"});
-  refuse_fields(body["output_config"], {"format"});
+  refuse_fields(body, {"mcp_servers", "container"});
   for (const Field& edit : body["context_management"]["edits"].elements()) {
     // How much earlier thinking the model sees is its template's decision.
     if (!required_string(edit["type"]).starts_with("clear_thinking")) refuse_kind(edit["type"]);
@@ -243,6 +251,7 @@ ChatRequest restate(const Field& body) {
   add_messages(chat, body["messages"]);
   add_tools(chat, body);
   set_thinking(chat, body);
+  chat.set_format(output_format(body));
   if (body["stop_sequences"]) chat["stop"] = body["stop_sequences"].strings();
   return chat;
 }
@@ -251,7 +260,9 @@ Job read_message(const Json& json, const Engine& engine, const ServingOptions& o
   const Field body(json);
   if (!body["max_tokens"]) reject("max_tokens", "max_tokens is required");
   return restate(body).read(engine, options,
-                            {{"stop", "stop_sequences"}, {"reasoning_effort", "output_config.effort"}},
+                            {{"stop", "stop_sequences"},
+                             {"reasoning_effort", "output_config.effort"},
+                             {"response_format", output_format(body).name()}},
                             [&](openai::AnswerFormat format, const Engine&) {
                               return std::make_unique<MessageResponder>(std::move(format), engine);
                             });

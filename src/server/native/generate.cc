@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "server/constraint_fields.h"
 #include "server/native/native.h"
 #include "server/openai/openai.h"
 #include "server/request_fields.h"
@@ -191,6 +192,7 @@ class GenerateReader {
 
   Job read() {
     refuse_unsupported_fields(body_);
+    refuse_constraints(body_);
     const Field text = body_["text"];
     const Field tokens = body_["input_ids"];
     if (!text == !tokens) reject("text", "give either text or input_ids");
@@ -375,6 +377,7 @@ Job read_score(const Json& json, const Engine& engine, const ServingOptions& opt
   constexpr float kForcingBias = 1e9F;
   const Field body(json);
   refuse_unsupported_fields(body);
+  refuse_constraints(body);
   const std::vector<int32_t> labels = body["label_token_ids"].integers();
   if (labels.empty()) body["label_token_ids"].reject_as_not("an array of token ids");
   const std::vector<Field> items = prompt_list(body["items"]);

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "server/constraint_fields.h"
 #include "server/fields.h"
 #include "server/openai/openai.h"
 #include "server/openai/responders.h"
@@ -17,11 +18,6 @@ namespace {
 constexpr int32_t kDefaultCompletionTokens = 16;
 void refuse_unsupported(const Field& body, const ServingOptions& options) {
   refuse_unsupported_fields(body);
-  if (const Field format = body["response_format"]; !format.is_blank()) {
-    const std::optional<std::string> type = format["type"].string();
-    if (!type) format["type"].reject_as_not("a string");
-    if (type != "text") reject(format.name(), "response_format {} is not supported; only text is", *type);
-  }
   for (const std::string& modality : body["modalities"].strings()) {
     if (modality != "text") reject("modalities", "modalities other than text are not supported");
   }
@@ -71,6 +67,7 @@ class RequestReader {
   void ask_for_parsing(const ServingOptions& options, const Conversation& conversation,
                        std::string_view prompt) {
     format_.syntax = reply_syntax(options, conversation, prompt, request_.sampling,
+                                  read_demands(body_, request_.sampling.constraint.get()),
                                   body_["separate_reasoning"].boolean().value_or(true));
     format_.stream_reasoning = body_["stream_reasoning"].boolean().value_or(true);
     format_.parallel_tool_calls = body_["parallel_tool_calls"].boolean().value_or(true);
@@ -154,9 +151,6 @@ std::string read_tools(const Field& body) {
   }
   const Field choice = body.first_of({"tool_choice", "function_call"});
   if (choice && choice.json() == "none") return "";
-  if (choice && choice.json() != "auto") {
-    reject(choice.name(), "{} must be auto or none: forcing a call is not supported", choice.name());
-  }
   return body["tools"].is_blank() ? "" : json_text(body["tools"].json());
 }
 

@@ -202,11 +202,7 @@ class ResponseResponder final : public BlockResponder {
 
 void refuse_unsupported(const Field& body) {
   refuse_fields(body, {"background", "conversation", "prompt", "context_management", "moderation"});
-  const auto allow_only = [](const Field& field, std::string_view value) {
-    if (field && field.string() != value) refuse_kind(field);
-  };
-  allow_only(body["truncation"], "disabled");
-  allow_only(body["text"]["format"]["type"], "text");
+  if (body["truncation"].string().value_or("disabled") != "disabled") refuse_kind(body["truncation"]);
   for (const Field& extra : body["include"].elements()) {
     if (extra.string() == "message.output_text.logprobs") refuse_kind(extra);
   }
@@ -236,6 +232,20 @@ std::string add_conversation(ChatRequest& chat, const Field& body, Store& store)
   return conversation;
 }
 
+// Chat nests what stands side by side here.
+Json chat_tool_choice(const Field& choice) {
+  if (!choice.json().is_object()) return choice.json();
+  const auto function = [](const Field& tool) -> Json {
+    if (required_string(tool["type"]) != "function") refuse_kind(tool["type"]);
+    return {{"type", "function"}, {"function", {{"name", required_string(tool["name"])}}}};
+  };
+  if (choice["type"].string() != "allowed_tools") return function(choice);
+  Json tools = Json::array();
+  for (const Field& tool : choice["tools"].elements()) tools.push_back(function(tool));
+  return {{"type", "allowed_tools"},
+          {"allowed_tools", {{"mode", required_string(choice["mode"])}, {"tools", tools}}}};
+}
+
 Json repeated_settings(const Field& body) {
   Json settings = {{"instructions", nullptr},
                    {"previous_response_id", nullptr},
@@ -256,8 +266,8 @@ Json repeated_settings(const Field& body) {
     const Field given = body[name];
     if (!given) continue;
     // A stream repeats these three times, on the thread that writes every other reply too.
-    const size_t limit =
-        name == "instructions" || name == "tools" ? kMaxPromptSettingBytes : kMaxSettingBytes;
+    const size_t limit = name == "instructions" || name == "tools" || name == "text" ? kMaxPromptSettingBytes
+                                                                                     : kMaxSettingBytes;
     if (json_text(given.json()).size() > limit) {
       reject(name, "{} must be at most {}", name, formatted_bytes(limit));
     }
@@ -276,13 +286,16 @@ Job read_response(const Json& json, const Engine& engine, const ServingOptions& 
     if (required_string(tool["type"]) != "function") refuse_kind(tool["type"]);
     chat.add_tool(tool, "parameters");
   }
-  if (const Field choice = body["tool_choice"]) chat["tool_choice"] = choice.json();
+  if (const Field choice = body["tool_choice"]) chat["tool_choice"] = chat_tool_choice(choice);
+  chat.set_format(body["text"]["format"]);
   if (const auto limit = body["max_output_tokens"].integer()) chat["max_tokens"] = *limit;
-  return chat.read(engine, options, {{"messages", "input"}, {"max_tokens", "max_output_tokens"}},
-                   [&](openai::AnswerFormat format, const Engine&) {
-                     return std::make_unique<ResponseResponder>(std::move(format), engine,
-                                                                repeated_settings(body), std::move(keeping));
-                   });
+  return chat.read(
+      engine, options,
+      {{"messages", "input"}, {"max_tokens", "max_output_tokens"}, {"response_format", "text.format"}},
+      [&](openai::AnswerFormat format, const Engine&) {
+        return std::make_unique<ResponseResponder>(std::move(format), engine, repeated_settings(body),
+                                                   std::move(keeping));
+      });
 }
 
 }  // namespace

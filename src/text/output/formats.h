@@ -44,9 +44,29 @@ struct CallShape {
   Markers close;
 };
 
+// One way to write calls exactly as a template does, for a grammar to insist on. Here ~ is an optional line
+// break.
+//
+//   open, then for each call and with `separator` between: call_open NAME name_close ARGUMENTS call_close;
+//   close
+struct CallSpelling {
+  Markers open;
+  std::string_view call_open;
+  Markers name_close;
+  // The arguments are a JSON object, unless each is: key_open KEY key_close VALUE value_close.
+  std::string_view key_open;
+  std::string_view key_close;
+  std::string_view string_key_close;  // where that differs
+  std::string_view value_close;
+  std::string_view call_close;
+  std::string_view separator;
+  Markers close;
+};
+
 struct CallFormat {
   std::vector<std::string_view> names;  // for --tool-call-parser; the first is the one reported
   std::vector<CallShape> shapes;
+  std::vector<CallSpelling> spellings;
   // Whether the model's template takes only ids of nine letters and digits.
   bool short_ids = false;
 
