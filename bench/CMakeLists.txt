@@ -6,3 +6,8 @@ else()
   list(APPEND sources gpu/absent.cc)
 endif()
 katydid_library(bench USES checkpoint cuda engine server SOURCES ${sources})
+
+if(TARGET katydid_hopper)
+  add_executable(fit-tilings EXCLUDE_FROM_ALL gpu/fit/main.cc)
+  target_link_libraries(fit-tilings PRIVATE katydid_bench)
+endif()

@@ -6,45 +6,15 @@
 #include <set>
 
 #include "backends/cuda/hopper/gemm.h"
+#include "backends/cuda/portable/rows.h"
 #include "base/error.h"
+#include "bench/gpu/gemm_case.h"
 #include "bench/gpu/index_scores.h"
 #include "bench/gpu/latent_heads.h"
 #include "bench/gpu/test_bench.h"
 
 namespace katydid::bench {
 namespace {
-
-struct GemmCase {
-  bool float8 = false;
-  bool gated = false;
-  int32_t groups = 0;  // 0 for a dense GEMM
-  int32_t group_stride = 0;
-  int32_t tokens = 0;  // of one group
-  int32_t rows = 0;
-  int32_t columns = 0;
-};
-
-int32_t size_in(const Baseline& baseline, const Baseline::Row& row, const std::string& name) {
-  const std::map<std::string, int32_t> sizes = baseline.sizes(row, "shape");
-  if (!sizes.contains(name)) baseline.refuse(row, "the shape lacks " + name);
-  return sizes.at(name);
-}
-
-std::optional<GemmCase> read_case(const Baseline& baseline, const Baseline::Row& row) {
-  const std::string& op = baseline.text(row, "op");
-  const std::set<std::string> known = {"gemm_bf16",           "gemm_fp8_block",     "grouped_bf16_contiguous",
-                                       "grouped_bf16_masked", "grouped_fp8_masked", "grouped_fp8_contiguous"};
-  if (!known.contains(op)) return std::nullopt;
-  const auto size = [&](const std::string& name) { return size_in(baseline, row, name); };
-  return GemmCase{.float8 = op.find("fp8") != std::string::npos,
-                  .gated = baseline.sizes(row, "shape").contains("gated"),
-                  .groups = op.starts_with("grouped") ? size("groups") : 0,
-                  .group_stride = round_up(op.ends_with("masked") ? std::max(size("m"), 128) : size("m"),
-                                           kGroupAlignment),
-                  .tokens = size("m"),
-                  .rows = size("n"),
-                  .columns = size("k")};
-}
 
 std::string summary_group(const std::string& op, const GemmCase& shape) {
   if (shape.groups > 0) return op;
@@ -157,11 +127,23 @@ void time_all_tilings(TestBench& bench, const GemmTrial& trial, const std::strin
                       const std::string& shape) {
   if (!bench.device().hopper()) fail("--all-tilings is for the Hopper kernels");
   if constexpr (KATYDID_HOPPER) {
-    for (const cuda::hopper::Tiling& tiling :
-         cuda::hopper::possible_tilings(cuda::hopper::Machine(bench.device()), trial.gemm(0))) {
-      const auto run = [&](const cuda::Gemm& gemm) { cuda::hopper::run_gemm(bench.device(), gemm, tiling); };
-      const double time = trial.microseconds(formatted("{} {} {}", op, shape, tiling.name()), run, true);
-      bench.record({op, shape, formatted("{:.2f}", time), tiling.name()});
+    const cuda::hopper::Machine machine(bench.device());
+    std::string facts =
+        formatted("bytes_per_microsecond={}", static_cast<int32_t>(machine.bytes_per_microsecond));
+    for (int32_t cluster = 1; cluster <= cuda::kMostSplits; ++cluster)
+      facts += formatted(" cluster{}={}", cluster, machine.resident_blocks[cluster]);
+    const OwnedTensor small = bench.output(DType::kBFloat16, 1, kScaleBlock);
+    for (const cuda::hopper::Tiling& tiling : cuda::hopper::possible_tilings(machine, trial.gemm(0))) {
+      // Calls in a row overlap each other, which hides what few blocks cost where a norm comes between.
+      const auto time = [&](bool apart) {
+        const auto run = [&](const cuda::Gemm& gemm) {
+          cuda::hopper::run_gemm(bench.device(), gemm, tiling);
+          if (apart) cuda::portable::run_convert(bench.device(), small, small);
+        };
+        return formatted("{:.2f}",
+                         trial.microseconds(formatted("{} {} {}", op, shape, tiling.name()), run, true));
+      };
+      bench.record({op, shape, time(false), time(true), tiling.name(), facts});
     }
   }
 }
@@ -193,7 +175,7 @@ void benchmark_kernels(const KernelOptions& options) {
   const Baseline baseline(options.baseline);
   const std::vector<Baseline::Row> rows = baseline.rows(options.filter);
   std::vector<std::string> header = {"op", "shape", "us"};
-  if (options.all_tilings) header.emplace_back("tiling");
+  if (options.all_tilings) header.insert(header.end(), {"apart_us", "tiling", "machine"});
   TestBench bench(options, header);
   RatioSummary summary;
   std::set<std::string> unknown;

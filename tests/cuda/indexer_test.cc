@@ -430,7 +430,7 @@ void check_preparation(Step& step, const Case& shape, RotaryPairs pairs) {
   step.op.indexer.key_bias = step.upload(biases);
   step.op.indexer.norm_epsilon = 0.1F;
   step.op.indexer.pairs = pairs;
-  step.runner.prepare(step.op, step.plan, {step.upload(keys), DType::kFloat32, step.rows(), width},
+  step.runner.prepare(step.op, step.plan, {step.upload(keys)},
                       {step.upload(narrow), DType::kBFloat16, step.rows(), shape.heads * size}, step.scratch);
 
   const PreparedQueries out = IndexRunner::queries_in(step.op, step.scratch);

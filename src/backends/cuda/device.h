@@ -64,7 +64,7 @@ struct LaunchShape {
 int32_t most_resident_blocks(const void* kernel, const LaunchShape& shape);
 
 // Every kernel launched here must call wait_for_predecessor before it touches what earlier kernels read or
-// write, and must not end without having called it: order is only kept from one kernel to the next.
+// write, and must not end unless some block has called it: order is only kept from one kernel to the next.
 void launch_kernel(const Device& device, const void* kernel, const LaunchShape& shape, void** arguments);
 
 template <typename Arguments>

@@ -36,7 +36,7 @@ void GemmRunner::run(const Gemm& gemm) const {
       (gemm.grouped() && std::min(gemm.grouping.count, gemm.grouping.total_rows) == 0))
     return;
   if constexpr (KATYDID_HOPPER) {
-    if (chooser_ && hopper::supports(gemm)) {
+    if (chooser_ && hopper::supports(gemm.input)) {
       hopper::run_gemm(device_, gemm, chooser_->choose(gemm));
       return;
     }

@@ -14,6 +14,15 @@ namespace katydid::cuda {
 // The most blocks that divide one tile's K.
 inline constexpr int32_t kMostSplits = 8;
 
+// How a GEMM stands to the kernels around it, where launches overlap.
+enum class Order : uint8_t {
+  kUsual,
+  kGate,  // no later kernel starts until every earlier one has ended
+  // Its input and output belong to no kernel since the last gate, so it runs beside them, in blocks that
+  // leave room.
+  kBeside,
+};
+
 // Linear, for one matrix or for groups. The input has the weights' type. The output is BF16 or FP32, or FP8
 // for gated FP8 weights and for heads of whole scale blocks.
 struct Gemm {
@@ -24,9 +33,12 @@ struct Gemm {
   Tensor out;
   Grouping grouping;  // without groups, one matrix multiplies every row
 
-  // The kernel just before this one is a GEMM on the same groups. A GEMM lets its successor start only after
-  // its own wait, so the groups can be read, and weights fetched, without waiting.
+  // The groups can be read, and weights fetched, without waiting: they came with the step's plan, or the
+  // kernel just before this one is a GEMM on the same groups, which lets its successor start only after it
+  // has waited for them.
   bool groups_settled = false;
+
+  Order order = Order::kUsual;
 
   // When positive, each matrix is a head that multiplies every row: it reads the input from so many columns
   // after the head before it, and its outputs follow that head's. Heads are BF16 and have no gate, bias or
@@ -73,6 +85,7 @@ class GemmRunner {
   GemmRunner(const Device& device, bool repeatable);
 
   void run(const Gemm& gemm) const;
+  bool repeatable() const { return !workspace_; }
 
  private:
   const Device& device_;

@@ -41,25 +41,33 @@ class TileWalker {
       : gemm_(gemm),
         cluster_(cluster),
         rank_(rank),
-        column_units_(divide_up(gemm.column_tiles(kRows), cluster.columns)) {}
+        column_units_(((gemm.weights.gated ? divide_up(gemm.weights.rows, kRows / 2)
+                                           : divide_up(gemm.weights.rows, kRows)) +
+                       cluster.columns - 1) >>
+                      (cluster.columns - 1)) {}
 
   __device__ bool find(int item, GemmTile& tile) {
     RowGroup group{0, 0, gemm_.input.rows};
     if (gemm_.grouped() && !find_group(item, group)) return false;
     const int units = token_units(group.rows);
     if (gemm_.per_head()) {
-      group.expert = min(item / (units * column_units_), gemm_.weights.matrices - 1);
+      group.expert = min(quotient(item, units * column_units_), gemm_.weights.matrices - 1);
       item -= group.expert * units * column_units_;
     }
     if (item >= units * column_units_) return false;
 
-    // Blocks that run together cover a band of tokens by a run of columns, so that both operands stay in L2.
-    const int band_height = kBandTiles >> (cluster_.tokens - 1);
-    const int band = item / (band_height * column_units_);
-    const int in_band = item - band * band_height * column_units_;
-    const int height = min(band_height, units - band * band_height);
-    const int column_unit = in_band / height;
-    const int token_unit = band * band_height + in_band - column_unit * height;
+    int column_unit = item;
+    int token_unit = 0;
+    if (units > 1) {
+      // Blocks that run together cover a band of tokens by a run of columns, so that both operands stay in
+      // L2.
+      const int band_height = kBandTiles >> (cluster_.tokens - 1);
+      const int band = quotient(item, band_height * column_units_);
+      const int in_band = item - band * band_height * column_units_;
+      const int height = min(band_height, units - band * band_height);
+      column_unit = quotient(in_band, height);
+      token_unit = band * band_height + in_band - column_unit * height;
+    }
 
     const int token = (token_unit * cluster_.tokens + (cluster_.tokens > 1 ? rank_ : 0)) * kTokens;
     const int column_tile = column_unit * cluster_.columns + (cluster_.columns > 1 ? rank_ : 0);
@@ -70,6 +78,11 @@ class TileWalker {
 
  private:
   static constexpr int kBandTiles = 16;
+
+  // Exact for dividends below 2^20. Integer division is long enough to delay a short GEMM's first load.
+  __device__ static int quotient(int dividend, int divisor) {
+    return __float2int_rz(__fdividef(static_cast<float>(dividend) + 0.5F, static_cast<float>(divisor)));
+  }
 
   __device__ int token_units(int rows) const {
     return (divide_up(rows, kTokens) + cluster_.tokens - 1) >> (cluster_.tokens - 1);
@@ -173,31 +186,30 @@ __device__ __forceinline__ void finish_quads(const Gemm& gemm, const GemmTile& t
       for (int index = 0; index < 4; ++index) values[index] *= up[index];
     }
     // A head's tile may reach past its own outputs into the next head's.
-    if (!gemm.per_head() || tile.first_output + column < gemm.weights.rows) {
-      store_columns(gemm.out, tile.first_token + token,
-                    gemm.first_output_column(tile.matrix) + tile.first_output + column, values);
-    }
+    const int output = tile.first_output + column;
+    store_columns(
+        gemm.out, tile.first_token + token,
+        output < gemm.weights.rows ? gemm.first_output_column(tile.matrix) + output : gemm.out.columns,
+        values);
     __syncwarp();
   }
 }
 
-// The commonest case, with nothing to decide inside its loop.
-template <int kRows, int kThreads>
-__device__ __forceinline__ void finish_plain(const Gemm& gemm, const GemmTile& tile, const TileSums& sums) {
+// The commonest case, with nothing to decide for each output.
+__device__ __forceinline__ bool has_plain_output(const Gemm& gemm) {
+  return gemm.out.type == DType::kBFloat16 && gemm.out.columns % 4 == 0 && !gemm.weights.gated &&
+         gemm.bias == nullptr && gemm.weights.channel_scales == nullptr &&
+         gemm.activation == Activation::kNone;
+}
+
+__device__ __forceinline__ void store_plain(const Gemm& gemm, const GemmTile& tile, int token, int column,
+                                            const Floats<4>& values) {
   const Tensor& out = gemm.out;
-  constexpr uint32_t kQuads = kRows / 4;
   BFloat16* corner = out.as<BFloat16>() + int64_t{tile.first_token} * out.columns +
                      gemm.first_output_column(tile.matrix) + tile.first_output;
-#pragma unroll 4
-  for (uint32_t quad = sums.first_token * kQuads + threadIdx.x; quad < sums.end_token * kQuads;
-       quad += kThreads) {
-    const int token = quad / kQuads;
-    const int column = quad % kQuads * 4;
-    const Floats<4> values = sums.at<4>(token, column);
-    if (tile.first_output + column >= gemm.weights.rows) continue;
-    *reinterpret_cast<uint2*>(corner + token * out.columns + column) = {pack_bfloat16(values[0], values[1]),
-                                                                        pack_bfloat16(values[2], values[3])};
-  }
+  if (tile.first_output + column >= gemm.weights.rows) return;
+  *reinterpret_cast<uint2*>(corner + token * out.columns + column) = {pack_bfloat16(values[0], values[1]),
+                                                                      pack_bfloat16(values[2], values[3])};
 }
 
 // Writes outputs from sums, with a block's first kThreads threads. An FP8 output needs a tile of 128
@@ -206,9 +218,13 @@ template <int kRows, int kThreads>
 __device__ __forceinline__ void finish_tile(const Gemm& gemm, const GemmTile& tile, const TileSums& sums) {
   if (gemm.weights.gated) {
     finish_quads<kRows, kThreads, true>(gemm, tile, sums);
-  } else if (gemm.out.type == DType::kBFloat16 && gemm.out.columns % 4 == 0 && gemm.bias == nullptr &&
-             gemm.weights.channel_scales == nullptr && gemm.activation == Activation::kNone) {
-    finish_plain<kRows, kThreads>(gemm, tile, sums);
+  } else if (has_plain_output(gemm)) {
+    constexpr uint32_t kQuads = kRows / 4;
+#pragma unroll 4
+    for (uint32_t quad = sums.first_token * kQuads + threadIdx.x; quad < sums.end_token * kQuads;
+         quad += kThreads) {
+      store_plain(gemm, tile, quad / kQuads, quad % kQuads * 4, sums.at<4>(quad / kQuads, quad % kQuads * 4));
+    }
   } else {
     finish_quads<kRows, kThreads, false>(gemm, tile, sums);
   }

@@ -76,15 +76,12 @@ void IndexRunner::plan(const Batch& batch, StepShape shape) {
   }
 }
 
-void IndexRunner::prepare(const LatentAttention& op, const StepPlan& step, const Tensor& keys_and_weights,
+void IndexRunner::prepare(const LatentAttention& op, const StepPlan& step, const IndexKeys& keys,
                           const Tensor& queries, void* scratch) const {
   const LatentShape& shape = op.shape;
   KATYDID_CHECK(shape.index_size >= 16 && op.projected.rows == step.shape.token_rows);
-  KATYDID_CHECK(keys_and_weights.type == DType::kFloat32 &&
-                keys_and_weights.columns == shape.index_size + shape.index_heads);
   KATYDID_CHECK(queries.type == DType::kBFloat16 && queries.columns == shape.index_heads * shape.index_size);
-  portable::prepare_index(device_, op, step, scored_rows_.groups, keys_and_weights, queries,
-                          queries_in(op, scratch));
+  portable::prepare_index(device_, op, step, scored_rows_.groups, keys, queries, queries_in(op, scratch));
 }
 
 void IndexRunner::select(const LatentAttention& op, const StepPlan& step, void* scratch) const {

@@ -35,9 +35,8 @@ class IndexRunner {
   Grouping scored_rows() const { return scored_rows_; }
 
   // Stores the keys in the cache and quantises the queries, in one launch.
-  void prepare(const LatentAttention& op, const StepPlan& step,
-               const Tensor& keys_and_weights,  // FP32 [token_rows, index_size + index_heads]
-               const Tensor& queries,           // BF16 [token_rows, index_heads * index_size]
+  void prepare(const LatentAttention& op, const StepPlan& step, const IndexKeys& keys,
+               const Tensor& queries,  // BF16 [token_rows, index_heads * index_size]
                void* scratch) const;
 
   // Scores the keys and writes op.selection.

@@ -1,26 +1,44 @@
 #include "backends/cuda/latent.h"
 
+#include <algorithm>
+
 #include "backends/cuda/carver.h"
+#include "backends/cuda/hopper/latent_attender.h"
 #include "backends/cuda/portable/latent_store.h"
 #include "backends/cuda/portable/rows.h"
 
 namespace katydid::cuda {
 
 LatentAttender::LatentAttender(const Device& device, const Capacity& capacity) {
-  portable_.emplace(device, capacity);
+  if constexpr (KATYDID_HOPPER) {
+    if (hopper::LatentAttender::supports(device, capacity))
+      hopper_ = std::make_shared<hopper::LatentAttender>(device, capacity);
+  }
+  if (!hopper_) portable_.emplace(device, capacity);
 }
 
 size_t LatentAttender::device_bytes(const Device& device, const Capacity& capacity) {
+  if constexpr (KATYDID_HOPPER) {
+    if (hopper::LatentAttender::supports(device, capacity))
+      return hopper::LatentAttender::device_bytes(device, capacity);
+  }
   return portable::LatentAttender::device_bytes(device, capacity);
 }
 
-void LatentAttender::plan(const Batch& /*batch*/, StepShape /*shape*/) {}
-
-void LatentAttender::run(const LatentHeads& heads, const StepPlan& plan) const {
-  portable_->run(heads, plan);
+void LatentAttender::plan([[maybe_unused]] const Batch& batch, [[maybe_unused]] StepShape shape) {
+  if constexpr (KATYDID_HOPPER) {
+    if (hopper_) hopper_->plan(batch, shape);
+  }
 }
 
-// No two of these overlap, so the indexer and the query path can run in either order or side by side.
+void LatentAttender::run(const LatentHeads& heads, const StepPlan& plan) const {
+  if constexpr (KATYDID_HOPPER) {
+    if (hopper_) hopper_->run(heads, plan);
+  }
+  if (portable_) portable_->run(heads, plan);
+}
+
+// No two of these overlap, since the indexer's kernels run beside the query path's.
 struct LatentRunner::Scratch {
   Tensor query_latent;
   Tensor queries;
@@ -28,6 +46,7 @@ struct LatentRunner::Scratch {
   Tensor attended;
   Tensor values;  // op.out itself, unless they are quantised by a launch of their own
   Tensor index_keys;
+  float* index_parts = nullptr;
   Tensor index_queries;
   void* indexer = nullptr;
 
@@ -47,6 +66,11 @@ struct LatentRunner::Scratch {
     if (op.out.type == DType::kFloat8 && op.value_up->rows % kScaleBlock != 0) values = take(op.out.columns);
     if (op.indexer.present()) {
       index_keys = take(shape.index_size + shape.index_heads, DType::kFloat32);
+      // Even when there are too many rows to use it, so that scratch never shrinks as rows grow.
+      Tensor few = op.indexer.input;
+      few.rows = std::min(few.rows, portable::kMostProjectedTokens);
+      index_parts = carver.take<float>(size_t{1} * portable::index_projection_parts(few) * few.rows *
+                                       index_keys.columns);
       index_queries = take(shape.index_heads * shape.index_size);
       indexer = carver.take<std::byte>(IndexRunner::scratch_bytes(op));
     }
@@ -79,13 +103,19 @@ void LatentRunner::run(const LatentAttention& op, const StepPlan& plan) const {
   const Scratch scratch(carver, op);
   const int32_t query_stride = op.key_up->columns + op.shape.rotary_size;
 
-  portable::normalise_and_store(device_, op, plan, scratch.query_latent);
-  if (op.indexer.present()) select_tokens(op, plan, scratch);
+  // Cutting K would make a token's index key depend on the size of its batch.
+  const int32_t key_parts =
+      op.indexer.present() && !gemm_.repeatable() ? portable::index_projection_parts(op.indexer.input) : 0;
+  portable::normalise_and_store(device_, op, plan, scratch.query_latent,
+                                key_parts > 0 ? scratch.index_parts : nullptr);
   if (op.query_up != nullptr) {
-    gemm_.run(
-        {.input = scratch.query_latent, .weights = PackedWeight::of(*op.query_up), .out = scratch.queries});
+    gemm_.run({.input = scratch.query_latent,
+               .weights = PackedWeight::of(*op.query_up),
+               .out = scratch.queries,
+               .order = Order::kGate});
   }
   multiply_heads(scratch.queries, query_stride, *op.key_up, scratch.absorbed);
+  if (op.indexer.present()) select_tokens(op, plan, scratch, key_parts);
   attender_.run({.shape = op.shape,
                  .absorbed = scratch.absorbed,
                  .queries = scratch.queries,
@@ -94,6 +124,7 @@ void LatentRunner::run(const LatentAttention& op, const StepPlan& plan) const {
                  .pairs = op.pairs,
                  .scale = op.scale,
                  .cache = op.cache,
+                 .cache_settled = op.query_up != nullptr,
                  .selection = op.selection,
                  .out = scratch.attended},
                 plan);
@@ -101,18 +132,25 @@ void LatentRunner::run(const LatentAttention& op, const StepPlan& plan) const {
   if (scratch.values.type != op.out.type) portable::run_convert(device_, scratch.values, op.out);
 }
 
-// Reads the layer's input and the query latent, and writes only the index cache and the selection.
-void LatentRunner::select_tokens(const LatentAttention& op, const StepPlan& plan,
-                                 const Scratch& scratch) const {
-  gemm_.run({.input = op.indexer.input,
-             .weights = PackedWeight::of(*op.indexer.key_and_weights),
-             .out = scratch.index_keys});
+// Comes after the query path, so that a step with nothing to score passes through these launches while that
+// still runs.
+void LatentRunner::select_tokens(const LatentAttention& op, const StepPlan& plan, const Scratch& scratch,
+                                 int32_t key_parts) const {
+  IndexKeys keys{scratch.index_parts, key_parts, true};
+  if (key_parts == 0) {
+    gemm_.run({.input = op.indexer.input,
+               .weights = PackedWeight::of(*op.indexer.key_and_weights),
+               .out = scratch.index_keys,
+               .order = Order::kBeside});
+    keys = {scratch.index_keys.as<float>()};
+  }
   gemm_.run({.input = scratch.query_latent,
              .weights = PackedWeight::of(*op.indexer.query),
              .out = scratch.index_queries,
              .grouping = indexer_->scored_rows(),
-             .groups_settled = true});  // they came with the plan
-  indexer_->prepare(op, plan, scratch.index_keys, scratch.index_queries, scratch.indexer);
+             .groups_settled = true,
+             .order = Order::kBeside});
+  indexer_->prepare(op, plan, keys, scratch.index_queries, scratch.indexer);
   indexer_->select(op, plan, scratch.indexer);
 }
 

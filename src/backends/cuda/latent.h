@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <optional>
 
 #include "backends/cuda/device.h"
@@ -8,9 +9,14 @@
 #include "backends/cuda/indexer.h"
 #include "backends/cuda/latent_heads.h"
 #include "backends/cuda/portable/latent_attender.h"
+
 #include "backends/cuda/step_plan.h"
 
 namespace katydid::cuda {
+
+namespace hopper {
+class LatentAttender;
+}
 
 // Computes LatentHeads on the best kernel that the device has for the capacity's latent shape.
 class LatentAttender {
@@ -24,6 +30,7 @@ class LatentAttender {
   void run(const LatentHeads& heads, const StepPlan& plan) const;
 
  private:
+  std::shared_ptr<hopper::LatentAttender> hopper_;  // one or the other
   std::optional<portable::LatentAttender> portable_;
 };
 
@@ -44,7 +51,8 @@ class LatentRunner {
  private:
   struct Scratch;
 
-  void select_tokens(const LatentAttention& op, const StepPlan& plan, const Scratch& scratch) const;
+  void select_tokens(const LatentAttention& op, const StepPlan& plan, const Scratch& scratch,
+                     int32_t key_parts) const;
   void multiply_heads(const Tensor& input, int32_t stride, const Weight& weight, const Tensor& out) const;
 
   const Device& device_;

@@ -20,10 +20,13 @@ inline constexpr float kLog2E = 1.4426950409F;
 
 __device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % 32); }
 
-// The shuffle tells the compiler that the value is the same across the warp.
-__device__ __forceinline__ int warp_index() {
-  return __shfl_sync(kWholeWarp, static_cast<int>(threadIdx.x / 32), 0);
+// Tells the compiler that the value is the same across the warp.
+template <typename Value>
+__device__ __forceinline__ Value uniform(Value value) {
+  return __shfl_sync(kWholeWarp, value, 0);
 }
+
+__device__ __forceinline__ int warp_index() { return uniform(static_cast<int>(threadIdx.x / 32)); }
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
@@ -47,6 +50,12 @@ __device__ __forceinline__ void release_successor() {
 __device__ __forceinline__ void release_and_wait() {
   release_successor();
   wait_for_predecessor();
+}
+
+// What a block with no work does before it ends. One block's wait keeps the whole kernel in order, and the
+// others make room at once.
+__device__ __forceinline__ void stand_aside() {
+  if (blockIdx.x == 0 && blockIdx.y == 0) release_and_wait();
 }
 
 // Reduces over each aligned run of `lanes` lanes, a power of two; every lane gets the same bits.

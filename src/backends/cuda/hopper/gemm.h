@@ -5,7 +5,7 @@
 namespace katydid::cuda::hopper {
 
 // The copy engine needs rows that start on 16 bytes.
-inline bool supports(const Gemm& gemm) { return row_bytes(gemm.input) % 16 == 0; }
+inline bool supports(const Tensor& input) { return row_bytes(input) % 16 == 0; }
 
 void run_gemm(const Device& device, const Gemm& gemm, const Tiling& tiling);
 

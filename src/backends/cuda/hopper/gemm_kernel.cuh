@@ -9,28 +9,28 @@
 
 namespace katydid::cuda::hopper {
 
-// Replaces this block's sums, for the tokens that it finishes, with those of the whole cluster.
-template <typename Tile, int kMost>
-__device__ __forceinline__ void add_up_cluster(float* sums, const TileSums& own, int splits) {
+// Calls use(token, column, four sums of the whole cluster) for the tokens that this block finishes.
+template <typename Tile, int kMost, typename Use>
+__device__ __forceinline__ void add_up_cluster(const TileSums& own, int splits, Use use) {
   constexpr int kThreads = 128 * Tile::kWarpGroups;
   constexpr uint32_t kQuads = Tile::kRows / 4;
-  constexpr int kBatch = kMostSplits / kMost * (Tile::kTokens == kWideTokens ? 2 : 1);
+  constexpr int kBatch = kMostSplits / kMost * (Tile::kTokens == kWideTokens ? 3 : 1);
   const uint32_t end = own.end_token * kQuads;
-  const auto place = [&](uint32_t quad) { return sums + quad / kQuads * own.pitch + quad % kQuads * 4; };
 #pragma unroll 1
   for (uint32_t first = own.first_token * kQuads + threadIdx.x; first < end; first += kBatch * kThreads) {
     Floats<4> totals[kBatch] = {};
 #pragma unroll
     for (int index = 0; index < kBatch; ++index) {
-      if (first + index * kThreads >= end) continue;
-      const uint32_t address = shared_address(place(first + index * kThreads));
+      const uint32_t quad = first + index * kThreads;
+      if (quad >= end) continue;
+      const uint32_t address = shared_address(own.sums + quad / kQuads * own.pitch + quad % kQuads * 4);
       totals[index] =
           sum_of_splits<kMost>(splits, [&](int rank) { return load_from_cluster(in_block(address, rank)); });
     }
 #pragma unroll
     for (int index = 0; index < kBatch; ++index) {
-      if (first + index * kThreads < end)
-        *reinterpret_cast<Floats<4>*>(place(first + index * kThreads)) = totals[index];
+      const uint32_t quad = first + index * kThreads;
+      if (quad < end) use(quad / kQuads, quad % kQuads * 4, totals[index]);
     }
   }
 }
@@ -47,30 +47,42 @@ __device__ __forceinline__ void finish_through_shared(const GemmArguments& argum
   synchronize_first<kThreads>();
   product.spill(sums, tile.tokens);
   const int splits = arguments.tiling.splits;
+  bool finished = false;
   if (splits > 1) {
     own.first_token = share_start(arguments, tile.tokens, __clusterRelativeBlockRank());
     own.end_token = share_start(arguments, tile.tokens, __clusterRelativeBlockRank() + 1);
     synchronize_cluster();
+    const bool plain = has_plain_output(arguments.gemm);
+    const auto use = [&](int token, int column, const Floats<4>& totals) {
+      if (plain) {
+        store_plain(arguments.gemm, tile, token, column, totals);
+      } else {
+        *reinterpret_cast<Floats<4>*>(sums + token * own.pitch + column) = totals;
+      }
+    };
     if (splits <= 2) {
-      add_up_cluster<Tile, 2>(sums, own, splits);
+      add_up_cluster<Tile, 2>(own, splits, use);
     } else if (splits <= 4) {
-      add_up_cluster<Tile, 4>(sums, own, splits);
+      add_up_cluster<Tile, 4>(own, splits, use);
     } else {
-      add_up_cluster<Tile, kMostSplits>(sums, own, splits);
+      add_up_cluster<Tile, kMostSplits>(own, splits, use);
     }
     __syncwarp();
     arrive_in_cluster();
+    finished = plain;
   }
-  synchronize_first<kThreads>();
-  finish_tile<Tile::kRows, kThreads>(arguments.gemm, tile, own);
-  __syncwarp();
+  if (!finished) {
+    synchronize_first<kThreads>();
+    finish_tile<Tile::kRows, kThreads>(arguments.gemm, tile, own);
+    __syncwarp();
+  }
   // A block's shared memory must outlast its partners' use of it.
   if (splits > 1) wait_for_cluster();
 }
 
 template <typename Tile>
 __device__ __forceinline__ void multiply_tiles(const GemmArguments& arguments, std::byte* shared) {
-  Ring<Tile::kTokens, Tile::kRows> ring(arguments, shared);
+  Ring<Tile::kFloat8, Tile::kTokens, Tile::kRows> ring(arguments, shared);
   BlockWork<Tile::kTokens, Tile::kRows> work(arguments);
   // These warps write only after tokens have arrived, and their loader waits for the predecessor.
   for (GemmTile tile; work.next(tile);) {
@@ -87,7 +99,7 @@ __device__ __forceinline__ void multiply_tiles(const GemmArguments& arguments, s
     finish_through_shared(arguments, shared, tile, product);
   }
   if constexpr (Tile::kTokens == kWideTokens) wait_for_store_sources<0>();
-  if (work.sharing != Sharing::kNothing) {
+  if (is_paired<Tile::kTokens>(arguments)) {
     // The partner may still be releasing stages on this block's barriers.
     arrive_in_cluster();
     wait_for_cluster();
@@ -101,23 +113,19 @@ __global__ __launch_bounds__(Tile::kThreads, Tile::kBlocksPerMultiprocessor) voi
   constexpr int kMultiplyingWarps = 4 * Tile::kWarpGroups;
   constexpr bool kWide = Tile::kTokens == kWideTokens;
   const int warp = warp_index();
-  const bool paired = kWide && arguments.tiling.sharing != Sharing::kNothing;
+  if (arguments.releases_at_once) release_successor();
+  if (arguments.gemm.groups_settled && arguments.gemm.grouping.count == 1 &&
+      uniform(__ldcg(&arguments.gemm.grouping.groups->rows)) == 0)
+    return stand_aside();
   if (warp == kMultiplyingWarps && elect_one()) {
     prefetch_map(arguments.weights);
     prefetch_map(arguments.tokens);
     if (kWide && arguments.direct) prefetch_map(arguments.out);
   }
-  if (warp == 0 && elect_one()) {
-    const Ring<Tile::kTokens, Tile::kRows> ring(arguments, shared);
-#pragma unroll 4
-    for (int index = 0; index < arguments.tiling.stages; ++index) {
-      ring.stage(index).full.initialize(2);
-      ring.stage(index).empty.initialize(kMultiplyingWarps * (paired ? 2 : 1));
-    }
-    Barrier::publish_initialization();
-  }
+  if (warp == 0)
+    Ring<Tile::kFloat8, Tile::kTokens, Tile::kRows>(arguments, shared).initialize(kMultiplyingWarps);
   __syncthreads();
-  if (paired) {
+  if (is_paired<Tile::kTokens>(arguments)) {
     arrive_in_cluster();
     wait_for_cluster();
   }

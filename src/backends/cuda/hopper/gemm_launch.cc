@@ -9,6 +9,9 @@
 namespace katydid::cuda::hopper {
 namespace {
 
+// What memory delivers while a successor starts. From 6 to 14 MB does about as well.
+constexpr int64_t kReleaseLeadBytes = 8'000'000;
+
 ByteGrid grid_of(const Tensor& tensor) { return {tensor.data, row_bytes(tensor), tensor.rows}; }
 
 // Tokens arrive in boxes, as many as a tile's tokens need.
@@ -44,17 +47,17 @@ Machine::Machine(const Device& device) {
 void run_gemm(const Device& device, const Gemm& gemm, const Tiling& tiling) {
   const PackedMatrices& weights = gemm.weights;
   const bool weights_in_halves = weights.gated || tiling.sharing == Sharing::kWeights;
+  const int32_t box_rows = token_box_rows(gemm, tiling);
   GemmArguments arguments{
       .weights =
           make_tensor_map({weights.data, kSlabBytes, weights.rows, int64_t{weights.matrices} * weights.slabs},
                           kSlabBytes, tiling.rows / (weights_in_halves ? 2 : 1)),
-      .tokens = make_tensor_map(grid_of(gemm.input), kSlabBytes, token_box_rows(gemm, tiling)),
+      .tokens = make_tensor_map(grid_of(gemm.input), kSlabBytes, box_rows),
       .gemm = gemm,
       .tiling = tiling,
       .layout = shared_layout(gemm, tiling),
-      .token_box_rows = token_box_rows(gemm, tiling),
+      .token_box_rows = box_rows,
       .split_reciprocal = static_cast<uint32_t>(divide_up(uint64_t{1} << 32, tiling.splits)),
-
       .direct = stores_directly(gemm, tiling),
       .streams_weights = streams_weights(gemm, tiling)};
   if (arguments.direct) {
@@ -69,6 +72,14 @@ void run_gemm(const Device& device, const Gemm& gemm, const Tiling& tiling) {
   const int32_t cluster = tiling.cluster();
   const int32_t blocks =
       tiling.persistent_blocks > 0 ? tiling.persistent_blocks : most_items(gemm, tiling) * cluster;
+  const int64_t slab_bytes =
+      int64_t{std::min(blocks, 2 * device.multiprocessors())} * tiling.rows * kSlabBytes;
+  arguments.release_lead = static_cast<int32_t>((kReleaseLeadBytes + slab_bytes / 2) / slab_bytes);
+  // A short GEMM would end before a successor that started after its wait was ready.
+  const bool is_short = blocks == most_items(gemm, tiling) * cluster &&
+                        divide_up(weights.slabs, tiling.splits) <= arguments.release_lead;
+  const bool is_gate = gemm.order == Order::kGate || (gemm.grouped() && !gemm.groups_settled);
+  arguments.releases_at_once = !is_gate && (is_short || gemm.order == Order::kBeside);
   launch(device, kernel.function,
          {dim3(blocks), kernel.threads, arguments.layout.bytes, static_cast<uint32_t>(cluster)}, arguments);
 }

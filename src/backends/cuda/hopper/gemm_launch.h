@@ -14,11 +14,11 @@ struct GemmArguments {
   Tiling tiling;
   SharedLayout layout;
   int32_t token_box_rows;
-
   uint32_t split_reciprocal;  // 2^32 / splits, rounded up
-
   bool direct;
   bool streams_weights;
+  bool releases_at_once;
+  int32_t release_lead;  // in slabs before a block's last
 };
 
 struct GemmKernel {

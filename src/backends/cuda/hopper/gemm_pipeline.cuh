@@ -5,6 +5,7 @@
 #include "backends/cuda/gemm_tiles.cuh"
 #include "backends/cuda/hopper/gemm_launch.h"
 #include "backends/cuda/hopper/instructions.cuh"
+#include "backends/cuda/hopper/wgmma.cuh"
 
 namespace katydid::cuda::hopper {
 
@@ -13,64 +14,104 @@ __device__ __forceinline__ int share_start(const GemmArguments& arguments, int c
   return static_cast<int>(__umulhi(count * rank, arguments.split_reciprocal));
 }
 
+// Whether the two blocks of a cluster load an operand once for both.
+template <int kTokens>
+__device__ __forceinline__ bool is_paired(const GemmArguments& arguments) {
+  return kTokens == kWideTokens && arguments.tiling.sharing != Sharing::kNothing;
+}
+
 // One warp's place in the ring. A stage holds a slab of weights, then one of tokens. Its `full` barrier opens
 // when both loaders' bytes have landed, and its `empty` one when every multiplying warp that reads it is
 // done.
-template <int kTokens, int kRows>
+// Addresses are carried from stage to stage: worked out afresh, they would leave the tensor cores waiting.
+template <bool kFloat8, int kTokens, int kRows>
 class Ring {
  public:
   struct Stage {
     uint32_t weights;
-    uint32_t tokens;
-    const float* token_scales;
-    const float* weight_scales;  // one for each scale_run of rows
-    Barrier full;
-    Barrier empty;
+    // What this warpgroup multiplies. Those of a wide tile divide its tokens, and those of a narrow one its
+    // rows.
+    Operand own_weights;
+    Operand own_tokens;
+    uint32_t control;
+
+    __device__ uint32_t tokens() const { return weights + kRows * kSlabBytes; }
+    __device__ Barrier full() const { return {control}; }
+    __device__ Barrier empty() const { return {control + 8}; }
+    __device__ uint32_t token_scales() const { return control + 16; }
+    // One for each scale_run of rows.
+    __device__ uint32_t weight_scales() const { return token_scales() + kTokens * sizeof(float); }
   };
 
   __device__ Ring(const GemmArguments& arguments, std::byte* shared)
-      : arguments_(arguments), shared_(shared) {}
+      : stages_(arguments.tiling.stages), paired_(is_paired<kTokens>(arguments)) {
+    const int own_bytes = warp_index() / 4 * 64 * kSlabBytes;
+    stage_.weights = shared_address(shared);
+    stage_.own_weights = Operand::at(stage_.weights) + (kTokens == kWideTokens ? 0 : own_bytes);
+    stage_.own_tokens = Operand::at(stage_.tokens()) + (kTokens == kWideTokens ? own_bytes : 0);
+    stage_.control = stage_.weights + arguments.layout.controls;
+  }
 
-  __device__ __forceinline__ Stage stage(int index) const {
-    const uint32_t weights = shared_address(shared_) + index * stage_bytes(kTokens, kRows);
-    const auto* scales = reinterpret_cast<const float*>(shared_ + arguments_.layout.scales +
-                                                        index * stage_scale_bytes(kTokens));
-    const uint32_t barriers = shared_address(shared_) + arguments_.layout.barriers + index * 16;
-    return {weights, weights + kRows * kSlabBytes, scales, scales + kTokens, {barriers}, {barriers + 8}};
+  __device__ __forceinline__ void initialize(int multiplying_warps) {
+    const int index = lane_index();
+    if (index >= stages_) return;
+    move(index);
+    stage_.full().initialize(2);
+    stage_.empty().initialize(multiplying_warps * (paired_ ? 2 : 1));
+    Barrier::publish_initialization();
   }
 
   // For a loader. A new barrier counts as having ended a phase of odd parity, so the first lap passes.
   __device__ __forceinline__ Stage next_empty() {
-    const Stage next = stage(index_);
-    next.empty.wait(parity_ ^ 1);
-    advance();
-    return next;
+    stage_.empty().wait(parity_ ^ 1);
+    return advance();
   }
 
   __device__ __forceinline__ Stage next_full() {
-    const Stage next = stage(index_);
-    next.full.wait(parity_);
-    advance();
-    return next;
+    stage_.full().wait(parity_);
+    return advance();
+  }
+
+  // The vote lets the compiler keep a branch on the answer uniform.
+  __device__ __forceinline__ bool next_is_full() const {
+    return __all_sync(kWholeWarp, stage_.full().has_ended(parity_));
+  }
+
+  __device__ __forceinline__ int stages() const { return stages_; }
+
+  // An earlier answer of next_is_full, asked while there was nothing else to do, saves the barrier's latency.
+  __device__ __forceinline__ Stage next_full(bool known) {
+    if (__builtin_expect(!known, 0)) stage_.full().wait(parity_);
+    return advance();
   }
 
   // The whole warp calls it. A block that shares loads writes into its partner's stages, so both must hear.
   __device__ __forceinline__ void release(Barrier empty) const {
-    const bool paired = kTokens == kWideTokens && arguments_.tiling.sharing != Sharing::kNothing;
     __syncwarp();
-    empty.arrive_in_block(paired ? lane_index() % 2 : __clusterRelativeBlockRank(), lane_index() <= paired);
+    empty.arrive_in_block(paired_ ? lane_index() % 2 : __clusterRelativeBlockRank(), lane_index() <= paired_);
   }
 
  private:
-  __device__ __forceinline__ void advance() {
-    if (++index_ == arguments_.tiling.stages) {
-      index_ = 0;
-      parity_ ^= 1;
-    }
+  __device__ __forceinline__ void move(int stages) {
+    constexpr int kBytes = stage_bytes(kTokens, kRows);
+    stage_.weights += stages * kBytes;
+    stage_.own_weights.field += stages * (kBytes / 16);
+    stage_.own_tokens.field += stages * (kBytes / 16);
+    stage_.control += stages * stage_control_bytes(kTokens, kFloat8);
   }
 
-  const GemmArguments& arguments_;
-  std::byte* shared_;
+  __device__ __forceinline__ Stage advance() {
+    const Stage present = stage_;
+    const bool wraps = ++index_ == stages_;
+    move(wraps ? 1 - stages_ : 1);
+    parity_ ^= wraps;
+    index_ = wraps ? 0 : index_;
+    return present;
+  }
+
+  int stages_;
+  bool paired_;
+  Stage stage_;
   int index_ = 0;
   uint32_t parity_ = 0;
 };
@@ -79,7 +120,7 @@ class Ring {
 template <int kTokens, int kRows>
 struct BlockWork {
   __device__ explicit BlockWork(const GemmArguments& arguments)
-      : sharing(kTokens == kWideTokens ? arguments.tiling.sharing : Sharing::kNothing),
+      : sharing(is_paired<kTokens>(arguments) ? arguments.tiling.sharing : Sharing::kNothing),
         walker(
             arguments.gemm,
             {.tokens = sharing == Sharing::kWeights ? 2 : 1, .columns = sharing == Sharing::kTokens ? 2 : 1},
@@ -112,15 +153,13 @@ struct BlockWork {
 template <bool kFloat8, int kTokens, int kRows>
 __device__ __forceinline__ void load_weights(const GemmArguments& arguments, std::byte* shared) {
   const Gemm& gemm = arguments.gemm;
-
-  Ring<kTokens, kRows> ring(arguments, shared);
+  Ring<kFloat8, kTokens, kRows> ring(arguments, shared);
   BlockWork<kTokens, kRows> work(arguments);
   const uint64_t policy = cache_policy(arguments.streams_weights ? Reuse::kOnce : Reuse::kAgain);
   constexpr int kRun = scale_run(kTokens, kRows);
   constexpr uint32_t kHalfBytes = kRows / 2 * kSlabBytes;
   for (GemmTile tile; work.next(tile);) {
     const WeightRow second = weight_row<kRows>(gemm, tile, kRows / 2);
-
     const bool loads_scale = kFloat8 && lane_index() < kRows / kRun;
     const WeightRow scaled = weight_row<kRows>(gemm, tile, loads_scale ? lane_index() * kRun : 0);
     const float* scales = gemm.weights.scales_of_row(scaled.matrix, min(scaled.row, gemm.weights.rows - 1));
@@ -128,69 +167,95 @@ __device__ __forceinline__ void load_weights(const GemmArguments& arguments, std
     for (int slab = work.first_slab; slab < work.end_slab; ++slab) {
       const auto stage = ring.next_empty();
       if (loads_scale) {
-        copy_float_async(shared_address(stage.weight_scales + lane_index()), scales + slab);
-        stage.full.await_copies();
+        copy_float_async(stage.weight_scales() + lane_index() * sizeof(float), scales + slab);
+        stage.full().await_copies();
       }
       __syncwarp();
       if (!elect_one()) continue;
-      stage.full.arrive_expecting(2 * kHalfBytes);
+      stage.full().arrive_expecting(2 * kHalfBytes);
       const int3 first_half = {0, tile.first_output, tile.matrix * gemm.weights.slabs + slab};
       const int3 second_half = {0, second.row, second.matrix * gemm.weights.slabs + slab};
       if (work.sharing == Sharing::kWeights) {
         load_box_for_pair(stage.weights + work.rank * kHalfBytes, arguments.weights,
-                          work.rank == 0 ? first_half : second_half, stage.full, policy);
+                          work.rank == 0 ? first_half : second_half, stage.full(), policy);
       } else {
-        load_box(stage.weights, arguments.weights, first_half, stage.full, policy);
+        load_box(stage.weights, arguments.weights, first_half, stage.full(), policy);
         if (gemm.weights.gated)
-          load_box(stage.weights + kHalfBytes, arguments.weights, second_half, stage.full, policy);
+          load_box(stage.weights + kHalfBytes, arguments.weights, second_half, stage.full(), policy);
       }
     }
   }
   if constexpr (kFloat8) asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
+// In a short GEMM everything waits for this warp, so it works out all that it can before the predecessor
+// ends.
 template <bool kFloat8, int kTokens, int kRows>
 __device__ __forceinline__ void load_tokens(const GemmArguments& arguments, std::byte* shared) {
   const Tensor& input = arguments.gemm.input;
-  Ring<kTokens, kRows> ring(arguments, shared);
+  Ring<kFloat8, kTokens, kRows> ring(arguments, shared);
   BlockWork<kTokens, kRows> work(arguments);
   const uint64_t policy = cache_policy(Reuse::kAgain);
+  const bool beside = arguments.gemm.order == Order::kBeside;
+  const bool sharing = work.sharing == Sharing::kTokens;
+  const int box_rows = arguments.token_box_rows;
+  const int first_row = sharing ? work.rank * box_rows : 0;
+  const int row_step = sharing ? 2 * box_rows : box_rows;
   GemmTile tile;
-
-  bool found = work.next(tile);
-  wait_for_predecessor();
-
-  for (; found; found = work.next(tile)) {
+  GemmTile following;
+  for (bool found = work.next(tile); found; tile = following) {
+    found = work.next(following);
     // Rows past the tile's tokens keep whatever the stage held, which reaches only sums that are never
     // stored.
-    const int box_rows = arguments.token_box_rows;
     int rows = 0;
     while (rows < tile.tokens) rows += box_rows;
     const uint32_t scale_bytes = kFloat8 ? round_up(max(tile.tokens, 0), 4) * sizeof(float) : 0;
-    const bool sharing = work.sharing == Sharing::kTokens;
+    const uint32_t bytes = rows * kSlabBytes + scale_bytes;
+    const int scale_stride = input.scale_stride();
+    const float* scales = input.scales() + work.first_slab * scale_stride + tile.first_token;
+    const int first_byte = arguments.gemm.first_input_byte(tile.matrix);
+    const int end_byte = first_byte + work.end_slab * kSlabBytes;
+    // The successor takes a while to start, and its first weights should arrive as this kernel's last ones
+    // end.
+    const int release_byte = found ? end_byte : end_byte - arguments.release_lead * kSlabBytes;
+
+    const auto load = [&](auto load_boxes) {
+      if (!beside) wait_for_predecessor();
 #pragma unroll 1
-    for (int slab = work.first_slab; slab < work.end_slab; ++slab) {
-      const auto stage = ring.next_empty();
-      if (!elect_one()) continue;
-      stage.full.arrive_expecting(rows * kSlabBytes + scale_bytes);
+      for (int byte = first_byte + work.first_slab * kSlabBytes; byte < end_byte;
+           byte += kSlabBytes, scales += scale_stride) {
+        if (byte >= release_byte) release_successor();
+        const auto stage = ring.next_empty();
+        if (!elect_one()) continue;
+        stage.full().arrive_expecting(bytes);
+        load_boxes(stage, byte);
+      }
+    };
+    const auto load_scales = [&](const auto& stage) {
+      if constexpr (kFloat8) load_bytes(stage.token_scales(), scales, scale_bytes, stage.full());
+    };
+    if (rows == box_rows && !sharing) {
+      load([&](const auto& stage, int byte) {
+        load_box(stage.tokens(), arguments.tokens, {byte, tile.first_token, 0}, stage.full(), policy);
+        load_scales(stage);
+      });
+      continue;
+    }
+    load([&](const auto& stage, int byte) {
 #pragma unroll 1
-      for (int row = sharing ? work.rank * box_rows : 0; row < rows; row += (sharing ? 2 : 1) * box_rows) {
-        const int3 corner = {arguments.gemm.first_input_byte(tile.matrix) + slab * kSlabBytes,
-                             tile.first_token + row, 0};
+      for (int row = first_row; row < rows; row += row_step) {
+        const int3 corner = {byte, tile.first_token + row, 0};
         if (sharing) {
-          load_box_for_pair(stage.tokens + row * kSlabBytes, arguments.tokens, corner, stage.full, policy);
+          load_box_for_pair(stage.tokens() + row * kSlabBytes, arguments.tokens, corner, stage.full(),
+                            policy);
         } else {
-          load_box(stage.tokens + row * kSlabBytes, arguments.tokens, corner, stage.full, policy);
+          load_box(stage.tokens() + row * kSlabBytes, arguments.tokens, corner, stage.full(), policy);
         }
       }
-      if (scale_bytes > 0) {
-        load_bytes(shared_address(stage.token_scales),
-                   input.scales() + slab * input.scale_stride() + tile.first_token, scale_bytes, stage.full);
-      }
-    }
+      if (rows > 0) load_scales(stage);
+    });
   }
-  // Not sooner: the successor's first weights should arrive while this kernel finishes and memory would be
-  // idle.
+  if (!beside || blockIdx.x == 0) wait_for_predecessor();
   release_successor();
 }
 

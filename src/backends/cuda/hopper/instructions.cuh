@@ -17,6 +17,11 @@ __device__ __forceinline__ bool elect_one() {
   return elected != 0;
 }
 
+template <typename Element>
+__device__ __forceinline__ Element* at_shared(uint32_t address) {
+  return static_cast<Element*>(__cvta_shared_to_generic(address));
+}
+
 // The same place in the shared memory of another block of the cluster.
 __device__ __forceinline__ uint32_t in_block(uint32_t address, int rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
@@ -55,10 +60,16 @@ __device__ __forceinline__ void wait_for_cluster() {
   asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }
 
+// A barrier over the kThreads threads that give this number, which is not __syncthreads' 0.
+template <int kNumber, int kThreads>
+__device__ __forceinline__ void synchronize_some() {
+  asm volatile("bar.sync %0, %1;" ::"n"(kNumber), "n"(kThreads) : "memory");
+}
+
 // A barrier over a block's first kThreads threads.
 template <int kThreads>
 __device__ __forceinline__ void synchronize_first() {
-  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+  synchronize_some<1, kThreads>();
 }
 
 template <int kRegisters>
@@ -103,6 +114,11 @@ struct Barrier {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address) : "memory");
   }
 
+  // An arrival that comes when this thread's earlier cp.async copies have landed.
+  __device__ __forceinline__ void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
+
   // Returns once the latest phase of this parity has ended.
   __device__ __forceinline__ void wait(uint32_t parity) const {
     asm volatile(
@@ -110,6 +126,21 @@ struct Barrier {
         "again; }" ::"r"(address),
         "r"(parity)
         : "memory");
+  }
+
+  __device__ __forceinline__ bool has_ended(uint32_t parity) const {
+    uint32_t ended;
+    asm volatile(
+        "{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2; selp.u32 %0, 1, 0, "
+        "done; }"
+        : "=r"(ended)
+        : "r"(address), "r"(parity)
+        : "memory");
+    return ended != 0;
+  }
+
+  __device__ __forceinline__ void arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }
 };
 
@@ -184,6 +215,28 @@ __device__ __forceinline__ void wait_for_store_sources() {
 __device__ __forceinline__ void store_matrices(uint32_t address, const uint32_t (&fragment)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
                "r"(fragment[0]), "r"(fragment[1]), "r"(fragment[2]), "r"(fragment[3])
+               : "memory");
+}
+
+// Rounds eight neighbouring sums of a product to BF16 on the way.
+__device__ __forceinline__ void store_matrices(uint32_t address, const float* eight) {
+  store_matrices(address, {pack_bfloat16(eight[0], eight[1]), pack_bfloat16(eight[2], eight[3]),
+                           pack_bfloat16(eight[4], eight[5]), pack_bfloat16(eight[6], eight[7])});
+}
+
+__device__ __forceinline__ void store_matrices_transposed(uint32_t address, const uint32_t (&fragment)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(fragment[0]), "r"(fragment[1]), "r"(fragment[2]), "r"(fragment[3])
+               : "memory");
+}
+
+using cuda::copy_async;
+
+// The same, with a cache_policy.
+__device__ __forceinline__ void copy_async(uint32_t destination, const void* source, bool valid,
+                                           uint64_t policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(destination),
+               "l"(source), "r"(valid ? 16 : 0), "l"(policy)
                : "memory");
 }
 

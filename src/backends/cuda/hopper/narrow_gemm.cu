@@ -1,6 +1,7 @@
 // Tiles for a few tokens, where the time goes into reading weights. Blocks are small enough for two to share
 // a multiprocessor, so that the next GEMM's weights stream in while this one ends.
 
+#include <algorithm>
 #include <utility>
 
 #include "backends/cuda/hopper/gemm_kernel.cuh"
@@ -19,12 +20,20 @@ class NarrowTile {
   static constexpr int kThreads = 128 * kWarpGroups + 64;
   static constexpr int kBlocksPerMultiprocessor = narrow_blocks_per_multiprocessor(kTokens, kRows);
 
-  __device__ __forceinline__ void multiply(Ring<kTokens, kRows>& ring, int slabs, const GemmTile& /*tile*/) {
-    if constexpr (kSlabsAtOnce > 1) {
-      for (; slabs >= kSlabsAtOnce; slabs -= kSlabsAtOnce) add_slabs<kSlabsAtOnce>(ring);
-    }
+  __device__ __forceinline__ void multiply(Ring<kFloat8, kTokens, kRows>& ring, int slabs,
+                                           const GemmTile& /*tile*/) {
 #pragma unroll 1
-    for (; slabs > 0; --slabs) add_slabs<1>(ring);
+    for (int done = 0; done < slabs;) {
+      // Between the ring's first lap and its last, holding a stage for the next one would delay a load.
+      const bool unhurried = done + kSlabsAtOnce <= ring.stages() || (slabs - done <= ring.stages());
+      if (kSlabsAtOnce > 1 && unhurried && slabs - done >= kSlabsAtOnce) {
+        add_slabs<kSlabsAtOnce>(ring);
+        done += kSlabsAtOnce;
+      } else {
+        add_slabs<1>(ring);
+        ++done;
+      }
+    }
   }
 
   __device__ __forceinline__ void spill(float* destination, int tokens) const {
@@ -43,8 +52,9 @@ class NarrowTile {
  private:
   static constexpr int kPasses = kRows / 64 / kWarpGroups;
   static constexpr int kSums = kTokens / 2;
-  // One thin slab's product takes little longer than the wait for it, so two share a wait.
-  static constexpr int kSlabsAtOnce = kRows == 64 ? 2 : 1;
+  // A thin slab's product takes less time than the wait for it, so slabs share a wait, as
+  // far as registers allow.
+  static constexpr int kSlabsAtOnce = std::clamp((kFloat8 && kRows > 64 ? 32 : 64) / (kSums * kPasses), 1, 4);
   // Whether registers allow a set of unscaled sums for each pass.
   static constexpr bool kPassesAtOnce = kPasses == 1 || kTokens != 32;
 
@@ -53,58 +63,69 @@ class NarrowTile {
 
   template <typename Stage>
   __device__ __forceinline__ void start(float (&sums)[kSums], const Stage& stage, int pass) const {
-    multiply_slabs<kFloat8>(sums, stage.weights + (pass * 128 + warp_ / 4 * 64) * kSlabBytes, stage.tokens,
-                            !kFloat8);
+    multiply_slabs<kFloat8>(sums, stage.own_weights + pass * 128 * kSlabBytes, stage.own_tokens, !kFloat8);
+  }
+
+  // One for each of this lane's tokens.
+  template <typename Stage>
+  __device__ __forceinline__ void load_scales(float (&scales)[kSums / 2], const Stage& stage,
+                                              int pass) const {
+    const float weight_scale = at_shared<float>(stage.weight_scales())[first_row(pass) / kScaleRows];
+#pragma unroll
+    for (int block = 0; block < kTokens / 8; ++block) {
+      const float2 token_scales = at_shared<float2>(stage.token_scales())[block * 4 + lane_index() % 4];
+      scales[2 * block] = token_scales.x * weight_scale;
+      scales[2 * block + 1] = token_scales.y * weight_scale;
+    }
   }
 
   // FP8 tensor cores keep too few bits for a long sum, and each slab has scales of its own.
-  template <typename Stage>
-  __device__ __forceinline__ void promote(float (&unscaled)[kSums], const Stage& stage, int pass) {
+  __device__ __forceinline__ void promote(float (&unscaled)[kSums], const float (&scales)[kSums / 2],
+                                          int pass) {
     pin(unscaled);
-    const float weight_scale = stage.weight_scales[first_row(pass) / kScaleRows];
 #pragma unroll
-    for (int block = 0; block < kTokens / 8; ++block) {
-      const float2 token_scales =
-          reinterpret_cast<const float2*>(stage.token_scales)[block * 4 + lane_index() % 4];
-      const float scales[2] = {token_scales.x * weight_scale, token_scales.y * weight_scale};
-#pragma unroll
-      for (int index = block * 4; index < block * 4 + 4; ++index) {
-        sums_[pass][index] = fmaf(scales[index % 2], unscaled[index], sums_[pass][index]);
-      }
-    }
+    for (int index = 0; index < kSums; ++index)
+      sums_[pass][index] = fmaf(scales[index / 4 * 2 + index % 2], unscaled[index], sums_[pass][index]);
   }
 
+  // A step is one pass over one slab.
   template <int kSlabs>
-  __device__ __forceinline__ void add_slabs(Ring<kTokens, kRows>& ring) {
-    typename Ring<kTokens, kRows>::Stage stages[kSlabs];
-    float unscaled[kSlabs][kPasses][kSums];
+  __device__ __forceinline__ void add_slabs(Ring<kFloat8, kTokens, kRows>& ring) {
+    constexpr int kSteps = kSlabs * kPasses;
+    constexpr int kStepsAtOnce = kFloat8 && !kPassesAtOnce ? 1 : kSteps;
+    typename Ring<kFloat8, kTokens, kRows>::Stage stages[kSlabs];
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) stages[slab] = ring.next_full();
+    for (int first = 0; first < kSteps; first += kStepsAtOnce) {
+      float unscaled[kStepsAtOnce][kSums];
+      float scales[kStepsAtOnce][kSums / 2];
 #pragma unroll
-    for (int step = 0; step < kSlabs * kPasses; ++step) {
-      const int slab = step / kPasses;
-      const int pass = step % kPasses;
-      start(kFloat8 ? unscaled[slab][pass] : sums_[pass], stages[slab], pass);
-      if constexpr (kFloat8 && !kPassesAtOnce) {
-        wait_for_products<0>();
-        promote(unscaled[slab][pass], stages[slab], pass);
+      for (int step = first; step < first + kStepsAtOnce; ++step) {
+        if (step % kPasses == 0) stages[step / kPasses] = ring.next_full(step == 0 && next_is_full_);
       }
-    }
-    if constexpr (!kFloat8 || kPassesAtOnce) {
+#pragma unroll
+      for (int step = first; step < first + kStepsAtOnce; ++step)
+        start(kFloat8 ? unscaled[step - first] : sums_[step % kPasses], stages[step / kPasses],
+              step % kPasses);
+#pragma unroll
+      for (int step = first; step < first + kStepsAtOnce; ++step) {
+        if constexpr (kFloat8) load_scales(scales[step - first], stages[step / kPasses], step % kPasses);
+      }
+      const bool last = first + kStepsAtOnce == kSteps;
+      if (last) next_is_full_ = ring.next_is_full();
       wait_for_products<0>();
 #pragma unroll
-      for (int step = 0; step < kSlabs * kPasses; ++step) {
-        if constexpr (kFloat8)
-          promote(unscaled[step / kPasses][step % kPasses], stages[step / kPasses], step % kPasses);
+      for (int slab = 0; slab < (last ? kSlabs : 0); ++slab) ring.release(stages[slab].empty());
+#pragma unroll
+      for (int step = first; step < first + kStepsAtOnce; ++step) {
+        if constexpr (kFloat8) promote(unscaled[step - first], scales[step - first], step % kPasses);
         pin(sums_[step % kPasses]);
       }
     }
-#pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) ring.release(stages[slab].empty);
   }
 
   float sums_[kPasses][kSums] = {};
   int warp_ = warp_index();
+  bool next_is_full_ = false;
 };
 
 template <bool kFloat8, size_t... kIndices>

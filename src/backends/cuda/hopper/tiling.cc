@@ -102,15 +102,14 @@ SharedLayout shared_layout(const Gemm& gemm, const Tiling& tiling) {
   const uint32_t sums = tiling.tokens * sums_pitch(tiling.tokens, tiling.rows) * sizeof(float);
   SharedLayout layout;
   if (stores_directly(gemm, tiling)) {
-    layout = {.outputs = ring, .scales = ring + 8 * kDirectBufferBytes};
+    layout = {.outputs = ring, .controls = ring + 8 * kDirectBufferBytes};
   } else if (tiling.persistent_blocks > 0) {
-    layout = {.outputs = ring, .scales = ring + sums};
+    layout = {.outputs = ring, .controls = ring + sums};
   } else {
-    layout = {.outputs = 0, .scales = std::max(ring, sums)};
+    layout = {.outputs = 0, .controls = std::max(ring, sums)};
   }
-  const bool scaled = gemm.weights.type == DType::kFloat8;
-  layout.barriers = layout.scales + (scaled ? tiling.stages * stage_scale_bytes(tiling.tokens) : 0);
-  layout.bytes = layout.barriers + tiling.stages * 2 * sizeof(uint64_t);
+  layout.bytes = layout.controls +
+                 tiling.stages * stage_control_bytes(tiling.tokens, gemm.weights.type == DType::kFloat8);
   return layout;
 }
 

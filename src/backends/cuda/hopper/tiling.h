@@ -12,7 +12,7 @@ namespace katydid::cuda::hopper {
 // There is a kernel for each of these shapes of tile. A wide tile has kWideTokens tokens, on wgmma's 64-row
 // side. A narrow one puts weight rows on that side instead, since tokens can then come in any small number.
 inline constexpr int32_t kWideTokens = 128;
-inline constexpr std::array<int32_t, 7> kWideRows = {64, 96, 128, 160, 192, 224, 256};
+inline constexpr std::array<int32_t, 8> kWideRows = {32, 64, 96, 128, 160, 192, 224, 256};
 inline constexpr std::array<int32_t, 3> kNarrowTokens = {16, 32, 64};
 inline constexpr std::array<int32_t, 3> kNarrowRows = {64, 128, 256};
 
@@ -54,8 +54,7 @@ struct Tiling {
 // Where things lie in a block's shared memory. The ring of stages comes first.
 struct SharedLayout {
   uint32_t outputs = 0;  // finished sums on their way out; 0 when they reuse the ring
-  uint32_t scales = 0;
-  uint32_t barriers = 0;
+  uint32_t controls = 0;
   uint32_t bytes = 0;
 };
 
@@ -67,8 +66,10 @@ inline constexpr uint32_t kDirectBufferBytes = 2 * 16 * 128;  // for each warp o
 KATYDID_SHARED constexpr uint32_t stage_bytes(int32_t tokens, int32_t rows) {
   return (tokens + rows) * kSlabBytes;
 }
-// A stage's token scales, then its weight scales.
-KATYDID_SHARED constexpr uint32_t stage_scale_bytes(int32_t tokens) { return (tokens + 16) * sizeof(float); }
+// A stage's two barriers, and for FP8 its token scales and then its weight scales.
+KATYDID_SHARED constexpr uint32_t stage_control_bytes(int32_t tokens, bool float8) {
+  return 2 * sizeof(uint64_t) + (float8 ? (tokens + 16) * sizeof(float) : 0);
+}
 // The padding spreads a warp's stores over the banks.
 KATYDID_SHARED constexpr int32_t sums_pitch(int32_t tokens, int32_t rows) {
   return rows + (tokens == kWideTokens ? 8 : 4);

@@ -8,34 +8,8 @@
 namespace katydid::cuda::hopper {
 namespace {
 
-// Costs in microseconds and rates in bytes a microsecond, fitted to `katydid bench kernels --all-tilings`.
-
-// One slab of a tile takes the longest of its arithmetic, its loads, and its share of one load's latency.
-constexpr double kWideProduct = 1.89e-05;    // for each sum
-constexpr double kNarrowProduct = 7.42e-06;  // likewise
-constexpr double kScaling = 7.63e-06;        // likewise, for FP8
-constexpr double kWeightRow = 2.02e-05;  // which wgmma reads from shared memory however few the tokens are
-constexpr double kSlabOverhead = 0.117;
-constexpr double kMultiprocessorRate = 129000;
-constexpr double kCacheRate = 7.32e+06;
-constexpr double kLoadLatency = 0.88;
-
-// Turning a tile's sums into outputs.
-constexpr double kFinish = 1.13;
-constexpr double kDirectStore = 1.28e-05;    // for each sum
-constexpr double kGatheredStore = 2.03e-06;  // likewise
-constexpr double kSplit = 0.00501;           // for each block of the cluster
-constexpr double kSplitExchange = 0.000203;  // for each sum that moves between blocks
-constexpr double kBlockStart = 4.88;         // of a block that takes another's place
-
-// Once for the whole GEMM.
-constexpr double kLaunch = 1.16;
-constexpr double kPairing = 0.265;
-constexpr double kLateStart = 1.11;  // when the next kernel finds no room to fetch its weights early
-// Factors on the time that memory takes: when L2 keeps the weights, and when two blocks land on one
-// multiprocessor though others are free.
-constexpr double kKeptWeights = 1.11;
-constexpr double kUnevenPlacement = 1.09;
+// A block that needs a whole multiprocessor waits for the kernels that it should run beside.
+constexpr double kNoRoomBeside = 4;
 
 // Near the largest, and more when several limits are close, since they never overlap perfectly.
 template <typename... Times>
@@ -81,47 +55,53 @@ struct Occupancy {
   double rounds;    // tiles on the busiest
 };
 
-double slab_microseconds(const Gemm& gemm, const Tiling& tiling, const Occupancy& occupancy) {
+double slab_microseconds(const TilingCosts& costs, const Gemm& gemm, const Tiling& tiling,
+                         const Occupancy& occupancy) {
   const double tokens = std::min(gemm.typical_group_rows(), tiling.tokens);
   const double rows = tiling.rows;
   // A wide tile's second warpgroup rests when it has no tokens.
   const double multiplied = tiling.wide() && tokens <= 64 ? 64 : tiling.tokens;
-  const double per_sum =
-      (tiling.wide() ? kWideProduct : kNarrowProduct) + (gemm.weights.type == DType::kFloat8 ? kScaling : 0);
-  const double arithmetic = per_sum * multiplied * rows + kWeightRow * rows * (tiling.wide() ? 0 : 1) +
-                            kSlabOverhead / occupancy.together;
+  const double per_sum = (tiling.wide() ? costs.wide_product : costs.narrow_product) +
+                         (gemm.weights.type == DType::kFloat8 ? costs.scaling : 0);
+  const double arithmetic = per_sum * multiplied * rows + costs.weight_row * rows * (tiling.wide() ? 0 : 1) +
+                            costs.slab_overhead / occupancy.together;
   const double fetched = rows * tiling.tokens / tiling.token_span() + tokens / tiling.column_tiles();
   const bool refills =
       tiling.persistent_blocks > 0 || divide_up(gemm.weights.slabs, tiling.splits) > tiling.stages;
-  return overlapped(arithmetic, (rows + tokens) * kSlabBytes / kMultiprocessorRate,
-                    fetched * kSlabBytes * occupancy.busy / kCacheRate,
-                    refills ? kLoadLatency / (tiling.stages * occupancy.together) : 0.0);
+  return overlapped(arithmetic, (rows + tokens) * kSlabBytes / costs.multiprocessor_rate,
+                    fetched * kSlabBytes * occupancy.busy / costs.cache_rate,
+                    refills ? costs.load_latency / (tiling.stages * occupancy.together) : 0.0);
 }
 
-double finish_microseconds(const Gemm& gemm, const Tiling& tiling) {
+double finish_microseconds(const TilingCosts& costs, const Gemm& gemm, const Tiling& tiling) {
   const double share = 1.0 * std::min(gemm.typical_group_rows(), tiling.tokens) * tiling.rows / tiling.splits;
-  return kFinish + share * (stores_directly(gemm, tiling) ? kDirectStore : kGatheredStore) +
-         (tiling.splits > 1 ? kSplit * tiling.splits + kSplitExchange * share * (tiling.splits - 1) : 0);
+  return costs.finish + share * (stores_directly(gemm, tiling) ? costs.direct_store : costs.gathered_store) +
+         (tiling.splits > 1 ? costs.split_start + costs.split * tiling.splits +
+                                  costs.split_exchange * share * (tiling.splits - 1)
+                            : 0);
 }
 
-double estimated_microseconds(const Machine& machine, const Gemm& gemm, const Tiling& tiling) {
+}  // namespace
+
+double estimated_microseconds(const TilingCosts& costs, const Machine& machine, const Gemm& gemm,
+                              const Tiling& tiling) {
   const Occupancy occupancy(machine, gemm, tiling);
-  const double finish = finish_microseconds(gemm, tiling);
-  const double between_tiles = finish + (tiling.persistent_blocks > 0 ? 0 : kBlockStart);
+  const double finish = finish_microseconds(costs, gemm, tiling);
+  const double between_tiles = finish + (tiling.persistent_blocks > 0 ? 0 : costs.block_start);
   const double work = occupancy.rounds * divide_up(gemm.weights.slabs, tiling.splits) *
-                          slab_microseconds(gemm, tiling, occupancy) +
+                          slab_microseconds(costs, gemm, tiling, occupancy) +
                       (occupancy.rounds / occupancy.together - 1) * between_tiles;
 
   const double fill = occupancy.blocks / machine.multiprocessors();
   const bool uneven = occupancy.two_fit && fill > 0.55 && fill < 1.6;
-  const double memory = memory_bytes(gemm) / machine.bytes_per_microsecond * (uneven ? kUnevenPlacement : 1) *
-                        (streams_weights(gemm, tiling) ? 1 : kKeptWeights);
+  const double memory =
+      memory_bytes(gemm) / machine.bytes_per_microsecond * (uneven ? costs.uneven_placement : 1);
   const bool leaves_room = fill <= (occupancy.two_fit ? 1 : 0.5);
-  return kLaunch + overlapped(work, memory) + finish + (leaves_room ? 0 : kLateStart) +
-         (tiling.sharing == Sharing::kNothing ? 0 : kPairing);
+  return overlapped(work + finish * costs.finish_after_work,
+                    memory + finish * (leaves_room ? costs.finish_after_memory : 1)) +
+         (leaves_room ? 0 : costs.late_start) +
+         (gemm.order == Order::kBeside && !occupancy.two_fit ? kNoRoomBeside : 0);
 }
-
-}  // namespace
 
 Tiling TilingChooser::choose(const Gemm& gemm) {
   const PackedMatrices& weights = gemm.weights;
@@ -130,7 +110,7 @@ Tiling TilingChooser::choose(const Gemm& gemm) {
                                       weights.slabs,
                                       weights.rows,
                                       weights.equal_scale_rows,
-                                      weights.gated ? 1 : 0,
+                                      (weights.gated ? 1 : 0) + (gemm.order == Order::kBeside ? 2 : 0),
                                       static_cast<int32_t>(weights.type),
                                       static_cast<int32_t>(gemm.out.type),
                                       static_cast<int32_t>(gemm.activation)};
@@ -139,7 +119,7 @@ Tiling TilingChooser::choose(const Gemm& gemm) {
   double least = INFINITY;
   for (const Tiling& tiling : possible_tilings(machine_, gemm)) {
     if (repeatable_ && tiling.splits > 1) continue;
-    if (const double cost = estimated_microseconds(machine_, gemm, tiling); cost < least) {
+    if (const double cost = estimated_microseconds({}, machine_, gemm, tiling); cost < least) {
       least = cost;
       best = tiling;
     }

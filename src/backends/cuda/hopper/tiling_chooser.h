@@ -5,8 +5,12 @@
 #include <map>
 
 #include "backends/cuda/hopper/tiling.h"
+#include "backends/cuda/hopper/tiling_costs.h"
 
 namespace katydid::cuda::hopper {
+
+double estimated_microseconds(const TilingCosts& costs, const Machine& machine, const Gemm& gemm,
+                              const Tiling& tiling);
 
 // Picks for each GEMM the tiling that a model of their costs expects to be fastest.
 class TilingChooser {

@@ -6,7 +6,6 @@
 // column 8 * (i / 4) + 2 * (l % 4) + i % 2.
 
 #include <boost/preprocessor/arithmetic/add.hpp>
-
 #include <boost/preprocessor/control/expr_if.hpp>
 #include <boost/preprocessor/repetition/enum.hpp>
 #include <boost/preprocessor/repetition/repeat.hpp>
@@ -14,6 +13,9 @@
 #include <cstdint>
 
 namespace katydid::cuda::hopper {
+
+// A BF16 operand may lie the other way round, with K running down the rows of its slabs.
+enum class Transposed : uint8_t { kNeither, kLeft, kRight };
 
 // sums = left * right^T, added to the old sums if `keep`, over 32 bytes of K. The array's size chooses N.
 #define KATYDID_NAME(number) "%" BOOST_PP_STRINGIZE(number)
@@ -26,16 +28,19 @@ namespace katydid::cuda::hopper {
                " {" BOOST_PP_REPEAT(count, KATYDID_LIST_NAME, ) "}, " KATYDID_INPUT(count, 0) ", " \
                KATYDID_INPUT(count, 1) ", keep, 1, 1" transposes "; }" \
                : BOOST_PP_ENUM(count, KATYDID_BIND, ) \
-               : "l"(left), "l"(right), "r"(static_cast<int>(keep)))
+               : "l"(left), "l"(right), "r"(static_cast<int>(keep)), \
+                 "n"(kTransposed == Transposed::kLeft ? 1 : 0), "n"(kTransposed == Transposed::kRight ? 1 : 0))
 #define KATYDID_DEFINE_WGMMA(columns, count)                                                              \
-  template <bool kFloat8>                                                                                 \
+  template <bool kFloat8, Transposed kTransposed = Transposed::kNeither>                                  \
   __device__ __forceinline__ void wgmma(float (&sums)[count], uint64_t left, uint64_t right, bool keep) { \
     if constexpr (kFloat8) {                                                                              \
       KATYDID_WGMMA(count, #columns "k32.f32.e4m3.e4m3", "");                                             \
     } else {                                                                                              \
-      KATYDID_WGMMA(count, #columns "k16.f32.bf16.bf16", ", 0, 0");                                       \
+      KATYDID_WGMMA(count, #columns "k16.f32.bf16.bf16",                                                  \
+                    ", " KATYDID_INPUT(count, 3) ", " KATYDID_INPUT(count, 4));                           \
     }                                                                                                     \
   }
+KATYDID_DEFINE_WGMMA(8, 4)
 KATYDID_DEFINE_WGMMA(16, 8)
 KATYDID_DEFINE_WGMMA(32, 16)
 KATYDID_DEFINE_WGMMA(64, 32)
@@ -46,6 +51,13 @@ KATYDID_DEFINE_WGMMA(160, 80)
 KATYDID_DEFINE_WGMMA(192, 96)
 KATYDID_DEFINE_WGMMA(224, 112)
 KATYDID_DEFINE_WGMMA(256, 128)
+// Adds a BF16 product whose left operand is in registers, laid out as for mma.sync.
+__device__ __forceinline__ void wgmma(float (&sums)[32], const uint32_t (&left)[4], uint64_t right) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" BOOST_PP_REPEAT(
+                   32, KATYDID_LIST_NAME, ) "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 0;"
+               : BOOST_PP_ENUM(32, KATYDID_BIND, )
+               : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right));
+}
 #undef KATYDID_DEFINE_WGMMA
 #undef KATYDID_WGMMA
 #undef KATYDID_INPUT
@@ -53,11 +65,38 @@ KATYDID_DEFINE_WGMMA(256, 128)
 #undef KATYDID_LIST_NAME
 #undef KATYDID_NAME
 
-// The address is a multiple of 1024, where the swizzle's pattern starts.
+// Where an operand starts, in the form that wgmma takes, so that stepping through memory is one addition.
+struct Operand {
+  uint32_t field;
+
+  // The address is a multiple of 1024, where the swizzle's pattern starts.
+  __device__ __forceinline__ static Operand at(uint32_t address) { return {(address & 0x3FFFF) / 16}; }
+  __device__ __forceinline__ Operand operator+(int bytes) const { return {field + bytes / 16}; }
+
+  // For a transposed operand that spans several slabs, so far apart.
+  __device__ __forceinline__ Operand with_slab_stride(int bytes) const {
+    return {field + (bytes / 16 << 16)};
+  }
+
+  // Rows of 32 bytes have a swizzle of their own: their halves swap in every other run of four.
+  template <int kRowBytes = 128>
+  __device__ __forceinline__ uint64_t descriptor() const {
+    constexpr uint32_t kSwizzle = (kRowBytes == 128 ? 1U : 3U) << 30;
+    constexpr uint32_t kEightRowStride = 8 * kRowBytes / 16;
+    uint64_t bits;
+    asm("mov.b64 %0, {%1, %2};" : "=l"(bits) : "r"(field), "n"(kSwizzle | kEightRowStride));
+    return bits;
+  }
+};
+
 __device__ __forceinline__ uint64_t slab_descriptor(uint32_t address) {
-  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-  constexpr uint64_t kEightRowStride = uint64_t{1024 / 16} << 32;
-  return kSwizzle128 | kEightRowStride | (address & 0x3FFFF) / 16;
+  return Operand::at(address).descriptor();
+}
+
+// Comes before a group's first product, and after any change to the registers that it uses.
+__device__ __forceinline__ void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void commit_products() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
 // Stops the compiler from moving uses of the sums across the point where the hardware takes or returns them.
@@ -69,15 +108,20 @@ __device__ __forceinline__ void pin(float (&sums)[kCount]) {
 
 // Starts the product of a whole slab of 64 left rows and one of 2 * kCount right rows, as one group.
 template <bool kFloat8, int kCount>
-__device__ __forceinline__ void multiply_slabs(float (&sums)[kCount], uint32_t left, uint32_t right,
+__device__ __forceinline__ void multiply_slabs(float (&sums)[kCount], Operand left, Operand right,
                                                bool keep) {
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  begin_products();
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
-    wgmma<kFloat8>(sums, slab_descriptor(left) + 2 * step, slab_descriptor(right) + 2 * step,
-                   keep || step > 0);
+    wgmma<kFloat8>(sums, (left + 32 * step).descriptor(), (right + 32 * step).descriptor(), keep || step > 0);
   }
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  commit_products();
+}
+
+template <bool kFloat8, int kCount>
+__device__ __forceinline__ void multiply_slabs(float (&sums)[kCount], uint32_t left, uint32_t right,
+                                               bool keep) {
+  multiply_slabs<kFloat8>(sums, Operand::at(left), Operand::at(right), keep);
 }
 
 // Returns when all but the latest kPending groups have ended.

@@ -50,13 +50,14 @@ class WideTile {
   static constexpr int kThreads = 384;  // registers move between whole warpgroups, so the loaders need one
   static constexpr int kBlocksPerMultiprocessor = 1;
 
-  __device__ __forceinline__ void multiply(Ring<kTokens, kRows>& ring, int slabs, const GemmTile& tile) {
+  __device__ __forceinline__ void multiply(Ring<kFloat8, kTokens, kRows>& ring, int slabs,
+                                           const GemmTile& tile) {
     if (warp_ / 4 * 64 >= tile.tokens) {
 #pragma unroll 1
-      for (; slabs > 0; --slabs) ring.release(ring.next_full().empty);
+      for (; slabs > 0; --slabs) ring.release(ring.next_full().empty());
     } else if constexpr (kFloat8) {
 #pragma unroll 1
-      for (; slabs > 0; --slabs) add_scaled_slab(ring);
+      for (bool next_is_full = false; slabs > 0; --slabs) add_scaled_slab(ring, next_is_full);
     } else {
       // Each product is started before the last is awaited, so a stage is released one step late.
       Barrier earlier{};
@@ -64,10 +65,10 @@ class WideTile {
 #pragma unroll 1
       for (int slab = 0; slab < slabs; ++slab) {
         const auto stage = ring.next_full();
-        multiply_slabs<false>(sums_, own_tokens(stage), stage.weights, true);
+        multiply_slabs<false>(sums_, stage.own_tokens, stage.own_weights, true);
         wait_for_products<1>();
         if (slab > 0) ring.release(earlier);
-        earlier = stage.empty;
+        earlier = stage.empty();
       }
       wait_for_products<0>();
       pin(sums_);
@@ -117,36 +118,32 @@ class WideTile {
   // This lane's first; its second is 8 later.
   __device__ __forceinline__ int own_token() const { return warp_ * 16 + lane_index() / 4; }
 
-  template <typename Stage>
-  __device__ __forceinline__ uint32_t own_tokens(const Stage& stage) const {
-    return stage.tokens + warp_ / 4 * 64 * kSlabBytes;
-  }
-
   // FP8 tensor cores keep too few bits for a long sum, and each slab has scales of its own.
-  __device__ __forceinline__ void add_scaled_slab(Ring<kTokens, kRows>& ring) {
+  __device__ __forceinline__ void add_scaled_slab(Ring<kFloat8, kTokens, kRows>& ring, bool& next_is_full) {
     // The widest tiles leave no registers for a second full set of sums.
     constexpr int kPasses = kRows > 192 ? 2 : 1;
     constexpr int kPassSums = kSums / kPasses;
     constexpr int kRun = scale_run(kTokens, kRows);
-    const auto stage = ring.next_full();
+    const auto stage = ring.next_full(next_is_full);
     float scales[kRows / kRun][2];
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       float unscaled[kPassSums];
-      multiply_slabs<true>(unscaled, own_tokens(stage), stage.weights + pass * 2 * kPassSums * kSlabBytes,
+      multiply_slabs<true>(unscaled, stage.own_tokens, stage.own_weights + pass * 2 * kPassSums * kSlabBytes,
                            false);
       if (pass == 0) {
         const auto weight_scales =
-            *reinterpret_cast<const Floats<std::bit_ceil(uint32_t{kRows / kRun})>*>(stage.weight_scales);
+            *at_shared<Floats<std::bit_ceil(uint32_t{kRows / kRun})>>(stage.weight_scales());
 #pragma unroll
         for (int index = 0; index < 2 * kRows / kRun; ++index) {
           scales[index / 2][index % 2] =
-              stage.token_scales[own_token() + index % 2 * 8] * weight_scales[index / 2];
+              at_shared<float>(stage.token_scales())[own_token() + index % 2 * 8] * weight_scales[index / 2];
         }
       }
+      if (pass == kPasses - 1) next_is_full = ring.next_is_full();
       wait_for_products<0>();
       pin(unscaled);
-      if (pass == kPasses - 1) ring.release(stage.empty);
+      if (pass == kPasses - 1) ring.release(stage.empty());
 #pragma unroll
       for (int index = pass * kPassSums; index < (pass + 1) * kPassSums; ++index) {
         sums_[index] =
@@ -187,10 +184,8 @@ class WideTile {
       writer.write(box, tile.first_token + warp_ * 16, column * 2, [&](auto place) {
 #pragma unroll
         for (int step = 0; step < kBoxBytes / 32; ++step) {
-          const float* eight = sums_ + box * kBoxBytes / 4 + step * 8;
           store_matrices(shared_address(place(lane_index() % 16, step * 32 + lane_index() / 16 * 16)),
-                         {pack_bfloat16(eight[0], eight[1]), pack_bfloat16(eight[2], eight[3]),
-                          pack_bfloat16(eight[4], eight[5]), pack_bfloat16(eight[6], eight[7])});
+                         sums_ + box * kBoxBytes / 4 + step * 8);
         }
       });
     }

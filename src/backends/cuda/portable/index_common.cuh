@@ -23,12 +23,6 @@ struct IndexCache {
   __device__ int in_page(int position) const { return position & ((1 << page_shift) - 1); }
 };
 
-// What a block with no work does before it ends. One block's wait keeps the whole kernel in order, and the
-// others make room at once.
-__device__ __forceinline__ void stand_aside() {
-  if (blockIdx.x == 0 && blockIdx.y == 0) release_and_wait();
-}
-
 // Where a token of the span's group keeps the score of position 0.
 __device__ __forceinline__ float* score_row(const IndexWave& wave, const ScoreSpan& span, int token) {
   return wave.scores + int64_t{span.score_tile + token * span.row_tiles()} * kIndexTileKeys;

@@ -42,11 +42,18 @@ struct TopKWorkspace {
   int32_t* slots = nullptr;      // likewise
 };
 
+// The product of Indexer::key_and_weights.
+struct IndexKeys {
+  const float* sums = nullptr;  // [part][token_rows][index_size + index_heads], to be added up over the parts
+  int32_t parts = 1;
+  bool settled = false;  // they are there when the kernel that reads them starts
+};
+
 namespace portable {
 
 // `scored` is IndexRunner::scored_rows's group.
 void prepare_index(const Device& device, const LatentAttention& op, const StepPlan& step,
-                   const RowGroup* scored, const Tensor& keys_and_weights, const Tensor& queries,
+                   const RowGroup* scored, const IndexKeys& keys, const Tensor& queries,
                    const PreparedQueries& out);
 
 void score_index(const Device& device, const IndexScores& op);

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kChunk = 8;  // channels to a thread
 constexpr int kThreads = 256;
-constexpr int kBlocksPerMultiprocessor = 4;
+constexpr int kBlocksPerMultiprocessor = 3;
 
 struct Arguments {
   LatentShape shape;
@@ -19,7 +19,7 @@ struct Arguments {
   const float* rotary_table;
   StepPlan step;
   const RowGroup* scored;
-  const float* keys_and_weights;
+  IndexKeys keys;
   const BFloat16* queries;
   PreparedQueries out;
   int lane_shift;  // log2 of the threads to a vector
@@ -29,8 +29,27 @@ struct Arguments {
 
   __device__ int lanes() const { return 1 << lane_shift; }
   __device__ int channel() const { return static_cast<int>(threadIdx.x & (lanes() - 1)) * kChunk; }
-  __device__ const float* key_row(int row) const {
-    return keys_and_weights + int64_t{row} * (shape.index_size + shape.index_heads);
+  template <int kCount>
+  __device__ __forceinline__ Floats<kCount> load_sums(int row, int column, bool wanted) const {
+    constexpr int kAtOnce = kCount == 1 ? 8 : 2;
+    Floats<kCount> total = {};
+#pragma unroll 1
+    for (int first = 0; first < keys.parts; first += kAtOnce) {
+      Floats<kCount> parts[kAtOnce];
+#pragma unroll
+      for (int part = 0; part < kAtOnce; ++part) {
+        const int64_t start =
+            (int64_t{first + part} * step.shape.token_rows + row) * (shape.index_size + shape.index_heads) +
+            column;
+#pragma unroll
+        for (int index = 0; index < kCount; ++index)
+          parts[part][index] = wanted && first + part < keys.parts ? __ldcg(keys.sums + start + index) : 0;
+      }
+#pragma unroll
+      for (int index = 0; index < kAtOnce * kCount; ++index)
+        total[index % kCount] += parts[index / kCount][index % kCount];
+    }
+    return total;
   }
 };
 
@@ -128,9 +147,9 @@ __device__ __forceinline__ void prepare_keys(const Arguments& arguments) {
   const Floats<kChunk> gains = load_floats<kChunk>(arguments.indexer.key_gain + channel);
   const Floats<kChunk> biases = load_floats<kChunk>(arguments.indexer.key_bias + channel);
   const Turns turns(arguments, place.position);
-  wait_for_predecessor();
+  if (!arguments.keys.settled) wait_for_predecessor();
 
-  Floats<kChunk> values = load_floats<kChunk>(arguments.key_row(row) + channel, place.page < 0 ? 0 : kChunk);
+  Floats<kChunk> values = arguments.load_sums<kChunk>(row, channel, place.page >= 0);
   const float share = __frcp_rn(static_cast<float>(arguments.shape.index_size));
   float sum = 0;
 #pragma unroll
@@ -172,12 +191,13 @@ __device__ __forceinline__ void prepare_queries(const Arguments& arguments) {
     const bool scored = position >= shape.top_k;
     if (!__any_sync(kWholeWarp, scored)) continue;
     const Turns turns(arguments, position);
+    if (!arguments.keys.settled) wait_for_predecessor();
+    const float weight =
+        arguments.load_sums<1>(row, shape.index_size + vector - row * shape.index_heads, scored)[0];
     wait_for_predecessor();
 
     const int64_t offset = int64_t{vector} * shape.index_size + channel;
     Floats<kChunk> values = load_floats<kChunk>(arguments.queries + offset, scored ? kChunk : 0);
-    const float weight =
-        scored ? arguments.key_row(row)[shape.index_size + vector - row * shape.index_heads] : 0;
     rotate(arguments, turns, values);
     const float scale = mix_and_scale(arguments, values);
     if (scored) store_float8(arguments.out.values + offset, values);
@@ -190,6 +210,7 @@ __global__ __launch_bounds__(kThreads, kBlocksPerMultiprocessor) void prepare_in
   release_successor();
   if (blockIdx.x < arguments.key_blocks) {
     prepare_keys(arguments);
+    wait_for_predecessor();
   } else {
     prepare_queries(arguments);
   }
@@ -198,7 +219,7 @@ __global__ __launch_bounds__(kThreads, kBlocksPerMultiprocessor) void prepare_in
 }  // namespace
 
 void prepare_index(const Device& device, const LatentAttention& op, const StepPlan& step,
-                   const RowGroup* scored, const Tensor& keys_and_weights, const Tensor& queries,
+                   const RowGroup* scored, const IndexKeys& keys, const Tensor& queries,
                    const PreparedQueries& out) {
   const LatentShape& shape = op.shape;
   const int lane_shift = std::countr_zero(static_cast<uint32_t>(shape.index_size / kChunk));
@@ -210,9 +231,8 @@ void prepare_index(const Device& device, const LatentAttention& op, const StepPl
   const int query_blocks =
       std::min(divide_up(step.shape.token_rows * shape.index_heads, block_vectors), room);
   launch(device, prepare_index_kernel, {dim3(key_blocks + query_blocks), kThreads},
-         Arguments{shape, op.indexer, op.rotary_table, step, scored, keys_and_weights.as<float>(),
-                   queries.as<BFloat16>(), out, lane_shift, key_blocks,
-                   1 / std::sqrt(static_cast<float>(shape.index_size)),
+         Arguments{shape, op.indexer, op.rotary_table, step, scored, keys, queries.as<BFloat16>(), out,
+                   lane_shift, key_blocks, 1 / std::sqrt(static_cast<float>(shape.index_size)),
                    1 / std::sqrt(static_cast<float>(shape.index_size * shape.index_heads))});
 }
 

@@ -1,13 +1,15 @@
 // The opening of a latent layer, which everything else in it waits for. A token has one block for its latent
 // and key and one for its query part, and each makes a single trip to memory after its wait.
 
+#include "backends/cuda/portable/index_projection.cuh"
 #include "backends/cuda/portable/latent_rotary.cuh"
 #include "backends/cuda/portable/latent_store.h"
 
 namespace katydid::cuda::portable {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = IndexProjection::kThreads;
+
 constexpr int kChunk = 8;                           // query columns that a thread handles at once
 constexpr int kLaneChannels = kMaxLatentRank / 32;  // of the latent
 static_assert(kMaxLatentRotarySize <= kThreads - 32);
@@ -24,6 +26,8 @@ struct Arguments {
   const TokenPlace* places;
   int page_shift;
   Tensor query_latent;
+  IndexProjection projection;
+  int projecting_blocks;  // the first ones
 };
 
 template <int kCount>
@@ -43,7 +47,8 @@ __device__ __forceinline__ Floats<kCount> scaled(Floats<kCount> values, float sc
 }
 
 // Columns beyond those that the block holds at once, which no known model has, are read twice.
-__device__ __forceinline__ void normalise_query(const Arguments& arguments, const BFloat16* source) {
+__device__ __forceinline__ void normalise_query(const Arguments& arguments, int token,
+                                                const BFloat16* source) {
   constexpr int kSpan = kThreads * kChunk;
   const int columns = arguments.query_latent.columns;
   const int own = threadIdx.x * kChunk;
@@ -63,7 +68,7 @@ __device__ __forceinline__ void normalise_query(const Arguments& arguments, cons
       values = load(source, start);
       gains = load(arguments.query_gain, start);
     }
-    store_columns(arguments.query_latent, blockIdx.x, start + own, scaled(values, scale, gains));
+    store_columns(arguments.query_latent, token, start + own, scaled(values, scale, gains));
   }
 }
 
@@ -92,15 +97,23 @@ __device__ __forceinline__ void store_latent(const Arguments& arguments, const B
   if (channel % kScaleBlock == 0) reinterpret_cast<float*>(slot + rank)[channel / kScaleBlock] = block.scale;
 }
 
-__global__ __launch_bounds__(kThreads) void store_kernel(const __grid_constant__ Arguments arguments) {
+template <bool kProjects>
+__global__ __launch_bounds__(kThreads,
+                             kProjects ? 2
+                                       : 5) void store_kernel(const __grid_constant__ Arguments arguments) {
   release_successor();
+  int token = static_cast<int>(blockIdx.x) - arguments.projecting_blocks;
+  if constexpr (kProjects) {
+    if (token < 0) return arguments.projection.run(blockIdx.x);
+  }
+  const bool stores = token < arguments.projected.rows;
+  if (!stores) token -= arguments.projected.rows;
   const LatentShape& shape = arguments.shape;
-  const BFloat16* row =
-      arguments.projected.as<BFloat16>() + int64_t{blockIdx.x} * arguments.projected.columns;
-  if (blockIdx.y == 1) return normalise_query(arguments, row);
+  const BFloat16* row = arguments.projected.as<BFloat16>() + int64_t{token} * arguments.projected.columns;
+  if (!stores) return normalise_query(arguments, token, row);
 
   // The plan was copied before the step's first kernel started, so it may be read early.
-  const TokenPlace place = arguments.places[blockIdx.x];
+  const TokenPlace place = arguments.places[token];
   const int64_t slot_index = int64_t{place.page} * (1 << arguments.page_shift) +
                              (place.position & ((1 << arguments.page_shift) - 1));
   const auto slot_bytes = static_cast<int>(shape.cache_bytes_per_token());
@@ -118,11 +131,24 @@ __global__ __launch_bounds__(kThreads) void store_kernel(const __grid_constant__
 
 }  // namespace
 
+int32_t index_projection_parts(const Tensor& input) {
+  constexpr int kSlabColumns = kSlabBytes / sizeof(BFloat16);
+  const bool fits = input.rows <= kMostProjectedTokens && input.columns % kSlabColumns == 0;
+  return fits ? IndexProjection::parts(input.columns / kSlabColumns) : 0;
+}
+
 void normalise_and_store(const Device& device, const LatentAttention& op, const StepPlan& plan,
-                         const Tensor& query_latent) {
-  launch(device, store_kernel, {dim3(op.projected.rows, op.query_up != nullptr ? 2 : 1), kThreads},
-         Arguments{op.projected, op.shape, op.query_gain, op.latent_gain, op.norm_epsilon, op.rotary_table,
-                   op.pairs, static_cast<std::byte*>(op.cache), plan.places, plan.page_shift, query_latent});
+                         const Tensor& query_latent, float* index_parts) {
+  Arguments arguments{op.projected,    op.shape,        op.query_gain, op.latent_gain,
+                      op.norm_epsilon, op.rotary_table, op.pairs,      static_cast<std::byte*>(op.cache),
+                      plan.places,     plan.page_shift, query_latent};
+  if (index_parts != nullptr) {
+    arguments.projection = {op.indexer.input, PackedWeight::of(*op.indexer.key_and_weights), index_parts};
+    arguments.projecting_blocks = arguments.projection.blocks();
+  }
+  const int blocks = arguments.projecting_blocks + op.projected.rows * (op.query_up != nullptr ? 2 : 1);
+  launch(device, index_parts != nullptr ? store_kernel<true> : store_kernel<false>, {dim3(blocks), kThreads},
+         arguments);
 }
 
 }  // namespace katydid::cuda::portable
