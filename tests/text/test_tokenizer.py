@@ -15,6 +15,8 @@ REAL_TOKENIZERS = [
     "distilbert/distilgpt2",
     "FacebookAI/roberta-base",
     "openai/whisper-tiny",
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "google-bert/bert-base-multilingual-cased",
 ]
 
 SAMPLE = (
@@ -62,8 +64,8 @@ def is_old(character):
 
 @pytest.fixture
 def probe(build_dir):
-    def run(folder, texts=(), ids=()):
-        request = json.dumps({"texts": texts, "ids": ids})
+    def run(folder, texts=(), ids=(), pairs=()):
+        request = json.dumps({"texts": texts, "ids": ids, "pairs": pairs})
         command = [build_dir / "tokenizer-probe", folder]
         result = subprocess.run(command, input=request, capture_output=True, encoding="utf-8", check=False)
         assert result.returncode == 0, result.stderr
@@ -106,7 +108,34 @@ def contents_of_added_tokens(tokenizer):
 def test_real_tokenizer(name, hub_model, compare):
     folder = hub_model(name, weights=False)
     reference = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    reference.no_padding()
+    reference.no_truncation()
     compare(reference, mixed_texts(10_000, contents_of_added_tokens(reference)), folder)
+
+
+@pytest.mark.parametrize("name", ["cross-encoder/ms-marco-MiniLM-L6-v2", "FacebookAI/roberta-base"])
+def test_pairs_with_types_and_truncation(name, hub_model, probe):
+    folder = hub_model(name, weights=False)
+    reference = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    texts = mixed_texts(600)
+    pairs = [(texts[i], texts[-i], 8 + i % 60) for i in range(len(texts))]
+    for (first, second, limit), ours in zip(pairs, probe(folder, pairs=pairs)["pairs"], strict=True):
+        # Told of a limit, `encode` stops early in each text, and so loses track of which is the longer.
+        reference.no_truncation()
+        whole = [reference.encode(text, add_special_tokens=False) for text in (first, second)]
+        reference.enable_truncation(limit)
+        theirs = reference.post_process(*whole)
+        assert ours == [theirs.ids, theirs.type_ids.count(0)], ascii((first, second, limit))
+
+
+@pytest.mark.parametrize("options", [{}, {"lowercase": False}, {"clean_text": False, "strip_accents": False}])
+def test_bert_classes_of_every_character(options, compare):
+    """Whether a character is dropped, is a space or stands alone shows in the ids of `a?a`."""
+    reference = Tokenizer(models.WordPiece({"[UNK]": 0, "a": 1, "##a": 2}))
+    reference.normalizer = normalizers.BertNormalizer(**options)
+    reference.pre_tokenizer = pre.BertPreTokenizer()
+    reference.decoder = decoders.WordPiece()
+    compare(reference, [" ".join(f"a{letter}a" for letter in EVERY_CHARACTER)])
 
 
 def split(expression, behavior="isolated", invert=False):

@@ -124,7 +124,7 @@ TEST(Tokenizer, NamesWhatItCannotLoad) {
       {"/decoder/decoders/3/type", R"("Replace")", "decoder.decoders[3] is Replace"},
       {"/model", "null", "model is missing"},
       {"/model", R"({"vocab": [["a", 0.5]]})", "model is Unigram"},
-      {"/model/type", R"("WordPiece")", R"(model.type is "WordPiece")"},
+      {"/model/type", R"("WordLevel")", R"(model.type is "WordLevel")"},
       {"/model/dropout", "0.1", "model.dropout"},
       {"/model/end_of_word_suffix", R"("</w>")", "model.end_of_word_suffix"},
       {"/model/vocab", "{}", "model.vocab"},

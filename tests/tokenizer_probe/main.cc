@@ -1,6 +1,7 @@
 // Lets tests/text/test_tokenizer.py compare the tokenizer with Python's.
 //
-// Usage: tokenizer-probe FOLDER, with {"texts": [...], "ids": [[...], ...]} on standard input.
+// Usage: tokenizer-probe FOLDER, with {"texts": [...], "ids": [[...], ...]} on standard input. It may
+// also have "pairs": [[first, second, limit], ...].
 
 #include <iostream>
 #include <sstream>
@@ -24,6 +25,11 @@ Json probe(const Tokenizer& tokenizer, const Json& request) {
   for (const Json& ids : request["ids"]) {
     reply["texts"].push_back(
         tokenizer.decode(ids.get<std::vector<int32_t>>(), reply["texts"].size() % 2 == 1));
+  }
+  for (const Json& item : request.value("pairs", Json::array())) {
+    const Tokenizer::Pair pair =
+        tokenizer.encode_pair(item[0].get<std::string>(), item[1].get<std::string>(), item[2].get<size_t>());
+    reply["pairs"].push_back({pair.ids, pair.second_type_from.value_or(pair.ids.size())});
   }
   return reply;
 }

@@ -42,6 +42,21 @@ Step metaspace_step(const Metaspace& metaspace) {
   };
 }
 
+Step word_piece_step(const Setting& step) {
+  return [prefix = step["prefix"].text(), cleans = step["cleanup"].flag(true)](std::string& token,
+                                                                               bool opens_text) {
+    if (!opens_text) token = token.starts_with(prefix) ? token.substr(prefix.size()) : " " + token;
+    if (!cleans) return;
+    constexpr std::pair<std::string_view, std::string_view> kCleanings[] = {
+        {" .", "."},   {" ?", "?"},           {" !", "!"},   {" ,", ","},     {" ' ", "'"},   {" n't", "n't"},
+        {" 'm", "'m"}, {" do not", " don't"}, {" 's", "'s"}, {" 've", "'ve"}, {" 're", "'re"}};
+    for (const auto& [dirty, clean] : kCleanings) {
+      if (token.find(dirty) != std::string::npos)
+        token = Pattern::literal(std::string(dirty)).replace(token, clean);
+    }
+  };
+}
+
 // A decoder's steps, sorted into those that act on each token and the strip of the whole text.
 struct Plan {
   explicit Plan(const Setting& setting) {
@@ -73,6 +88,9 @@ struct Plan {
                              std::string& token, bool) { token = pattern.replace(token, content); });
     } else if (type == "Metaspace") {
       steps.push_back(metaspace_step(Metaspace(step)));
+      opening_differs = true;
+    } else if (type == "WordPiece") {
+      steps.push_back(word_piece_step(step));
       opening_differs = true;
     } else if (type == "Strip") {
       steps.push_back(strip_step(step));

@@ -1,5 +1,6 @@
 #include "text/tokenizer/normalizer.h"
 
+#include "text/tokenizer/bert_text.h"
 #include "text/tokenizer/byte_level.h"
 #include "text/tokenizer/pattern.h"
 #include "text/unicode.h"
@@ -49,6 +50,9 @@ Step read_step(const Setting& step) {
   if (type == "Replace") return replace_step(Pattern(step["pattern"]), step["content"].text());
   if (type == "StripAccents") return replace_step(Pattern::regex(R"(\p{M})"), "");
   if (type == "Strip") return strip_step(step["strip_left"].flag(true), step["strip_right"].flag(true));
+  if (type == "BertNormalizer") {
+    return [bert = BertNormalizer(step)](Text& input) { input.text = bert.apply(input.text); };
+  }
   if (type == "Prepend") {
     return [prefix = step["prepend"].text()](Text& input) {
       if (!input.text.empty()) input.text.insert(0, prefix);

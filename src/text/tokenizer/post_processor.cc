@@ -17,6 +17,36 @@ int32_t read_token_and_id(const Setting& pair, int32_t vocabulary_size) {
   return read_id(items[1], vocabulary_size);
 }
 
+std::vector<int32_t> read_special(const Setting& step, const Setting& item, int32_t vocabulary_size) {
+  const Setting ids = step["special_tokens"][item["SpecialToken"]["id"].text()]["ids"];
+  if (!ids) ids.refuse("is missing");
+  std::vector<int32_t> tokens;
+  for (const Setting& id : ids.items()) tokens.push_back(read_id(id, vocabulary_size));
+  return tokens;
+}
+
+std::optional<PostProcessor::PairFrame> read_pair(const Setting& step, int32_t vocabulary_size) {
+  if (!step["pair"]) return std::nullopt;
+  PostProcessor::PairFrame frame;
+  std::string texts;
+  for (const Setting& item : step["pair"].items()) {
+    const bool is_text = item.has("Sequence");
+    const Setting type_id = item[is_text ? "Sequence" : "SpecialToken"]["type_id"];
+    const int32_t type = type_id ? type_id.count() : 0;
+    if (type == 1 && texts == "A") frame.second_type_lead = frame.second_type_lead.value_or(0);
+    if (type != (frame.second_type_lead ? 1 : 0)) return std::nullopt;
+    if (is_text) {
+      texts += item["Sequence"]["id"].text();
+      continue;
+    }
+    for (const int32_t id : read_special(step, item, vocabulary_size)) {
+      (texts.empty() ? frame.before : texts == "A" ? frame.between : frame.after).push_back(id);
+      if (texts == "A" && frame.second_type_lead) ++*frame.second_type_lead;
+    }
+  }
+  return texts == "AB" ? std::optional(frame) : std::nullopt;
+}
+
 }  // namespace
 
 PostProcessor::PostProcessor(const Setting& setting, int32_t vocabulary_size) {
@@ -29,6 +59,8 @@ PostProcessor::PostProcessor(const Setting& setting, int32_t vocabulary_size) {
     if (type == "RobertaProcessing" || type == "BertProcessing") {
       before = {read_token_and_id(step["cls"], vocabulary_size)};
       after = {read_token_and_id(step["sep"], vocabulary_size)};
+      pair = type == "BertProcessing" ? PairFrame{before, after, after, 0}
+                                      : PairFrame{before, {after[0], after[0]}, after};
       continue;
     }
     if (type != "TemplateProcessing") step["type"].refuse_as_unsupported();
@@ -38,12 +70,11 @@ PostProcessor::PostProcessor(const Setting& setting, int32_t vocabulary_size) {
         ++texts;
         continue;
       }
-      const Setting ids = step["special_tokens"][item["SpecialToken"]["id"].text()]["ids"];
-      if (!ids) ids.refuse("is missing");
-      for (const Setting& id : ids.items())
-        (texts == 0 ? before : after).push_back(read_id(id, vocabulary_size));
+      for (const int32_t id : read_special(step, item, vocabulary_size))
+        (texts == 0 ? before : after).push_back(id);
     }
     if (texts != 1) step["single"].refuse("must hold the text exactly once");
+    pair = read_pair(step, vocabulary_size);
   }
 }
 

@@ -1,7 +1,9 @@
 #include "text/tokenizer/pre_tokenizer.h"
 
+#include "text/tokenizer/bert_text.h"
 #include "text/tokenizer/byte_level.h"
 #include "text/tokenizer/pattern.h"
+#include "text/unicode.h"
 
 namespace katydid {
 namespace {
@@ -105,11 +107,27 @@ void add_metaspace(const Setting& step, std::vector<Step>& steps) {
   }
 }
 
+void split_as_bert(TextPiece piece, const Sink& sink) {
+  size_t begin = 0;
+  for (size_t offset = 0; offset < piece.text.size();) {
+    const auto [code, size] = unicode::character_at(piece.text, offset);
+    const bool punctuation = is_bert_punctuation(code);
+    if (punctuation || unicode::leading_space(piece.text.substr(offset, size)) > 0) {
+      if (begin < offset) sink(piece.slice(begin, offset));
+      if (punctuation) sink(piece.slice(offset, offset + size));
+      begin = offset + size;
+    }
+    offset += size;
+  }
+  if (begin < piece.text.size()) sink(piece.slice(begin, piece.text.size()));
+}
+
 Step read_split(const Setting& step) {
   const std::string type = step["type"].text();
   if (type == "Split") {
     return split_step(Pattern(step["pattern"]), read_behavior(step["behavior"]), step["invert"].flag(false));
   }
+  if (type == "BertPreTokenizer") return split_as_bert;
   if (type == "Digits") {
     return split_step(Pattern::regex(R"(\p{N})"),
                       step["individual_digits"].flag(false) ? Behavior::kIsolated : Behavior::kContiguous);

@@ -1,6 +1,7 @@
 #include "text/tokenizer/tokenizer.h"
 
 #include <algorithm>
+#include <variant>
 
 #include "base/error.h"
 #include "text/tokenizer/added_tokens.h"
@@ -11,24 +12,26 @@
 #include "text/tokenizer/pre_tokenizer.h"
 #include "text/tokenizer/token_config.h"
 #include "text/tokenizer/tokenizer_file.h"
+#include "text/tokenizer/word_piece.h"
 #include "text/unicode.h"
 
 namespace katydid {
 namespace {
 
-Bpe read_model(const TokenizerFile& file) {
+std::variant<Bpe, WordPiece> read_model(const TokenizerFile& file) {
   const Setting model = file.root["model"];
   if (!model) model.refuse("is missing");
   // Older files leave the type to be told from the fields.
+  if (model["type"] ? model["type"].text() == "WordPiece" : model.has("max_input_chars_per_word")) {
+    return WordPiece(model, file.vocabulary);
+  }
   if (model["type"]) {
     if (model["type"].text() != "BPE") model["type"].refuse_as_unsupported();
   } else if (!model.has("merges")) {
-    const char* type = model["vocab"].is_list()                ? "Unigram"
-                       : model.has("max_input_chars_per_word") ? "WordPiece"
-                                                               : "WordLevel";
+    const char* type = model["vocab"].is_list() ? "Unigram" : "WordLevel";
     model.refuse(formatted("is {}, which is not supported", type));
   }
-  return {model, file.vocabulary, file.merges};
+  return Bpe(model, file.vocabulary, file.merges);
 }
 
 std::vector<AddedToken> with_spellings(std::vector<AddedToken> tokens, const Normalizer& normalizer) {
@@ -72,7 +75,9 @@ struct Tokenizer::Pipeline {
   }
 
   void encode(std::string_view text, std::vector<int32_t>& ids) const {
-    const PreTokenizer::Sink encode_word = [&](TextPiece word) { model.encode(word.text, ids); };
+    const PreTokenizer::Sink encode_word = [&](TextPiece word) {
+      std::visit([&](const auto& cutter) { cutter.encode(word.text, ids); }, model);
+    };
     const PreTokenizer::Sink encode_words = [&](TextPiece piece) { pre_tokenizer.split(piece, encode_word); };
     raw_tokens.split({text, true}, ids, [&](TextPiece piece) {
       Normalizer::Text normalized = {std::string(piece.text), piece.at_start};
@@ -82,7 +87,7 @@ struct Tokenizer::Pipeline {
   }
 
   TokenizerFile file;
-  Bpe model;
+  std::variant<Bpe, WordPiece> model;
   Normalizer normalizer;
   PreTokenizer pre_tokenizer;
   TokenConfig config;
@@ -105,6 +110,42 @@ std::vector<int32_t> Tokenizer::encode(std::string_view text, bool add_special_t
   pipeline_->encode(text, ids);
   if (add_special_tokens) ids.insert(ids.end(), frame.after.begin(), frame.after.end());
   return ids;
+}
+
+std::vector<int32_t> Tokenizer::encode_within(std::string_view text, size_t limit) const {
+  const PostProcessor& frame = pipeline_->post_processor;
+  std::vector<int32_t> ids = encode(text, true);
+  if (ids.size() <= limit || limit < frame.before.size() + frame.after.size()) return ids;
+  ids.resize(limit - frame.after.size());
+  ids.insert(ids.end(), frame.after.begin(), frame.after.end());
+  return ids;
+}
+
+Tokenizer::Pair Tokenizer::encode_pair(std::string_view first, std::string_view second, size_t limit) const {
+  const std::optional<PostProcessor::PairFrame>& frame = pipeline_->post_processor.pair;
+  if (!frame) fail("the tokenizer's post_processor.pair is missing, or of a form that is not supported");
+  std::vector<int32_t> left = encode(first, false);
+  std::vector<int32_t> right = encode(second, false);
+  const size_t room =
+      limit - std::min(limit, frame->before.size() + frame->between.size() + frame->after.size());
+  if (left.size() + right.size() > room) {
+    const bool left_is_longer = left.size() > right.size();
+    std::vector<int32_t>& shorter = left_is_longer ? right : left;
+    shorter.resize(std::min(shorter.size(), room / 2));
+    (left_is_longer ? left : right).resize(room - shorter.size());
+  }
+
+  Pair pair{frame->before};
+  const auto add = [&](const std::vector<int32_t>& ids) {
+    pair.ids.insert(pair.ids.end(), ids.begin(), ids.end());
+  };
+  add(left);
+  add(frame->between);
+  if (frame->second_type_lead)
+    pair.second_type_from = static_cast<int32_t>(pair.ids.size()) - *frame->second_type_lead;
+  add(right);
+  add(frame->after);
+  return pair;
 }
 
 std::string Tokenizer::decode(std::span<const int32_t> ids, bool skip_special_tokens) const {

@@ -27,6 +27,16 @@ class Tokenizer {
   // way. Throws Error if the text is not valid UTF-8.
   std::vector<int32_t> encode(std::string_view text, bool add_special_tokens) const;
 
+  // With special tokens, and with the end of the text cut off to keep all within `limit`.
+  std::vector<int32_t> encode_within(std::string_view text, size_t limit) const;
+
+  struct Pair {
+    std::vector<int32_t> ids;
+    std::optional<int32_t> second_type_from;  // the tokens before this have type 0, and the rest type 1
+  };
+  // Likewise for two texts, of which the longer is cut first.
+  Pair encode_pair(std::string_view first, std::string_view second, size_t limit) const;
+
   // Always valid UTF-8: bytes that form no character become U+FFFD. Ids outside the vocabulary, which models
   // that pad their embeddings can produce, decode to nothing.
   std::string decode(std::span<const int32_t> ids, bool skip_special_tokens) const;
