@@ -35,6 +35,7 @@ struct Capacity {
   int32_t vocabulary = 0;
   std::vector<AttentionShape> attention_shapes;  // each distinct one
   std::optional<LatentShape> latent_shape;
+  int32_t delivered_size = 0;  // the columns of a Deliver
 };
 
 // Issues one step's ops. Given the same shape it must issue the same ops on the same addresses, since a
@@ -58,6 +59,9 @@ class Backend {
   virtual void download(void* destination, const void* source, size_t bytes) = 0;
   // The host memory is not needed after this returns.
   virtual std::unique_ptr<Weight> pack(const HostWeight& weight) = 0;
+  // Gives a weight new values at its old addresses, so that recorded steps stay valid. The source is like the
+  // first in its shape, in whether it is FP8, and in the layout of its scales. No step may await `collect`.
+  virtual void repack(const HostWeight& source, Weight& weight) = 0;
   // The memory that `reserve` and `warm_up` will take.
   virtual size_t scratch_bytes(const Capacity& capacity) const = 0;
   // The size of the op's `scratch`. Reads only the op's sizes and its weights' public fields, and never
@@ -92,6 +96,7 @@ class Backend {
   virtual void run(const LatentAttention& op) = 0;
   virtual void run(const GatherLogitRows& op) = 0;
   virtual void run(const Sample& op) = 0;
+  virtual void run(const Deliver& op) = 0;
 };
 
 }  // namespace katydid

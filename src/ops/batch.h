@@ -9,6 +9,7 @@ namespace katydid {
 
 inline constexpr int32_t kMaxTopLogprobs = 32;
 inline constexpr int32_t kMaxLogitEdits = 1024;
+inline constexpr int32_t kMaxListedTokens = 1024;
 
 // A running request holds a slot, under which the backend remembers the token that it last sampled. Naming
 // that token by its slot lets a step be launched before the one before it has been read.
@@ -21,6 +22,7 @@ struct BatchSequence {
   int32_t past_tokens = 0;  // already in the cache
   int32_t new_tokens = 0;   // at least one
   int32_t first_page = 0;
+  int32_t second_text = INT32_MAX;  // tokens have type 0 before this position, and type 1 from it on
 };
 
 // What to do with one row of logits; see Sample.
@@ -40,6 +42,7 @@ struct SamplingRow {
   int32_t edit_count = 0;     // how many of the slot's LogitEdits apply: none or all
   int32_t top_logprobs = -1;  // -1 asks for no log-probabilities, 0 for the chosen token's alone
   int32_t mask = -1;          // when not negative, which of the step's token masks limits the draw
+  int32_t listed_count = 0;   // how many of the slot's listed tokens to score; needs top_logprobs >= 0
 
   KATYDID_SHARED bool penalised() const {
     return repetition_penalty != 1 || frequency_penalty != 0 || presence_penalty != 0;
@@ -60,14 +63,15 @@ struct LogitEdit {
   int32_t banned_before = 0;  // the token cannot be chosen at a position below this
 };
 
-// Replaces what the sampler holds for a slot. A request with penalties or edits needs one each time that it
-// takes a slot; other requests never read that state.
+// Replaces what the sampler holds for a slot. A request with penalties, edits or listed tokens needs one each
+// time that it takes a slot; other requests never read that state.
 struct SamplerSetup {
   int32_t slot = 0;
   std::vector<LogitEdit> edits;  // at most kMaxLogitEdits, for distinct tokens
   bool penalised = false;        // when false, the two lists are unused
   std::vector<int32_t> prompt_tokens;
   std::vector<int32_t> output_tokens;
+  std::vector<int32_t> listed_tokens;  // at most kMaxListedTokens
 };
 
 // One step's work. Prefill chunks, decoding and draft verification differ only in new_tokens.
@@ -94,12 +98,16 @@ struct ScoredToken {
   float logprob = 0;
 };
 
-// What Sample made of each SamplingRow.
+// What Sample or Deliver made of each SamplingRow.
 struct StepResult {
   // The log-probability is meaningful only where it was asked for. The token is -1 where the logits held a
   // NaN or positive infinity, or left nothing to choose; the slot then remembers token 0.
   std::vector<ScoredToken> chosen;
   std::vector<std::vector<ScoredToken>> top;  // a list for every row, most likely first, ties by lower id
+  // For every row, the log-probabilities of its listed tokens. Empty if no row lists any.
+  std::vector<std::vector<float>> listed;
+  // The rows that Deliver was given. The other members then mean nothing.
+  std::vector<std::vector<float>> delivered;
 };
 
 }  // namespace katydid

@@ -47,6 +47,7 @@ void check_sampling(const Batch& batch, const Capacity& capacity) {
     check_range("scored_token", row.scored_token, -1, capacity.vocabulary - 1);
     check_range("edit_count", row.edit_count, 0, kMaxLogitEdits);
     check_range("top_logprobs", row.top_logprobs, -1, kMaxTopLogprobs);
+    check_range("listed_count", row.listed_count, 0, row.top_logprobs < 0 ? 0 : kMaxListedTokens);
     if (row.scored_token < 0) check_range("the number of draws for a slot", ++draws[row.slot], 1, 1);
     if (row.mask < 0) continue;
     check_range("a masked row's scored_token", row.scored_token, -1, -1);
@@ -63,6 +64,8 @@ void check_setup(const SamplerSetup& setup, const Capacity& capacity) {
   check_range("a sampler setup's slot", setup.slot, 0, capacity.slots - 1);
   check_range("the number of edits", std::ssize(setup.edits), 0, kMaxLogitEdits);
   for (const LogitEdit& edit : setup.edits) check_token(edit.token);
+  check_range("the number of listed tokens", std::ssize(setup.listed_tokens), 0, kMaxListedTokens);
+  for (const int32_t token : setup.listed_tokens) check_token(token);
   if (!setup.penalised) return;
   for (const int32_t token : setup.prompt_tokens) check_token(token);
   for (const int32_t token : setup.output_tokens) check_token(token);

@@ -21,6 +21,7 @@ class ForwardingBackend : public Backend {
   void upload(void* to, const void* from, size_t bytes) override { device_->upload(to, from, bytes); }
   void download(void* to, const void* from, size_t bytes) override { device_->download(to, from, bytes); }
   std::unique_ptr<Weight> pack(const HostWeight& weight) override { return device_->pack(weight); }
+  void repack(const HostWeight& source, Weight& weight) override { device_->repack(source, weight); }
   size_t scratch_bytes(const Capacity& capacity) const override { return device_->scratch_bytes(capacity); }
   size_t scratch_bytes(const MixtureOfExperts& op) const override { return device_->scratch_bytes(op); }
   size_t scratch_bytes(const LatentAttention& op) const override { return device_->scratch_bytes(op); }
@@ -36,6 +37,7 @@ class ForwardingBackend : public Backend {
   void run(const LatentAttention& op) override { device_->run(op); }
   void run(const GatherLogitRows& op) override { device_->run(op); }
   void run(const Sample& op) override { device_->run(op); }
+  void run(const Deliver& op) override { device_->run(op); }
   void launch(const Batch& batch, const Forward& forward) override { device_->launch(batch, forward); }
   void supply_masks(std::span<const uint32_t> masks) override { device_->supply_masks(masks); }
   StepResult collect() override { return device_->collect(); }

@@ -73,6 +73,12 @@ void check_weight(const HostWeight& weight) {
   }
 }
 
+void check_replacement(const HostWeight& source, const Weight& weight) {
+  check_weight(source);
+  KATYDID_CHECK(source.rows() == weight.rows && source.columns() == weight.columns);
+  KATYDID_CHECK(source.gated == weight.gated && source.experts == weight.experts);
+}
+
 void check_latent_shape(const LatentShape& shape) {
   if (shape.heads < 1 || shape.heads > kMaxExperts) {
     fail("latent attention must have from 1 to {} heads, not {}", kMaxExperts, shape.heads);
@@ -140,6 +146,7 @@ void check_op(const Attention& op, DType activations) {
   check_tensor(op.out, either(op.out, activations, DType::kFloat8), op.qkv.rows,
                shape.query_heads * shape.head_size);
   KATYDID_CHECK(op.rotary_size % 2 == 0 && op.rotary_size <= shape.head_size);
+  KATYDID_CHECK(!op.bidirectional || op.window == 0);
 }
 
 void check_op(const LatentAttention& op, DType activations) {

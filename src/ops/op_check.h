@@ -11,6 +11,8 @@
 namespace katydid {
 
 void check_weight(const HostWeight& weight);
+// For Backend::repack.
+void check_replacement(const HostWeight& source, const Weight& weight);
 // Its message is fit for users, since a checkpoint's config decides the shape.
 void check_latent_shape(const LatentShape& shape);
 

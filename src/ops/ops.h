@@ -15,11 +15,12 @@
 
 namespace katydid {
 
-// out[row] = table[the batch's token] + position_table[its position]
+// out[row] = table[the batch's token] + position_table[its position] + type_table[its type]
 struct Embed {
   const Weight* table = nullptr;           // [vocabulary, hidden]
   const Weight* position_table = nullptr;  // [context, hidden], optional
   Tensor out;                              // [token_rows, hidden]
+  const Weight* type_table = nullptr;      // [types, hidden], optional
 };
 
 enum class NormKind : uint8_t {
@@ -47,7 +48,7 @@ struct Quantize {
   Tensor out;    // [rows, columns], FP8
 };
 
-enum class Activation : uint8_t { kNone, kSilu, kGeluTanh, kGeluErf, kRelu };
+enum class Activation : uint8_t { kNone, kSilu, kGeluTanh, kGeluErf, kRelu, kTanh };
 
 // y = input * weight^T + bias. Then out = activation(y), or for a gated weight
 // out = activation(y's first half) * y's second half.
@@ -70,7 +71,7 @@ struct AttentionShape {
   bool operator==(const AttentionShape&) const = default;
 };
 
-// Causal grouped-query attention over a paged cache, for every sequence of the batch:
+// Grouped-query attention over a paged cache, for every sequence of the batch:
 // 1. Each query and key head is RMS-normalised and multiplied by its gain, if there are gains.
 // 2. Channels i and i + rotary_size / 2 of each are rotated, for i below rotary_size / 2.
 // 3. The new keys and values are rounded and stored in the cache.
@@ -88,12 +89,19 @@ struct Attention {
   int32_t window = 0;     // a query sees this many positions, its own included; 0 is all
   void* cache = nullptr;  // pages * page_size * shape.cache_bytes_per_token() bytes
   Tensor out;             // [token_rows, query_heads * head_size]
+  // A query sees its whole sequence, and not just the positions up to its own. There is then no window.
+  bool bidirectional = false;
 };
 
+enum class Pooling : uint8_t { kLast, kFirst, kMean };
+
 // out[i] = input[token_row of the batch's i-th SamplingRow]
+//
+// With another pooling it is the first, or the mean, of the `position` rows that end with that one.
 struct GatherLogitRows {
   Tensor input;  // [token_rows, hidden]
   Tensor out;    // [logit_rows, hidden]
+  Pooling pooling = Pooling::kLast;
 };
 
 // Chooses a token for each SamplingRow of the batch; Backend::collect returns them. For each row:
@@ -111,6 +119,12 @@ struct GatherLogitRows {
 // A row that fails (see StepResult), scored or drawing, lists no top tokens and counts nothing.
 struct Sample {
   Tensor logits;  // [logit_rows, vocabulary], FP32; may be overwritten
+};
+
+// Ends a step in place of Sample, and has Backend::collect return the rows as they are. A Forward that has
+// this op is never given to Backend::warm_up.
+struct Deliver {
+  Tensor rows;  // [logit_rows, Capacity::delivered_size], of the activation type or FP32
 };
 
 }  // namespace katydid

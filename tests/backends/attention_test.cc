@@ -27,6 +27,7 @@ struct AttentionCase {
   std::vector<Step> steps = ragged_steps();
   int32_t shared_pages = 0;  // every sequence but the first starts from this many of the first's pages
   bool float8_output = false;
+  bool bidirectional = false;
 };
 
 // One backend's side of a case.
@@ -37,7 +38,8 @@ class Layer {
     // Scores get a deviation of two, so that single keys matter however many there are.
     op_ = {.shape = test.shape,
            .rotary_size = test.rotary_size,
-           .scale = 6 / std::sqrt(static_cast<float>(size))};
+           .scale = 6 / std::sqrt(static_cast<float>(size)),
+           .bidirectional = test.bidirectional};
     op_.cache = rig_.poisoned(test.shape.cache_bytes_per_token() * pages * test.page_size);
     if (test.rotary_size > 0) op_.rotary_table = rig_.vector(random_rotary_table(context, test.rotary_size));
     if (test.normalised) {
@@ -182,6 +184,15 @@ TEST_P(AttentionConformance, Float8Output) {
     // Long enough for a decode to be split.
     check({.shape = shape, .steps = {{{1100, 2}, true}, {{1, 1}}, {{3, 1}}}, .float8_output = true});
   }
+}
+
+TEST_P(AttentionConformance, Bidirectional) {
+  const std::vector<Step> whole = {{{1, 2, 8, 9, 70, 128, 129, 300}}};
+  for (const AttentionShape& shape : std::vector<AttentionShape>{{3, 3, 32}, {4, 2, 64}, {2, 2, 128}}) {
+    check({.shape = shape, .rotary_size = 0, .steps = whole, .bidirectional = true});
+  }
+  check({.shape = {4, 2, 64}, .bidirectional = true});
+  check({.shape = {2, 2, 64}, .steps = whole, .float8_output = true, .bidirectional = true});
 }
 
 TEST_P(AttentionConformance, SharedPages) {

@@ -223,7 +223,7 @@ TEST_P(LinearConformance, Activations) {
   for (const auto& [name, activation] :
        {std::pair("none", Activation::kNone), std::pair("SiLU", Activation::kSilu),
         std::pair("tanh GELU", Activation::kGeluTanh), std::pair("erf GELU", Activation::kGeluErf),
-        std::pair("ReLU", Activation::kRelu)}) {
+        std::pair("ReLU", Activation::kRelu), std::pair("tanh", Activation::kTanh)}) {
     cases.push_back({name, {{200}, 128}, true, activation, false});
     cases.push_back({name, {{201}, 128}, false, activation, true});
     cases.push_back({name, {{136, 136}, 128, true}, true, activation, false});

@@ -438,7 +438,7 @@ void check_preparation(Step& step, const Case& shape, RotaryPairs pairs) {
   const std::vector<float> weights = step.download(out.weights, queries.size() / size);
   std::vector<uint8_t> cache = step.download(static_cast<uint8_t*>(step.op.indexer.cache), step.cache_bytes);
   size_t row = 0;
-  for (const auto& [past, tokens, first_page] : step.batch.sequences) {
+  for (const auto& [past, tokens, first_page, second_text] : step.batch.sequences) {
     for (int32_t position = past; position < past + tokens; ++position, ++row) {
       const float* own_turns = &turns[size_t{1} * position * rotary_size];
       std::vector<double> key(&keys[row * width], &keys[row * width] + size);

@@ -13,6 +13,7 @@
 #include "base/thread_pool.h"
 #include "ops/host/host_backend.h"
 #include "ops/host/host_memory.h"
+#include "ops/op_check.h"
 
 namespace katydid {
 namespace {
@@ -53,6 +54,11 @@ class CpuBackend final : public HostBackend {
     return weight;
   }
 
+  void repack(const HostWeight& source, Weight& weight) override {
+    check_replacement(source, weight);
+    pack_panels(source, kernels_, pool_, arena_, static_cast<CpuWeight&>(weight));
+  }
+
   size_t scratch_bytes(const Capacity& capacity) const override {
     return kTileBytes + index_score_bytes(capacity) +
            pool_.threads() * RowSampler::scratch_bytes(capacity.vocabulary);
@@ -80,9 +86,13 @@ class CpuBackend final : public HostBackend {
     for_each_row(pool_, op.out.rows, int64_t{8} * hidden, [&](int32_t row) {
       float* out = op.out.as<float>() + int64_t{row} * hidden;
       std::fill_n(out, hidden, 0.0F);
-      static_cast<const CpuWeight*>(op.table)->add_row_to(token_rows()[row].token, out);
-      if (op.position_table == nullptr) return;
-      static_cast<const CpuWeight*>(op.position_table)->add_row_to(token_rows()[row].position, out);
+      const auto add = [&](const Weight* table, int32_t index) {
+        if (table != nullptr) static_cast<const CpuWeight*>(table)->add_row_to(index, out);
+      };
+      const TokenRow& token = token_rows()[row];
+      add(op.table, token.token);
+      add(op.position_table, token.position);
+      add(op.type_table, token.type);
     });
   }
 

@@ -58,6 +58,7 @@ struct AttentionTask {
   int32_t page_size = 0;
   int32_t first_row = 0;  // of the sequence in the batch
   int32_t past_tokens = 0;
+  int32_t new_tokens = 0;
   int32_t key_value_head = 0;
   int32_t first_query = 0;
   int32_t queries = 0;

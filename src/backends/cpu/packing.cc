@@ -8,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include "base/error.h"
 #include "ops/host/float8.h"
 
 namespace katydid {
@@ -277,8 +278,10 @@ void pack_panels(const HostWeight& source, const Kernels& kernels, ThreadPool& p
   // Words are transposed eight at a time.
   panels.stride = int64_t{width} * (float8 ? round_up(panels.depth / 2, 8) : panels.depth);
   const int64_t scale_stride = float8 ? width * divide_up(panels.depth, kScaleBlock) : 0;
-  weight.bytes = count * (panels.stride * sizeof(uint16_t) + scale_stride * sizeof(float));
-  weight.memory = arena.take(weight.bytes);
+  const size_t bytes = count * (panels.stride * sizeof(uint16_t) + scale_stride * sizeof(float));
+  KATYDID_CHECK(!weight.memory || weight.bytes == bytes);
+  weight.bytes = bytes;
+  if (!weight.memory) weight.memory = arena.take(bytes);
   auto* data = static_cast<uint16_t*>(weight.memory.get());
   auto* scales = reinterpret_cast<float*>(data + count * panels.stride);
   panels.data = data;

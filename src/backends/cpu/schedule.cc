@@ -108,6 +108,7 @@ void run_attention(const Attention& op, const Batch& batch, std::span<const Toke
                          .page_size = page_size,
                          .first_row = first_row,
                          .past_tokens = sequence.past_tokens,
+                         .new_tokens = sequence.new_tokens,
                          .key_value_head = head,
                          .first_query = query,
                          .queries = std::min(most_queries, queries - query)});

@@ -83,6 +83,13 @@ class CudaBackend final : public Backend {
     return packer_.pack(weight);
   }
 
+  void repack(const HostWeight& source, Weight& weight) override {
+    device_.make_current();
+    check_replacement(source, weight);
+    device_.synchronize();
+    packer_.fill(source, static_cast<PackedWeight&>(weight));
+  }
+
   size_t scratch_bytes(const Capacity& capacity) const override {
     Carver carver;
     lay_out_attention(carver, capacity);
@@ -128,6 +135,7 @@ class CudaBackend final : public Backend {
     check_batch(batch, capacity_);
     device_.make_current();
     for (const SamplerSetup& setup : batch.sampler_setups) sampler_->set_up(setup);
+    delivered_ = {};
 
     const StepShape shape{static_cast<int32_t>(batch.tokens.size()),
                           static_cast<int32_t>(batch.sampling.size())};
@@ -144,7 +152,7 @@ class CudaBackend final : public Backend {
     if (batch.masks > 0) {
       awaiting_masks_ = &batch;
     } else {
-      sampler_->send_results(batch);
+      sampler_->send_results(batch, delivered_);
     }
   }
 
@@ -215,6 +223,12 @@ class CudaBackend final : public Backend {
     portable::run_sample(device_, op, plan_, sampler_->memory());
   }
 
+  void run(const Deliver& op) override {
+    check_tensor(op.rows, op.rows.type == DType::kFloat32 ? DType::kFloat32 : activation_type(),
+                 plan_.shape.logit_rows, capacity_.delivered_size);
+    delivered_ = op.rows;
+  }
+
   const Device& device() const { return device_; }
 
  private:
@@ -254,6 +268,7 @@ class CudaBackend final : public Backend {
   // Where the last step and each graph leave their logits, for the rows that wait for masks.
   Sample sample_;
   std::map<int32_t, Sample> graph_samples_;
+  Tensor delivered_;  // by the step being launched
   const Batch* awaiting_masks_ = nullptr;
 };
 

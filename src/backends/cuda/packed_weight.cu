@@ -110,6 +110,13 @@ void pack_piece(const Device& device, void* staging, Arguments piece) {
          piece);
 }
 
+bool has_scales(const HostMatrix& part) { return part.data != nullptr && part.type == DType::kFloat8; }
+
+bool has_channel_scales(const HostWeight& weight) {
+  return std::any_of(weight.parts.begin(), weight.parts.end(),
+                     [](const HostMatrix& part) { return has_scales(part) && part.scales.block_rows == 1; });
+}
+
 // A stored part's scales, in host copies of the packed tables.
 void spread_scales(const HostMatrix& part, const PackedMatrices& tables, int32_t matrix, int32_t first_row) {
   const HostScales& scales = part.scales;
@@ -145,10 +152,7 @@ std::unique_ptr<PackedWeight> WeightPacker::pack(const HostWeight& weight) {
   matrices.rows = packed->outputs();
   matrices.slabs = divide_up(weight.columns(), matrices.slab_columns());
 
-  const auto has_scales = [](const HostMatrix& part) { return part.data && part.type == DType::kFloat8; };
-  const bool per_channel = std::any_of(weight.parts.begin(), weight.parts.end(), [&](const HostMatrix& part) {
-    return has_scales(part) && part.scales.block_rows == 1;
-  });
+  const bool per_channel = has_channel_scales(weight);
   const size_t all_rows = size_t{1} * matrices.matrices * matrices.rows;
   const size_t element_bytes = all_rows * matrices.slabs * kSlabBytes;
   const size_t channels = per_channel ? round_up(all_rows, 4) : 0;
@@ -161,8 +165,21 @@ std::unique_ptr<PackedWeight> WeightPacker::pack(const HostWeight& weight) {
   auto* scales = reinterpret_cast<float*>(matrices.data + element_bytes);
   if (per_channel) matrices.channel_scales = scales;
   if (weight.float8()) matrices.block_scales = scales + channels;
+  fill(weight, *packed);
+  return packed;
+}
 
-  std::vector<float> host_scales(has_scales(weight.parts.front()) ? channels + blocks : 0, 1.0F);
+void WeightPacker::fill(const HostWeight& weight, PackedWeight& packed) {
+  PackedMatrices& matrices = packed.matrices;
+  const bool per_channel = matrices.channel_scales != nullptr;
+  require(weight.float8() == packed.float8_input && has_channel_scales(weight) == per_channel,
+          "a weight cannot change its type or the layout of its scales");
+  const size_t element_bytes = size_t{1} * matrices.matrices * matrices.rows * matrices.slabs * kSlabBytes;
+  auto* scales = reinterpret_cast<float*>(matrices.data + element_bytes);
+  const ptrdiff_t channels = per_channel ? matrices.block_scales - scales : 0;
+  const size_t scale_count = (packed.bytes - element_bytes) / sizeof(float);
+
+  std::vector<float> host_scales(has_scales(weight.parts.front()) ? scale_count : 0, 1.0F);
   matrices.equal_scale_rows = kScaleBlock;
   int64_t rows_done = 0;
   for (const HostMatrix& part : weight.parts) {
@@ -184,7 +201,6 @@ std::unique_ptr<PackedWeight> WeightPacker::pack(const HostWeight& weight) {
   device_.copy(scales, host_scales.data(), host_scales.size() * sizeof(float));
   // GEMMs read weights without waiting for earlier kernels.
   device_.synchronize();
-  return packed;
 }
 
 }  // namespace katydid::cuda

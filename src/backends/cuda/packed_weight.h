@@ -55,6 +55,8 @@ class WeightPacker {
   explicit WeightPacker(const Device& device);
 
   std::unique_ptr<PackedWeight> pack(const HostWeight& weight);
+  // Writes the values of a weight that was packed from a source of the same form.
+  void fill(const HostWeight& weight, PackedWeight& packed);
 
  private:
   const Device& device_;

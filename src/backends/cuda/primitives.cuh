@@ -260,6 +260,8 @@ __device__ __forceinline__ void activate(Activation activation, Floats<kCount>& 
     apply([](float x) { return 0.5F * x * (1.0F + erff(x * 0.7071067812F)); });
   } else if (activation == Activation::kRelu) {
     apply([](float x) { return x < 0 ? 0 : x; });
+  } else if (activation == Activation::kTanh) {
+    apply([](float x) { return 2 * sigmoid(2 * x) - 1; });
   }
 }
 

@@ -18,7 +18,9 @@ portable::SamplerMemory lay_out(Carver& carver, const Capacity& capacity) {
           .token_list = carver.take<int32_t>(capacity.context),
           .masks = carver.take<uint32_t>(slots * mask_words(capacity.vocabulary)),
           .chosen = carver.take<ScoredToken>(rows),
-          .top = carver.take<ScoredToken>(rows * kMaxTopLogprobs)};
+          .top = carver.take<ScoredToken>(rows * kMaxTopLogprobs),
+          .listed_tokens = carver.take<int32_t>(slots * kMaxListedTokens),
+          .listed = carver.take<float>(rows * kMaxListedTokens)};
 }
 
 }  // namespace
@@ -34,6 +36,10 @@ Sampler::Sampler(const Device& device, const Capacity& capacity)
   for (Delivery& delivery : deliveries_) {
     delivery.chosen = allocate_pinned(sizeof(ScoredToken) * capacity.logit_rows);
     delivery.top = allocate_pinned(sizeof(ScoredToken) * capacity.logit_rows * kMaxTopLogprobs);
+    delivery.listed = allocate_pinned(sizeof(float) * capacity.logit_rows * kMaxListedTokens);
+    if (capacity.delivered_size > 0) {
+      delivery.rows = allocate_pinned(sizeof(float) * capacity.logit_rows * capacity.delivered_size);
+    }
   }
 }
 
@@ -46,6 +52,8 @@ size_t Sampler::device_bytes(const Capacity& capacity) {
 void Sampler::set_up(const SamplerSetup& setup) {
   device_.copy(memory_.edits + int64_t{setup.slot} * kMaxLogitEdits, setup.edits.data(),
                setup.edits.size() * sizeof(LogitEdit));
+  device_.copy(memory_.listed_tokens + int64_t{setup.slot} * kMaxListedTokens, setup.listed_tokens.data(),
+               setup.listed_tokens.size() * sizeof(int32_t));
   if (!setup.penalised) return;
   uint32_t* records = memory_.records + int64_t{setup.slot} * vocabulary_;
   check(cudaMemsetAsync(records, 0, sizeof(uint32_t) * vocabulary_, device_.stream()), "clearing penalties");
@@ -67,16 +75,23 @@ void Sampler::sample_masked_rows(const Sample& op, const StepPlan& plan, std::sp
   portable::run_sample(device_, op, plan, memory_, /*masked_rows=*/true);
 }
 
-void Sampler::send_results(const Batch& batch) {
+void Sampler::send_results(const Batch& batch, const Tensor& delivered) {
   Delivery& delivery = deliveries_[steps_sent_++ % deliveries_.size()];
   delivery.top_counts.clear();
+  delivery.listed_counts.clear();
   size_t rows_with_top = 0;
+  size_t rows_with_list = 0;
   for (const SamplingRow& row : batch.sampling) {
     delivery.top_counts.push_back(std::clamp(row.top_logprobs, 0, vocabulary_));
     if (row.top_logprobs > 0) rows_with_top = delivery.top_counts.size();
+    delivery.listed_counts.push_back(row.listed_count);
+    if (row.listed_count > 0) rows_with_list = delivery.listed_counts.size();
   }
   device_.copy(delivery.chosen.get(), memory_.chosen, batch.sampling.size() * sizeof(ScoredToken));
   device_.copy(delivery.top.get(), memory_.top, rows_with_top * kMaxTopLogprobs * sizeof(ScoredToken));
+  device_.copy(delivery.listed.get(), memory_.listed, rows_with_list * kMaxListedTokens * sizeof(float));
+  delivery.delivered = {delivery.rows.get(), delivered.type, delivered.rows, delivered.columns};
+  device_.copy(delivery.rows.get(), delivered.data, delivered.bytes());
   delivery.arrived.record(device_);
 }
 
@@ -90,6 +105,16 @@ StepResult Sampler::collect() {
   for (size_t row = 0; row < rows; ++row) {
     const auto* top = static_cast<const ScoredToken*>(delivery.top.get()) + row * kMaxTopLogprobs;
     if (chosen[row].token >= 0) result.top[row].assign(top, top + delivery.top_counts[row]);
+    if (delivery.listed_counts[row] == 0) continue;
+    const float* listed = static_cast<const float*>(delivery.listed.get()) + row * kMaxListedTokens;
+    result.listed.resize(rows);
+    result.listed[row].assign(listed, listed + delivery.listed_counts[row]);
+  }
+  const Tensor& delivered = delivery.delivered;
+  result.delivered.assign(delivered.rows, std::vector<float>(delivered.columns));
+  int64_t index = 0;
+  for (std::vector<float>& row : result.delivered) {
+    for (float& value : row) value = load_element(delivered.data, delivered.type, index++);
   }
   return result;
 }

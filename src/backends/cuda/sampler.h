@@ -26,15 +26,20 @@ class Sampler {
   void sample_masked_rows(const Sample& op, const StepPlan& plan, std::span<const uint32_t> masks);
 
   int32_t uncollected_steps() const { return static_cast<int32_t>(steps_sent_ - steps_collected_); }
-  // Queues the copy of the results of the step just queued, and marks its end.
-  void send_results(const Batch& batch);
+  // Queues the copy of the results of the step just queued, and marks its end. `delivered` is what its
+  // Deliver was given, if it had one.
+  void send_results(const Batch& batch, const Tensor& delivered = {});
   StepResult collect();
 
  private:
   struct Delivery {
     Buffer chosen{nullptr, nullptr};
     Buffer top{nullptr, nullptr};
-    std::vector<int32_t> top_counts;  // one for each row
+    Buffer listed{nullptr, nullptr};
+    Buffer rows{nullptr, nullptr};
+    Tensor delivered;                    // in `rows`
+    std::vector<int32_t> top_counts;     // one for each row
+    std::vector<int32_t> listed_counts;  // likewise
     Event arrived;
   };
 

@@ -10,7 +10,7 @@ namespace {
 constexpr int32_t kMostTokensToDecode = 8;
 // A share of the keys smaller than this costs more to combine than it saves.
 constexpr int32_t kFewestSplitKeys = 128;
-constexpr size_t kSections = 5;
+constexpr size_t kSections = 6;
 
 // How many pieces of decode work, each a block for every key-value head, fill the GPU.
 int32_t wanted_decodes(const Device& device, const Capacity& capacity) {
@@ -31,7 +31,8 @@ size_t StepPlanner::plan_bytes(const Device& device, const Capacity& capacity) {
   const auto tokens = static_cast<size_t>(capacity.tokens);
   // One spare page a sequence, for a scheduler that allocates ahead.
   const size_t pages = size_t{1} * capacity.slots * (divide_up(capacity.context, capacity.page_size) + 1);
-  return tokens * (sizeof(TokenPlace) + sizeof(PrefillWork)) + capacity.logit_rows * sizeof(SamplingRow) +
+  return tokens * (sizeof(TokenPlace) + sizeof(int32_t) + sizeof(PrefillWork)) +
+         capacity.logit_rows * sizeof(SamplingRow) +
          (tokens + wanted_decodes(device, capacity)) * sizeof(DecodeWork) + pages * sizeof(int32_t) +
          kSections * PlanBuffer::kAlignment;
 }
@@ -47,15 +48,19 @@ void StepPlanner::list_attention_work(const Batch& batch, StepShape shape) {
   int64_t keys = 0;
   int32_t row = 0;
   for (const BatchSequence& sequence : batch.sequences) {
+    const int32_t length = sequence.past_tokens + sequence.new_tokens;
     const bool decoding = sequence.new_tokens <= kMostTokensToDecode;
     for (int32_t token = 0; token < sequence.new_tokens; token += decoding ? 1 : kPrefillTileTokens) {
       const int32_t position = sequence.past_tokens + token;
       if (decoding) {
-        tokens_to_decode_.push_back({row + token, position, sequence.first_page});
+        tokens_to_decode_.push_back({.token_row = row + token,
+                                     .position = position,
+                                     .first_page = sequence.first_page,
+                                     .length = length});
         keys += position + 1;
       } else {
         prefills_.push_back({row + token, position, sequence.first_page,
-                             std::min(kPrefillTileTokens, sequence.new_tokens - token)});
+                             std::min(kPrefillTileTokens, sequence.new_tokens - token), length});
       }
     }
     row += sequence.new_tokens;
@@ -79,12 +84,14 @@ void StepPlanner::list_attention_work(const Batch& batch, StepShape shape) {
 
 StepPlan StepPlanner::plan(const Batch& batch, StepShape shape) {
   places_.assign(shape.token_rows, {});
+  token_types_.assign(shape.token_rows, 0);
   size_t row = 0;
   for (const BatchSequence& sequence : batch.sequences) {
     const int32_t end = sequence.past_tokens + sequence.new_tokens;
     for (int32_t position = sequence.past_tokens; position < end; ++position, ++row) {
       places_[row] = {batch.tokens[row], position, batch.pages[sequence.first_page + position / page_size_],
                       sequence.first_page};
+      token_types_[row] = position >= sequence.second_text ? 1 : 0;
     }
   }
   sampling_ = batch.sampling;
@@ -95,6 +102,7 @@ StepPlan StepPlanner::plan(const Batch& batch, StepShape shape) {
   const StepPlan plan{.shape = shape,
                       .page_shift = std::countr_zero(static_cast<uint32_t>(page_size_)),
                       .places = buffer_.add(places_),
+                      .token_types = buffer_.add(token_types_),
                       .sampling = buffer_.add(sampling_),
                       .decodes = buffer_.add(decodes_),
                       .decode_count = static_cast<int32_t>(decodes_.size()),

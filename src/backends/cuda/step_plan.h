@@ -28,6 +28,7 @@ struct DecodeWork {
   int32_t split = 0;
   int32_t splits = 0;         // 0 in padding
   int32_t first_partial = 0;  // where the results of its splits meet
+  int32_t length = 0;         // of the sequence
 };
 
 // The attention of up to kPrefillTileTokens consecutive tokens of one sequence.
@@ -36,6 +37,7 @@ struct alignas(16) PrefillWork {
   int32_t position = 0;
   int32_t first_page = 0;
   int32_t tokens = 0;
+  int32_t length = 0;  // of the sequence
 };
 
 // A batch as kernels read it, in device memory. For a decode step every count and address here depends on the
@@ -44,6 +46,7 @@ struct StepPlan {
   StepShape shape;
   int32_t page_shift = 0;                 // log2 of the page size
   const TokenPlace* places = nullptr;     // [token_rows]
+  const int32_t* token_types = nullptr;   // [token_rows]
   const SamplingRow* sampling = nullptr;  // [logit_rows]; padding has a negative slot
   const DecodeWork* decodes = nullptr;
   int32_t decode_count = 0;
@@ -71,6 +74,7 @@ class StepPlanner {
   int32_t wanted_decodes_;
   PlanBuffer buffer_;
   std::vector<TokenPlace> places_;
+  std::vector<int32_t> token_types_;
   std::vector<SamplingRow> sampling_;
   std::vector<DecodeWork> tokens_to_decode_;
   std::vector<DecodeWork> decodes_;

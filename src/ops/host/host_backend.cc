@@ -1,6 +1,7 @@
 #include "ops/host/host_backend.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include "base/error.h"
@@ -85,13 +86,17 @@ void HostBackend::reserve(const Capacity& capacity) {
   check_capacity(capacity);
   capacity_ = capacity;
   slots_.assign(capacity.slots, {});
+  listed_tokens_.assign(capacity.slots, {});
   uncollected_.clear();
 }
 
 void HostBackend::launch(const Batch& batch, const Forward& forward) {
   KATYDID_CHECK(uncollected_.size() < 2 && batch_ == nullptr);
   check_batch(batch, capacity_);
-  for (const SamplerSetup& setup : batch.sampler_setups) slots_[setup.slot].set_up(setup);
+  for (const SamplerSetup& setup : batch.sampler_setups) {
+    slots_[setup.slot].set_up(setup);
+    listed_tokens_[setup.slot] = setup.listed_tokens;
+  }
 
   token_rows_.clear();
   for (const BatchSequence& sequence : batch.sequences) {
@@ -99,7 +104,9 @@ void HostBackend::launch(const Batch& batch, const Forward& forward) {
       const int32_t token = batch.tokens[token_rows_.size()];
       token_rows_.push_back({.token = token >= 0 ? token : slots_[slot_named_by(token)].last_token(),
                              .position = sequence.past_tokens + offset,
-                             .pages = &batch.pages[sequence.first_page]});
+                             .pages = &batch.pages[sequence.first_page],
+                             .type = sequence.past_tokens + offset >= sequence.second_text ? 1 : 0,
+                             .length = sequence.past_tokens + sequence.new_tokens});
     }
   }
 
@@ -149,7 +156,9 @@ void HostBackend::run(const Embed& op) {
   KATYDID_CHECK(op.out.columns == op.table->columns);
   const Weight* positions = op.position_table;
   KATYDID_CHECK(!op.table->gated && (positions == nullptr || positions->columns == op.table->columns));
+  KATYDID_CHECK(op.type_table == nullptr || op.type_table->columns == op.table->columns);
   for (const TokenRow& row : token_rows_) {
+    KATYDID_CHECK(op.type_table == nullptr || row.type < op.type_table->rows);
     KATYDID_CHECK(row.token < op.table->rows && (positions == nullptr || row.position < positions->rows));
   }
   compute(op);
@@ -229,7 +238,26 @@ void HostBackend::run(const GatherLogitRows& op) {
   const int64_t width = op.out.columns;
   auto* out = op.out.as<float>();
   for (const SamplingRow& row : batch_->sampling) {
-    out = std::copy_n(op.input.as<float>() + row.token_row * width, width, out);
+    const int32_t span = op.pooling == Pooling::kLast ? 1 : row.position;
+    KATYDID_CHECK(span >= 1 && span <= row.token_row + 1);
+    const float* first = op.input.as<float>() + (row.token_row + 1 - span) * width;
+    std::copy_n(first, width, out);
+    if (op.pooling == Pooling::kMean) {
+      for (int64_t token = 1; token < span; ++token) {
+        for (int64_t column = 0; column < width; ++column) out[column] += first[token * width + column];
+      }
+      for (int64_t column = 0; column < width; ++column) out[column] /= static_cast<float>(span);
+    }
+    out += width;
+  }
+}
+
+void HostBackend::run(const Deliver& op) {
+  KATYDID_CHECK(batch_ != nullptr);
+  check_tensor(op.rows, DType::kFloat32, std::ssize(batch_->sampling), capacity_.delivered_size);
+  for (int64_t row = 0; row < op.rows.rows; ++row) {
+    const float* values = op.rows.as<float>() + row * op.rows.columns;
+    result_.delivered.emplace_back(values, values + op.rows.columns);
   }
 }
 
@@ -243,7 +271,25 @@ void HostBackend::run(const Sample& op) {
   }
 }
 
+void HostBackend::score_listed_tokens(const Sample& op) {
+  for (int64_t index = 0; index < op.logits.rows; ++index) {
+    const SamplingRow& row = batch_->sampling[index];
+    if (row.listed_count == 0) continue;
+    const std::vector<int32_t>& tokens = listed_tokens_[row.slot];
+    KATYDID_CHECK(row.listed_count <= std::ssize(tokens));
+    const std::span logits(op.logits.as<float>() + index * op.logits.columns, op.logits.columns);
+    const double largest = std::ranges::max(logits);
+    double total = 0;
+    for (const float logit : logits) total += std::exp(logit - largest);
+    result_.listed.resize(op.logits.rows);
+    for (const int32_t token : std::span(tokens).first(row.listed_count)) {
+      result_.listed[index].push_back(static_cast<float>(logits[token] - largest - std::log(total)));
+    }
+  }
+}
+
 void HostBackend::sample(const Sample& op) {
+  score_listed_tokens(op);  // while the logits are still as given
   compute(op, result_);
   for (size_t index = 0; index < batch_->sampling.size(); ++index) {
     const SamplingRow& row = batch_->sampling[index];

@@ -15,6 +15,8 @@ struct TokenRow {
   int32_t token = 0;  // an id, never last_token_of
   int32_t position = 0;
   const int32_t* pages = nullptr;  // its sequence's page table
+  int32_t type = 0;
+  int32_t length = 0;  // of its sequence, with all of this step's tokens
 };
 
 // Where a sequence's token is in a cache, counted in tokens.
@@ -48,6 +50,7 @@ class HostBackend : public Backend {
   void run(const LatentAttention& op) final;
   void run(const GatherLogitRows& op) final;
   void run(const Sample& op) final;
+  void run(const Deliver& op) final;
 
  protected:
   virtual void compute(const Embed& op) = 0;
@@ -77,6 +80,7 @@ class HostBackend : public Backend {
   Linear as_checked(Linear op) const;
   void multiply(const Linear& op, std::span<const RowGroup> groups);
   void sample(const Sample& op);
+  void score_listed_tokens(const Sample& op);
   void end_step();
 
   Capacity capacity_;
@@ -84,6 +88,7 @@ class HostBackend : public Backend {
   Sample awaiting_masks_;
   std::vector<TokenRow> token_rows_;
   std::vector<SamplerSlot> slots_;
+  std::vector<std::vector<int32_t>> listed_tokens_;  // by slot
   StepResult result_;
   std::deque<StepResult> uncollected_;
 };

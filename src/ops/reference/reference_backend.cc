@@ -8,6 +8,7 @@
 #include "ops/host/float8.h"
 #include "ops/host/host_backend.h"
 #include "ops/host/routing.h"
+#include "ops/op_check.h"
 #include "ops/reference/reference_latent.h"
 #include "ops/reference/reference_rows.h"
 #include "ops/reference/reference_sampling.h"
@@ -58,14 +59,19 @@ class ReferenceBackend final : public HostBackend {
     const size_t count = size_t{1} * weight->experts * weight->rows * weight->columns;
     weight->elements = std::make_unique_for_overwrite<float[]>(count);
     weight->bytes = count * sizeof(float);
+    repack(source, *weight);
+    return weight;
+  }
 
+  void repack(const HostWeight& source, Weight& weight) override {
+    check_replacement(source, weight);
     struct Band {
       const HostMatrix* part;
       int32_t first_row;
       float* out;
     };
     std::vector<Band> bands;
-    float* out = weight->elements.get();
+    float* out = static_cast<ReferenceWeight&>(weight).elements.get();
     for (const HostMatrix& part : source.parts) {
       for (int32_t row = 0; row < part.rows; row += kScaleBlock) {
         bands.push_back({&part, row, out + int64_t{row} * part.columns});
@@ -75,7 +81,6 @@ class ReferenceBackend final : public HostBackend {
     pool_.run(std::ssize(bands), [&](int64_t index, int32_t /*thread*/) {
       unpack_band(*bands[index].part, bands[index].first_row, source.float8(), bands[index].out);
     });
-    return weight;
   }
 
  private:
@@ -86,8 +91,10 @@ class ReferenceBackend final : public HostBackend {
       const TokenRow& token = token_rows()[row];
       const std::span<float> out = row_of(op.out, row);
       std::copy_n(row_of(op.table, token.token), out.size(), out.begin());
-      if (op.position_table == nullptr) continue;
-      for (size_t i = 0; i < out.size(); ++i) out[i] += row_of(op.position_table, token.position)[i];
+      for (size_t i = 0; i < out.size(); ++i) {
+        if (op.position_table != nullptr) out[i] += row_of(op.position_table, token.position)[i];
+        if (op.type_table != nullptr) out[i] += row_of(op.type_table, token.type)[i];
+      }
     }
   }
 
@@ -173,9 +180,10 @@ class ReferenceBackend final : public HostBackend {
     const size_t value_offset = key_offset + op.shape.key_value_heads * size;
     const std::span<const float> query = row_of(op.qkv, row).subspan(head * size, size);
     const int32_t first = op.window > 0 ? std::max(0, token.position - op.window + 1) : 0;
+    const int32_t last = op.bidirectional ? token.length - 1 : token.position;
 
     std::vector<double> scores;
-    for (int32_t position = first; position <= token.position; ++position) {
+    for (int32_t position = first; position <= last; ++position) {
       const uint16_t* key = cached(op, token, position) + key_offset;
       double product = 0;
       for (size_t i = 0; i < size; ++i)
@@ -185,7 +193,7 @@ class ReferenceBackend final : public HostBackend {
     const double largest = std::ranges::max(scores);
     double total = 0;
     std::vector<double> sums(size);
-    for (int32_t position = first; position <= token.position; ++position) {
+    for (int32_t position = first; position <= last; ++position) {
       const uint16_t* value = cached(op, token, position) + value_offset;
       const double weight = std::exp(scores[position - first] - largest);
       total += weight;

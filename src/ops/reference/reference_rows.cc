@@ -22,6 +22,8 @@ double activated(Activation activation, double x) {
       return x / 2 * (1 + std::erf(x / std::numbers::sqrt2));
     case Activation::kRelu:
       return x < 0 ? 0 : x;
+    case Activation::kTanh:
+      return std::tanh(x);
   }
   return x;
 }

@@ -216,7 +216,8 @@ inline void attend(const AttentionTask& task) {
   Running queries[kMaxTaskQueries];
   float tiles[kMaxTaskQueries * kMaxHeadSize];
   for (int32_t index = 0; index < task.queries; ++index) {
-    const int32_t end = task.past_tokens + (task.first_query + index) / group + 1;
+    const int32_t end =
+        task.past_tokens + (op.bidirectional ? task.new_tokens : (task.first_query + index) / group + 1);
     Running& query = queries[index];
     query.visible = {op.window > 0 && end > op.window ? end - op.window : 0, end};
     query.largest = -FLT_MAX;  // finite, so that a block with nothing visible gives zeros and not NaN

@@ -270,6 +270,8 @@ inline Floats activated(Activation activation, Floats x) {
       return x * normal_cdf(x);
     case Activation::kRelu:
       return x < 0 ? Floats{} : x;
+    case Activation::kTanh:
+      return 2.0F * sigmoid(2.0F * x) - 1.0F;
   }
   return x;
 }

@@ -40,10 +40,11 @@ __global__ __launch_bounds__(32 * kWarps) void decode_kernel(const __grid_consta
     if (blockIdx.x == 0) wait_for_predecessor();
     return;
   }
-  const int first_visible = op.window > 0 ? max(0, work.position + 1 - op.window) : 0;
-  const int share = round_up(divide_up(work.position + 1 - first_visible, work.splits), kKeys);
+  const int visible_end = op.bidirectional ? work.length : work.position + 1;
+  const int first_visible = op.window > 0 ? max(0, visible_end - op.window) : 0;
+  const int share = round_up(divide_up(visible_end - first_visible, work.splits), kKeys);
   const int begin = first_visible + work.split * share + warp_index() * kKeys;
-  const int end = min(work.position + 1, first_visible + (work.split + 1) * share);
+  const int end = min(visible_end, first_visible + (work.split + 1) * share);
   const int32_t* pages = arguments.plan.pages + work.first_page;
   wait_for_predecessor();
   release_successor();

@@ -68,7 +68,10 @@ __global__ __launch_bounds__(kThreads) void prefill_kernel(const __grid_constant
   if (first_row >= rows) return;
 
   const int window = op.window > 0 ? op.window : INT32_MAX;
-  const auto position_of = [&](int row) { return work.position + min(row, rows - 1) / group; };
+  // The last position that a row sees.
+  const auto position_of = [&](int row) {
+    return op.bidirectional ? work.length - 1 : work.position + min(row, rows - 1) / group;
+  };
   const auto column_of = [&](int row) { return (key_head * group + row % group) * head_size; };
   const int begin = max(0, position_of(first_row) - window + 1) / kKeys * kKeys;
   const int end = position_of(first_row + kRows - 1) + 1;

@@ -22,10 +22,17 @@ __device__ Floats<kChunk> load_chunk(const Tensor& tensor, int row, int column) 
                              tensor.columns - column);
 }
 
+__device__ void add_to(Floats<kChunk>& sums, Floats<kChunk> values) {
+#pragma unroll
+  for (int index = 0; index < kChunk; ++index) sums[index] += values[index];
+}
+
 struct EmbedArguments {
   PackedMatrices table;
   PackedMatrices position_table;
+  PackedMatrices type_table;
   const TokenPlace* places;
+  const int32_t* token_types;
   const int32_t* last_tokens;
   Tensor out;
 };
@@ -44,9 +51,10 @@ __global__ void embed_kernel(const EmbedArguments arguments) {
   const int token = place.token >= 0 ? place.token : arguments.last_tokens[slot_named_by(place.token)];
   Floats<kChunk> values = table_chunk(arguments.table, token, column);
   if (arguments.position_table.data != nullptr) {
-    const Floats<kChunk> position = table_chunk(arguments.position_table, place.position, column);
-#pragma unroll
-    for (int index = 0; index < kChunk; ++index) values[index] += position[index];
+    add_to(values, table_chunk(arguments.position_table, place.position, column));
+  }
+  if (arguments.type_table.data != nullptr) {
+    add_to(values, table_chunk(arguments.type_table, arguments.token_types[blockIdx.x], column));
   }
   store_columns(arguments.out, blockIdx.x, column, values);
 }
@@ -62,6 +70,25 @@ __global__ void copy_kernel(const CopyArguments arguments) {
   const int source = arguments.sources != nullptr ? arguments.sources[blockIdx.x].token_row : blockIdx.x;
   store_columns(arguments.out, blockIdx.x, chunk_column(),
                 load_chunk(arguments.input, source, chunk_column()));
+}
+
+struct PoolArguments {
+  GatherLogitRows op;
+  const SamplingRow* sources;
+};
+
+__global__ void pool_kernel(const PoolArguments arguments) {
+  release_and_wait();
+  const GatherLogitRows& op = arguments.op;
+  const int span = max(1, arguments.sources[blockIdx.x].position);  // padding has none
+  const int first = arguments.sources[blockIdx.x].token_row + 1 - span;
+  const int count = op.pooling == Pooling::kMean ? span : 1;
+  Floats<kChunk> sums{};
+#pragma unroll 4
+  for (int row = first; row < first + count; ++row) add_to(sums, load_chunk(op.input, row, chunk_column()));
+#pragma unroll
+  for (int index = 0; index < kChunk; ++index) sums[index] /= static_cast<float>(count);
+  store_columns(op.out, blockIdx.x, chunk_column(), sums);
 }
 
 // A block holds one row in registers, kChunks chunks to a thread.
@@ -137,9 +164,12 @@ __global__ __launch_bounds__(512) void add_norm_kernel(const AddNorm op) {
 }  // namespace
 
 void run_embed(const Device& device, const Embed& op, const StepPlan& plan, const int32_t* last_tokens) {
-  EmbedArguments arguments{PackedWeight::of(*op.table), {}, plan.places, last_tokens, op.out};
+  EmbedArguments arguments{
+      PackedWeight::of(*op.table), {}, {}, plan.places, plan.token_types, last_tokens, op.out};
   if (op.position_table != nullptr) arguments.position_table = PackedWeight::of(*op.position_table);
-  require(arguments.table.type == DType::kBFloat16 && arguments.position_table.type == DType::kBFloat16,
+  if (op.type_table != nullptr) arguments.type_table = PackedWeight::of(*op.type_table);
+  require(arguments.table.type == DType::kBFloat16 && arguments.position_table.type == DType::kBFloat16 &&
+              arguments.type_table.type == DType::kBFloat16,
           "embeddings cannot be FP8");
   launch(device, embed_kernel, chunks_of(op.out), arguments);
 }
@@ -154,6 +184,9 @@ void run_add_norm(const Device& device, const AddNorm& op) {
 }
 
 void run_gather(const Device& device, const GatherLogitRows& op, const StepPlan& plan) {
+  if (op.pooling != Pooling::kLast) {
+    return launch(device, pool_kernel, chunks_of(op.out), PoolArguments{op, plan.sampling});
+  }
   launch(device, copy_kernel, chunks_of(op.out), CopyArguments{op.input, plan.sampling, op.out});
 }
 

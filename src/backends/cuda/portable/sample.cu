@@ -195,6 +195,10 @@ __global__ __launch_bounds__(kThreads) void sample_kernel(const __grid_constant_
     normaliser = score_of(best) + logf(given.mass(score_of(best), 1.0F, -INFINITY));
     list_top(given, min(request.top_logprobs, vocabulary), normaliser,
              memory.top + blockIdx.x * kMaxTopLogprobs);
+    for (int index = threadIdx.x; index < request.listed_count; index += kThreads) {
+      const int listed = memory.listed_tokens[request.slot * kMaxListedTokens + index];
+      memory.listed[blockIdx.x * kMaxListedTokens + index] = given.logits[listed] - normaliser;
+    }
   }
 
   const bool drawing = request.scored_token < 0;

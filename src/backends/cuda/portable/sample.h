@@ -19,6 +19,8 @@ struct SamplerMemory {
   uint32_t* masks = nullptr;      // [SamplingRow::mask][mask_words]
   ScoredToken* chosen = nullptr;  // [logit row]
   ScoredToken* top = nullptr;     // [logit row][kMaxTopLogprobs]
+  int32_t* listed_tokens = nullptr;  // [slot][kMaxListedTokens]
+  float* listed = nullptr;           // [logit row][kMaxListedTokens]
 };
 
 // Enters tokens, which are on the device, in a slot's records: as the prompt's or as output.
