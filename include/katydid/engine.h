@@ -4,6 +4,7 @@
 #include <functional>
 #include <initializer_list>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -30,6 +31,9 @@ struct Conversation {
   bool continue_final_message = false;
 };
 
+// What a model makes of a prompt.
+enum class Task : uint8_t { kGenerate, kEmbed, kScore };
+
 // What was loaded, and the limits that were settled at start.
 struct EngineInfo {
   std::string architecture;  // "LlamaForCausalLM"
@@ -47,6 +51,9 @@ struct EngineInfo {
   int32_t max_running_requests = 0;
   int32_t chunked_prefill_size = 0;
   int32_t page_size = 0;
+
+  Task task = Task::kGenerate;
+  int32_t pooled_size = 0;  // of Event::pooled
 };
 
 // Each choice of a request counts as one sequence.
@@ -64,6 +71,14 @@ struct Statistics {
   int64_t generated_tokens = 0;
   int64_t preemptions = 0;
   int64_t steps = 0;
+};
+
+struct WeightUpdate {
+  std::string model;  // a repository or a folder
+  // What Event::weight_version is to say from then on. By default it stays as it is.
+  std::optional<std::string> version;
+  // Aborts the open requests instead of waiting for those that have started.
+  bool abort_requests = false;
 };
 
 using RequestId = uint64_t;
@@ -98,6 +113,8 @@ class Engine {
 
   // Special tokens are those that the tokenizer puts around any text, such as BOS.
   std::vector<int32_t> tokenize(std::string_view text, bool add_special_tokens = true) const;
+  // A request for the embedding of a text, or for the scores of a pair of texts.
+  Request pooling_request(std::string_view text, std::optional<std::string_view> second = {}) const;
   std::string detokenize(std::span<const int32_t> tokens, bool skip_special_tokens = true) const;
   // What a token adds in the middle of a text, which need not be valid UTF-8.
   std::string token_bytes(int32_t token) const;
@@ -115,6 +132,10 @@ class Engine {
   bool healthy() const;
   // Forgets every cached prefix that no running request is using, before any later request starts.
   void clear_prefix_cache();
+  // Replaces the weights, in place, with those of another checkpoint of the same model, and forgets every
+  // cached prefix. Requests that have started finish first, and the others wait. Throws InvalidRequest,
+  // having changed nothing, if the checkpoint does not fit.
+  void update_weights(const WeightUpdate& update);
 
  private:
   friend struct EngineSeam;

@@ -36,6 +36,11 @@ struct EngineOptions {
   std::string quantization;
   // A JSON object whose members replace those of config.json.
   std::string json_model_override_args;
+  // Makes a language model give embeddings in place of text. Encoders, and checkpoints that have
+  // sentence-transformers' modules.json, do so anyway.
+  bool is_embedding = false;
+  // Lets Engine::pooling_request cut its texts to the context length. Not for models that generate.
+  bool truncate_inputs = false;
 
   // A repository or folder to take the tokenizer and chat template from, in place of the model's.
   std::string tokenizer_path;

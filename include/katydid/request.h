@@ -59,10 +59,17 @@ struct Request {
   std::optional<int32_t> logprobs;
   // The same for each prompt token but the first. Such a prompt is computed afresh, whatever is cached.
   std::optional<int32_t> prompt_logprobs;
+  // Wherever either of those gives log-probabilities, it gives these tokens' too.
+  std::vector<int32_t> listed_tokens;
   // Requests share cached prefixes only with those that have the same salt.
   std::string cache_salt;
   // Higher ones leave the queue first, and are the last to be preempted when the KV cache is full.
   int64_t priority = 0;
+
+  // Asks for Event::pooled in place of tokens, as every request must of a model that does not generate.
+  bool pool = false;
+  // Where the prompt is a pair of texts, the position of the second, whose tokens have type 1.
+  std::optional<int32_t> second_text;
 };
 
 struct TokenLogprob {
@@ -76,7 +83,8 @@ struct TokenLogprob {
 struct PositionLogprobs {
   int32_t token = 0;
   float logprob = 0;
-  std::vector<TokenLogprob> top;  // likeliest first
+  std::vector<TokenLogprob> top;     // likeliest first
+  std::vector<TokenLogprob> listed;  // those of Request::listed_tokens
 
   bool operator==(const PositionLogprobs&) const = default;
 };
@@ -101,6 +109,8 @@ struct Event {
   std::vector<PositionLogprobs> logprobs;
   // When asked for, all in each choice's first event: entry i is for prompt token i + 1.
   std::vector<PositionLogprobs> prompt_logprobs;
+  // For Request::pool: the prompt's embedding, or its score for each label.
+  std::vector<float> pooled;
 
   FinishReason finish_reason = FinishReason::kNone;
   // With kStop, the token or the string.
@@ -116,6 +126,8 @@ struct Event {
   int32_t completion_tokens = 0;
   // How long it waited for its first step.
   double queue_seconds = 0;
+  // Of the weights in use; see Engine::update_weights.
+  std::string weight_version;
 
   // Adds a later event of the same choice, so that this one stands for both.
   void append(Event later);

@@ -16,10 +16,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::array<std::string_view, 9> kTextFiles = {
-    "config.json",           "generation_config.json",  "tokenizer.json",
-    "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
-    "chat_template.jinja",   "chat_template.json",      kModelOptFile};
+constexpr std::array<std::string_view, 12> kTextFiles = {
+    "config.json",           "generation_config.json",    "tokenizer.json",
+    "tokenizer_config.json", "special_tokens_map.json",   "added_tokens.json",
+    "chat_template.jinja",   "chat_template.json",        kModelOptFile,
+    "modules.json",          "sentence_bert_config.json", "1_Pooling/config.json"};
 
 // How long a start waits to hear of a newer commit when it has a whole copy, and when its copy may lack
 // files.

@@ -39,7 +39,6 @@ void add_restricted_flags(Command command) {
       {"--dtype", {"auto", "bfloat16", "bf16"}},
       {"--tokenizer-mode", {"auto", "hf", "slow"}},
       {"--cpu-offload-gb", {"0"}},
-      {"--task,--runner", {"auto", "generate"}},
       {"--disaggregation-mode", {"null"}},
       {"--speculative-algorithm", {}},
       {"--speculative-config", {}},
@@ -49,9 +48,7 @@ void add_restricted_flags(Command command) {
     command.add_value(flag.first, "", "",
                       [supported = flag.second](const Argument& value) { value.require_one_of(supported); });
   }
-  for (const char* name : {"--enable-lora", "--is-embedding", "--allow-auto-truncate"}) {
-    command.add_switch(name, "", [name] { fail("{} is not supported", name); });
-  }
+  command.add_switch("--enable-lora", "", [] { fail("--enable-lora is not supported"); });
 }
 
 // -1 and auto are how launch scripts ask for no particular limit.
@@ -92,6 +89,14 @@ void EngineFlags::add_model_flags(Command command) {
                    options_.quantization);
   command.add_text("--json-model-override-args,--hf-overrides", "JSON", "Replaces members of config.json",
                    options_.json_model_override_args);
+  command.add_switch("--is-embedding", "Give a language model's embeddings in place of text",
+                     options_.is_embedding);
+  command.add_value("--task,--runner", "", "", [this](const Argument& value) {
+    value.require_one_of({"auto", "generate", "pooling", "embed", "embedding", "score"});
+    if (value.text != "auto") options_.is_embedding = value.text != "generate";
+  });
+  command.add_switch("--allow-auto-truncate", "Cut texts to embed or rerank to the context length",
+                     options_.truncate_inputs);
   command.add_text("--tokenizer-path,--tokenizer", "MODEL",
                    "Where to take the tokenizer and chat template from", options_.tokenizer_path);
   command.add_text("--chat-template", "FILE", "A Jinja file or text that replaces the model's",

@@ -1,10 +1,24 @@
 #include "engine/choice_output.h"
 
 #include <algorithm>
+#include <cmath>
 #include <iterator>
 #include <utility>
 
 namespace katydid {
+namespace {
+
+// Returns false if the vector is not finite.
+bool finish_pooling(const Job& job, std::vector<float>& values) {
+  double squares = 0;
+  for (const double value : values) squares += value * value;
+  const double length = job.normalise ? std::max(std::sqrt(squares), 1e-12) : 1;
+  for (float& value : values)
+    value = static_cast<float>(job.sigmoid ? 1 / (1 + std::exp(-value)) : value / length);
+  return std::isfinite(squares);
+}
+
+}  // namespace
 
 Event ChoiceOutput::next(SequenceUpdate update) {
   cached_tokens_ = update.cached_tokens;
@@ -15,7 +29,12 @@ Event ChoiceOutput::next(SequenceUpdate update) {
                "no token could be chosen: the model's logits were not finite, or every token was ruled out");
   }
 
-  Event event{.prompt_logprobs = std::move(update.prompt_logprobs), .finish_reason = update.finish_reason};
+  if (!finish_pooling(*job_, update.pooled))
+    return end(FinishReason::kError, "the model's output was not finite");
+
+  Event event{.prompt_logprobs = std::move(update.prompt_logprobs),
+              .pooled = std::move(update.pooled),
+              .finish_reason = update.finish_reason};
   if (update.drawn) {
     const int32_t token = update.drawn->token;
     ++completion_tokens_;

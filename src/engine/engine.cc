@@ -2,16 +2,19 @@
 
 #include <atomic>
 #include <future>
+#include <mutex>
 #include <random>
 #include <utility>
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/log.h"
 #include "engine/loaded_model.h"
 #include "engine/output_worker.h"
 #include "engine/seam.h"
 #include "engine/step_loop.h"
 #include "text/grammar/compiler.h"
+#include "text/unicode.h"
 
 namespace katydid {
 namespace {
@@ -48,15 +51,22 @@ struct Engine::Implementation {
         stall_seconds(options.stall_seconds),
         output(loaded.tokenizer, [this](SequenceId id) { loop.cancel(id); }),
         // A CPU computes a step as it is launched, so launching early would only hold tokens back.
-        loop({loaded.plan.capacity, loaded.plan.pages, loaded.plan.prefill_tokens, options.prefix_cache},
+        loop({loaded.plan.capacity, loaded.plan.pages, loaded.plan.prefill_tokens,
+              options.prefix_cache && !facts().bidirectional, facts().bidirectional},
              options.overlap && (loaded.backend->is_gpu() || wrap), *loaded.backend, loaded.forward, output) {
-    if (loaded.tokenizer)
+    output.set_weight_version(*weights.version);
+    if (loaded.tokenizer && loaded.info.task == Task::kGenerate)
       grammars.emplace(*loaded.tokenizer, loaded.info.vocabulary_size, loaded.info.eos_tokens);
   }
+
+  const ModelFacts& facts() const { return loaded.model->facts(); }
 
   // Returns the request's constraint, compiled, if it has one.
   std::shared_ptr<const Grammar> validate(const Request& request) {
     validate_request(request, loaded.info);
+    if (request.second_text && facts().token_types < 2) {
+      reject("second_text", "this model has one type of token, and so takes no pair of texts with two");
+    }
     return request.sampling.constraint && grammars ? grammars->compile(*request.sampling.constraint)
                                                    : nullptr;
   }
@@ -76,6 +86,8 @@ struct Engine::Implementation {
   std::string render(const Json& messages, const ChatTemplateOptions& options) const {
     tokenizer("messages");
     if (!loaded.chat_template) {
+      validate_request({.prompt = {0}, .sampling = {.max_tokens = 0}},
+                       loaded.info);  // an encoder has no use for one
       reject("messages",
              "messages need a chat template, and this model has none; give one with --chat-template");
     }
@@ -92,6 +104,9 @@ struct Engine::Implementation {
   uint64_t seed;
   double stall_seconds;
   std::atomic<RequestId> next_id = 1;
+  std::mutex updating;  // held throughout an update
+  mutable std::mutex weights_mutex;
+  WeightUpdate weights{loaded.options.model, "default"};
   OutputWorker output;
   StepLoop loop;
 };
@@ -102,6 +117,11 @@ Engine EngineSeam::start(const EngineOptions& options, const WrapBackend& wrap) 
 
 std::optional<std::string> EngineSeam::failure(const Engine& engine) {
   return engine.implementation_->loop.failure();
+}
+
+WeightUpdate EngineSeam::current_weights(const Engine& engine) {
+  const std::lock_guard lock(engine.implementation_->weights_mutex);
+  return engine.implementation_->weights;
 }
 
 bool EngineSeam::needs_compiling(const Engine& engine, const Request& request) {
@@ -141,6 +161,8 @@ RequestId Engine::submit(Request request, EventCallback callback) {
   const RequestId id = self.next_id++;
   auto job = std::make_shared<Job>(
       make_job(id, std::move(request), info(), random_bits(self.seed, id), std::move(grammar)));
+  job->normalise = self.facts().pooling.normalise;
+  job->sigmoid = self.facts().sigmoid_scores;
   job->arrival_seconds = steady_seconds();
   if (!self.output.open(job, std::move(callback))) fail("the engine is shutting down");
   self.loop.add(std::move(job));
@@ -174,6 +196,23 @@ std::vector<Event> Engine::generate(Request request) {
 std::vector<int32_t> Engine::tokenize(std::string_view text, bool add_special_tokens) const {
   return blaming("prompt",
                  [&] { return implementation_->tokenizer("prompt").encode(text, add_special_tokens); });
+}
+
+Request Engine::pooling_request(std::string_view text, std::optional<std::string_view> second) const {
+  const Implementation& self = *implementation_;
+  const auto prepared = [&](std::string_view part) {
+    const bool valid = unicode::find_invalid(part) == std::string_view::npos;  // else the tokenizer says why
+    return self.facts().pooling.lower_case && valid ? unicode::lowercase(part) : std::string(part);
+  };
+  const size_t limit = self.loaded.options.truncate_inputs
+                           ? std::min<int64_t>(info().context_length, info().max_total_tokens)
+                           : SIZE_MAX;
+  return blaming("prompt", [&] {
+    const Tokenizer& tokenizer = self.tokenizer("prompt");
+    if (!second) return Request{.prompt = tokenizer.encode_within(prepared(text), limit), .pool = true};
+    Tokenizer::Pair pair = tokenizer.encode_pair(prepared(text), prepared(*second), limit);
+    return Request{.prompt = std::move(pair.ids), .pool = true, .second_text = pair.second_type_from};
+  });
 }
 
 std::string Engine::detokenize(std::span<const int32_t> tokens, bool skip_special_tokens) const {
@@ -223,5 +262,22 @@ bool Engine::healthy() const {
 }
 
 void Engine::clear_prefix_cache() { implementation_->loop.clear_prefix_cache(); }
+
+void Engine::update_weights(const WeightUpdate& update) {
+  Implementation& self = *implementation_;
+  if (self.output.on_own_thread()) fail("update_weights cannot wait inside a callback");
+  const std::unique_lock updating(self.updating, std::try_to_lock);
+  if (!updating) reject("model_path", "another update of the weights is under way");
+  const std::function<void()> reload =
+      blaming("model_path", [&] { return self.loaded.prepare_update(update.model); });
+  if (update.abort_requests) self.output.abort_all();
+  self.loop.change_weights([&] {
+    reload();
+    const std::lock_guard lock(self.weights_mutex);
+    self.weights = {update.model, update.version ? update.version : self.weights.version};
+    self.output.set_weight_version(*self.weights.version);
+  });
+  log_message(LogLevel::kInfo, "now serving the weights of {}", update.model);
+}
 
 }  // namespace katydid

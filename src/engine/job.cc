@@ -141,11 +141,44 @@ void check_logprobs(const char* field, std::optional<int32_t> count, const Engin
   if (count) require(*count >= 0 && *count <= most, field, formatted("from 0 to {}", most), *count);
 }
 
+void check_task(const Request& request, const EngineInfo& limits) {
+  if (request.pool && limits.task == Task::kGenerate) {
+    reject("model",
+           "this model generates text, and gives neither embeddings nor scores; for its embeddings, start it "
+           "with --is-embedding");
+  }
+  if (!request.pool && limits.task != Task::kGenerate) {
+    reject("model", "this model gives {}, and generates no text",
+           limits.task == Task::kEmbed ? "embeddings" : "scores");
+  }
+  if (request.second_text) {
+    require(limits.task == Task::kScore && *request.second_text >= 0, "second_text",
+            "a position in a pair of texts, for a model that scores", *request.second_text);
+  }
+}
+
+void check_pooling(const Request& request, const EngineInfo& limits) {
+  require(request.n == 1, "n", "1 where nothing is generated", request.n);
+  if (request.logprobs || request.prompt_logprobs) reject("logprobs", "logprobs need a model that generates");
+  if (request.prompt.empty()) reject("prompt", "prompt is empty");
+  if (std::ssize(request.prompt) > longest_sequence(limits)) {
+    reject("prompt",
+           "prompt has {} tokens, but the maximum context length is {} tokens; --allow-auto-truncate cuts "
+           "texts to fit",
+           request.prompt.size(), longest_sequence(limits));
+  }
+}
+
 }  // namespace
 
 void validate_request(const Request& request, const EngineInfo& limits) {
   require(request.n >= 1 && request.n <= kMaxChoices, "n", formatted("from 1 to {}", kMaxChoices), request.n);
-  check_lengths(request, limits);
+  check_task(request, limits);
+  if (request.pool) {
+    check_pooling(request, limits);
+  } else {
+    check_lengths(request, limits);
+  }
   for (const int32_t token : request.prompt) check_token("prompt", token, limits);
   check_distribution(request.sampling);
   check_stop_strings(request.sampling.stop, limits);
@@ -153,12 +186,16 @@ void validate_request(const Request& request, const EngineInfo& limits) {
   check_constraint(request.sampling, limits);
   check_logprobs("logprobs", request.logprobs, limits);
   check_logprobs("prompt_logprobs", request.prompt_logprobs, limits);
+  require(request.listed_tokens.size() <= kMaxListedTokens, "listed_tokens",
+          formatted("at most {} ids long", kMaxListedTokens), request.listed_tokens.size());
+  for (const int32_t token : request.listed_tokens) check_token("listed_tokens", token, limits);
   require(request.cache_salt.size() <= kMaxSaltBytes, "cache_salt",
           formatted("at most {} bytes long", kMaxSaltBytes), request.cache_salt.size());
 }
 
 Job make_job(RequestId id, Request request, const EngineInfo& limits, uint64_t spare_seed,
              std::shared_ptr<const Grammar> grammar) {
+  if (request.pool) request.sampling = {.max_tokens = 0};
   Job job{.id = id, .request = std::move(request)};
   const SamplingParameters& sampling = job.request.sampling;
   job.final_length =
@@ -186,6 +223,7 @@ Job make_job(RequestId id, Request request, const EngineInfo& limits, uint64_t s
       .presence_penalty = sampling.presence_penalty,
       .edit_count = static_cast<int32_t>(job.edits.size()),
       .top_logprobs = job.request.logprobs.value_or(-1),
+      .listed_count = job.request.logprobs ? static_cast<int32_t>(job.request.listed_tokens.size()) : 0,
   };
   return job;
 }

@@ -31,6 +31,9 @@ struct Job {
   // For a request with a constraint. The end tokens can finish its reply even under ignore_eos.
   std::shared_ptr<const Grammar> grammar;
   std::vector<int32_t> end_tokens;
+  // What becomes of a pooled vector.
+  bool normalise = false;
+  bool sigmoid = false;
 
   int32_t prompt_length() const { return static_cast<int32_t>(request.prompt.size()); }
 };

@@ -66,11 +66,22 @@ Quantization quantization_for(const EngineOptions& options, const Config& config
   return quantization;
 }
 
+void build_model(const EngineOptions& options, const std::filesystem::path& folder,
+                 std::optional<Model>& model) {
+  const Config config = read_model_config(folder, options.json_model_override_args);
+  PoolingSettings pooling = read_pooling_settings(folder);
+  pooling.wanted = pooling.wanted || options.is_embedding;
+  model.emplace(config, quantization_for(options, config, folder), pooling);
+  if (options.truncate_inputs && model->facts().task == Task::kGenerate) {
+    fail("--allow-auto-truncate is not supported for a model that generates");
+  }
+}
+
 // Throws unless the model that a folder's config describes is supported and fits.
 void check_can_run(const EngineOptions& options, const std::filesystem::path& folder, Backend& backend) {
-  const Config config = read_model_config(folder, options.json_model_override_args);
-  const Model model(config, quantization_for(options, config, folder));
-  plan_memory(options, model.facts(), situation_before_loading(options, model, backend));
+  std::optional<Model> model;
+  build_model(options, folder, model);
+  plan_memory(options, model->facts(), situation_before_loading(options, *model, backend));
 }
 
 void load_weights(const EngineOptions& options, const std::filesystem::path& folder, LoadedModel& loaded) {
@@ -127,7 +138,9 @@ EngineInfo describe(const LoadedModel& loaded, const GenerationConfig& generatio
           .max_total_tokens = plan.cache_tokens(),
           .max_running_requests = plan.capacity.slots,
           .chunked_prefill_size = plan.prefill_tokens,
-          .page_size = plan.capacity.page_size};
+          .page_size = plan.capacity.page_size,
+          .task = loaded.model->facts().task,
+          .pooled_size = plan.capacity.delivered_size};
 }
 
 void log_plan(const EngineInfo& info, const MemoryPlan& plan) {
@@ -145,7 +158,8 @@ void log_plan(const EngineInfo& info, const MemoryPlan& plan) {
 
 }  // namespace
 
-LoadedModel::LoadedModel(const EngineOptions& options, const EngineSeam::WrapBackend& wrap) {
+LoadedModel::LoadedModel(const EngineOptions& settings, const EngineSeam::WrapBackend& wrap)
+    : options(settings) {
   // What fails quickly comes before what takes long.
   check_options(options);
   check_requested_quantization(options.quantization);
@@ -161,7 +175,8 @@ LoadedModel::LoadedModel(const EngineOptions& options, const EngineSeam::WrapBac
                           }});
   const Config config = read_model_config(folder, options.json_model_override_args);
   const GenerationConfig generation = read_generation_config(folder, config);
-  model.emplace(config, quantization_for(options, config, folder));
+  build_model(options, folder, model);
+  build_model(options, folder, outline_);
 
   // Should the weights fail, this future's destructor waits for the thread.
   std::future<void> text;
@@ -178,7 +193,24 @@ LoadedModel::LoadedModel(const EngineOptions& options, const EngineSeam::WrapBac
   backend->reserve(plan.capacity);
   runner.emplace(*model, *backend, plan.capacity, plan.pages);
   forward = [&model_runner = *runner](const StepShape& shape) { model_runner.forward(shape); };
-  backend->warm_up(forward);
+  if (info.task == Task::kGenerate) backend->warm_up(forward);
+}
+
+std::function<void()> LoadedModel::prepare_update(const std::string& name) {
+  const auto check_config = [&](const std::filesystem::path& folder) {
+    EngineOptions alike = options;
+    alike.is_embedding = info.task != Task::kGenerate;
+    std::optional<Model> other;
+    build_model(alike, folder, other);
+    if (!outline_->computes_as(*other, *backend)) {
+      fail("{} differs from the model being served in its settings, and not only in its weights", name);
+    }
+  };
+  const std::filesystem::path folder = resolve_checkpoint(
+      {.model = name, .download_dir = options.download_dir, .check_before_weights = check_config});
+  check_config(folder);
+  auto tensors = std::make_shared<Safetensors>(folder);
+  return [tensors, reload = model->prepare_reload(*tensors, *backend)] { reload(); };
 }
 
 }  // namespace katydid

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -14,8 +15,9 @@ namespace katydid {
 // Everything that start-up makes. Later members use earlier ones, and so are destroyed first.
 struct LoadedModel {
   // `wrap` may be empty.
-  LoadedModel(const EngineOptions& options, const EngineSeam::WrapBackend& wrap);
+  LoadedModel(const EngineOptions& settings, const EngineSeam::WrapBackend& wrap);
 
+  EngineOptions options;
   std::unique_ptr<Backend> backend;
   std::optional<Model> model;
   MemoryPlan plan;
@@ -25,6 +27,12 @@ struct LoadedModel {
   std::optional<Tokenizer> tokenizer;
   std::optional<ChatTemplate> chat_template;
   EngineInfo info;
+
+  // Checks the checkpoint `name` against this model, and returns what puts its weights in place.
+  std::function<void()> prepare_update(const std::string& name);
+
+ private:
+  std::optional<Model> outline_;  // never loaded, to compare updates with
 };
 
 }  // namespace katydid

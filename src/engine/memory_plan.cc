@@ -20,6 +20,7 @@ struct DeviceDefaults {
 };
 constexpr DeviceDefaults kGpuDefaults{64, 8192, 512, 256, 512 * kMebibyte};
 constexpr DeviceDefaults kCpuDefaults{16, 256, 64, 64, 64 * kMebibyte};
+constexpr int32_t kEncoderPageSize = 16;  // its prompts are short
 constexpr double kDefaultFraction = 0.9;
 
 // A CPU's memory is shared with everything else on the machine, and the prefix cache fills whatever it is
@@ -46,14 +47,17 @@ void check_range(const char* flag, std::optional<Integer> value, int64_t least, 
 MemoryPlan plan_steps(const EngineOptions& options, const ModelFacts& facts, const MemorySituation& situation,
                       const DeviceDefaults& defaults, size_t room) {
   MemoryPlan plan{.capacity = {.context = choose_context_length(options, facts),
-                               .page_size = options.page_size.value_or(defaults.page_size),
+                               .page_size = options.page_size.value_or(
+                                   facts.bidirectional ? kEncoderPageSize : defaults.page_size),
                                .vocabulary = facts.vocabulary,
                                .attention_shapes = facts.attention_shapes,
-                               .latent_shape = facts.latent_shape},
+                               .latent_shape = facts.latent_shape,
+                               .delivered_size = facts.pooled_size},
                   .weight_bytes = situation.weight_bytes};
   Capacity& capacity = plan.capacity;
   for (int32_t divisor = 1;; divisor *= 2) {
     plan.prefill_tokens = options.chunked_prefill_size.value_or(defaults.prefill_tokens / divisor);
+    if (facts.bidirectional) plan.prefill_tokens = std::max(plan.prefill_tokens, capacity.context);
     capacity.slots = options.max_running_requests.value_or(defaults.slots / divisor);
     capacity.tokens = std::max(plan.prefill_tokens, capacity.slots);
     capacity.logit_rows = std::clamp(defaults.logit_rows / divisor, capacity.slots, capacity.tokens);
@@ -105,7 +109,8 @@ void check_options(const EngineOptions& options) {
 }
 
 int32_t choose_context_length(const EngineOptions& options, const ModelFacts& facts) {
-  const int32_t length = options.context_length.value_or(facts.context_limit);
+  const int32_t length = options.context_length.value_or(
+      std::min(facts.context_limit, facts.pooling.max_length.value_or(INT32_MAX)));
   if (length > facts.context_limit) {
     fail("--context-length is {}, but the model was made for at most {} tokens{}", length,
          facts.context_limit,
@@ -169,8 +174,11 @@ MemoryPlan plan_memory(const EngineOptions& options, const ModelFacts& facts,
            fitting_pages * page_size, left_by_fraction < left_by_steps ? " under --mem-fraction-static" : "");
     }
   } else {
+    // An encoder keeps nothing beyond the two steps that may be in flight.
     const int64_t wanted =
-        wanted_cache_tokens(options, plan.capacity, token_bytes, situation.on_gpu, left_by_steps);
+        facts.bidirectional
+            ? 2 * (plan.capacity.tokens + int64_t{plan.capacity.slots} * page_size)
+            : wanted_cache_tokens(options, plan.capacity, token_bytes, situation.on_gpu, left_by_steps);
     plan.pages = static_cast<int32_t>(std::min(fitting_pages, divide_up(wanted, page_size)));
   }
   plan.cache_bytes = plan.cache_tokens() * token_bytes;

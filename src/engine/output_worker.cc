@@ -47,6 +47,14 @@ void OutputWorker::abort(RequestId id) {
   post([this, id] { end_request(id, FinishReason::kAbort); });
 }
 
+void OutputWorker::abort_all() {
+  post([this] { end_all(FinishReason::kAbort); });
+}
+
+void OutputWorker::set_weight_version(std::string version) {
+  post([this, version = std::move(version)] { weight_version_ = version; });
+}
+
 void OutputWorker::fail(std::string error) {
   post([this, error = std::move(error)] {
     failure_ = error;
@@ -120,6 +128,7 @@ void OutputWorker::end_all(FinishReason reason, const std::string& error) {
 bool OutputWorker::emit(Stream& stream, Event event) {
   if (event.finish_reason != FinishReason::kNone) --stream.open_choices;
   event.last = stream.open_choices == 0;
+  event.weight_version = weight_version_;
   std::string cause;
   try {
     stream.callback(std::move(event));

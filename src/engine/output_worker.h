@@ -31,6 +31,9 @@ class OutputWorker {
   bool open(std::shared_ptr<const Job> job, EventCallback callback);
   void deliver(std::vector<SequenceUpdate> updates);
   void abort(RequestId id);
+  void abort_all();
+  // For the events from here on.
+  void set_weight_version(std::string version);
   // Ends every choice with this error, now and from now on.
   void fail(std::string error);
   // Aborts what is open, and waits until every event has been delivered.
@@ -56,6 +59,7 @@ class OutputWorker {
   std::function<void(SequenceId)> cancel_;
   std::map<RequestId, std::unique_ptr<Stream>> streams_;
   std::optional<std::string> failure_;
+  std::string weight_version_;
   std::atomic<int64_t> generated_tokens_ = 0;
 
   std::mutex mutex_;

@@ -18,10 +18,13 @@ constexpr int32_t kGrowthHorizon = 1024;
 
 bool ahead(const Sequence* left, const Sequence* right) { return left->rank() < right->rank(); }
 
-PositionLogprobs read_row(const StepResult& result, size_t row) {
+PositionLogprobs read_row(const StepResult& result, size_t row, const Request& request) {
   PositionLogprobs position{result.chosen[row].token, result.chosen[row].logprob};
   position.top.reserve(result.top[row].size());
   for (const ScoredToken& scored : result.top[row]) position.top.push_back({scored.token, scored.logprob});
+  for (size_t index = 0; !result.listed.empty() && index < result.listed[row].size(); ++index) {
+    position.listed.push_back({request.listed_tokens[index], result.listed[row][index]});
+  }
   return position;
 }
 
@@ -31,6 +34,8 @@ Scheduler::Scheduler(const SchedulerOptions& options)
     : options_(options),
       cache_(options.pages, options.capacity.page_size, options.prefix_cache),
       free_slots_(options.capacity.slots) {
+  KATYDID_CHECK(!options.whole_prompts ||
+                (!options.prefix_cache && options.prefill_tokens >= options.capacity.context));
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
 }
 
@@ -140,6 +145,7 @@ void Scheduler::schedule_prefill(Budget budget, bool may_admit) {
   int32_t deferred = 0;
   for (auto next = waiting_.begin(); may_admit && next != waiting_.end() && deferred < kLookAhead;) {
     Sequence& sequence = *(next++)->second;
+    if (options_.whole_prompts && budget.allowance(sequence) < sequence.backlog()) return;
     const Admission admission = admit(sequence);
     if (admission == Admission::kDeferred) {
       ++deferred;
@@ -193,6 +199,7 @@ void Scheduler::grant(Sequence& sequence, Budget& budget) {
 }
 
 Scheduler::Admission Scheduler::admit(Sequence& sequence) {
+  if (holding_ && !sequence.ever_started()) return Admission::kDeferred;
   if (free_slots_.empty() || sequence.awaits_draw()) return Admission::kBlocked;
   PrefixMatch match = cache_.match(sequence.space(), sequence.reusable_tokens());
   if (next_page_is_coming(sequence, match)) return Admission::kDeferred;
@@ -281,12 +288,15 @@ std::vector<SequenceUpdate> Scheduler::complete(const StepResult& result) {
     Sequence& sequence = entry->second;
     if (kind == Expectation::Kind::kEnd) {
       updates.push_back(sequence.update(FinishReason::kLength));
+    } else if (kind == Expectation::Kind::kPool) {
+      updates.push_back(sequence.update(FinishReason::kLength));
+      updates.back().pooled = result.delivered.at(row);
     } else if (result.chosen[row].token < 0 || sequence.failed()) {
       updates.push_back(sequence.update(FinishReason::kError));
     } else if (kind == Expectation::Kind::kDraw) {
-      updates.push_back(sequence.take_draw(read_row(result, row)));
+      updates.push_back(sequence.take_draw(read_row(result, row, sequence.job().request)));
     } else {
-      sequence.take_score(read_row(result, row));
+      sequence.take_score(read_row(result, row, sequence.job().request));
       continue;
     }
     if (updates.back().finish_reason != FinishReason::kNone) cancel(id);

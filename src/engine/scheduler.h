@@ -19,6 +19,8 @@ struct SchedulerOptions {
   int32_t pages = 0;
   int32_t prefill_tokens = 0;  // in one step, beside the tokens being decoded
   bool prefix_cache = true;
+  // Each prompt goes through in one step, and so is never preempted. It must fit, and nothing may be cached.
+  bool whole_prompts = false;
 };
 
 // Decides what each step does. It has no device, clock or thread: jobs and results go in, batches come out.
@@ -36,6 +38,8 @@ class Scheduler {
   void cancel(SequenceId id);
   // Returns every running sequence to the queue. No step may be in flight.
   void retract_all();
+  // While this is set, no sequence starts for the first time.
+  void hold_new_sequences(bool hold) { holding_ = hold; }
   void clear_prefix_cache() { cache_.evict_idle_pages(); }
 
   // The next step, which the caller must run; it is good until the next call. Null when nothing can be done
@@ -95,6 +99,7 @@ class Scheduler {
   std::map<Sequence::Rank, Sequence*> waiting_;
   std::deque<std::vector<Expectation>> in_flight_;
   Statistics counters_;
+  bool holding_ = false;
 
   // Of the step being made.
   Batch batch_;

@@ -28,6 +28,9 @@ struct EngineSeam {
   // Why the engine has stopped for good, if it has.
   static std::optional<std::string> failure(const Engine& engine);
 
+  // Where the weights in use came from, and their version.
+  static WeightUpdate current_weights(const Engine& engine);
+
   // Whether validating or submitting the request would have to wait for its constraint to be compiled.
   static bool needs_compiling(const Engine& engine, const Request& request);
 

@@ -37,8 +37,11 @@ void Sequence::start(int32_t slot, PageTable table, int32_t cached_tokens, doubl
   }
 
   const bool penalised = job_->sampling.penalised();
-  if (!penalised && job_->edits.empty()) return;
-  SamplerSetup setup{.slot = slot, .edits = job_->edits, .penalised = penalised};
+  if (!penalised && job_->edits.empty() && job_->request.listed_tokens.empty()) return;
+  SamplerSetup setup{.slot = slot,
+                     .edits = job_->edits,
+                     .penalised = penalised,
+                     .listed_tokens = job_->request.listed_tokens};
   if (penalised) {
     setup.prompt_tokens = job_->request.prompt;
     setup.output_tokens.assign(tokens().begin() + job_->prompt_length(), tokens().end());
@@ -55,7 +58,8 @@ void Sequence::advance(int32_t count, Batch& batch, std::vector<Expectation>& ex
   const std::span<const int32_t> known = tokens();
   const int32_t end = computed_ + count;
   const int32_t row_of_position_zero = static_cast<int32_t>(batch.tokens.size()) - computed_;
-  batch.sequences.push_back({computed_, count, static_cast<int32_t>(batch.pages.size())});
+  batch.sequences.push_back({computed_, count, static_cast<int32_t>(batch.pages.size()),
+                             job_->request.second_text.value_or(INT32_MAX)});
   batch.pages.insert(batch.pages.end(), table_.pages.begin(), table_.pages.end());
   for (; computed_ < end; ++computed_) {
     batch.tokens.push_back(computed_ < std::ssize(known) ? known[computed_] : last_token_of(slot_));
@@ -66,10 +70,16 @@ void Sequence::advance(int32_t count, Batch& batch, std::vector<Expectation>& ex
                               .slot = slot_,
                               .position = scored_ + 1,
                               .scored_token = known[scored_ + 1],
-                              .top_logprobs = job_->request.prompt_logprobs.value_or(0)});
+                              .top_logprobs = job_->request.prompt_logprobs.value_or(0),
+                              .listed_count = static_cast<int32_t>(job_->request.listed_tokens.size())});
     expectations.push_back({id_, Expectation::Kind::kScore});
   }
   if (end < length()) return;
+  if (job_->request.pool) {
+    batch.sampling.push_back({.token_row = row_of_position_zero + end - 1, .slot = slot_, .position = end});
+    expectations.push_back({id_, Expectation::Kind::kPool});
+    return;
+  }
   if (!wants_tokens()) {
     expectations.push_back({id_, Expectation::Kind::kEnd});
     return;

@@ -18,6 +18,7 @@ struct SequenceUpdate {
   SequenceId id = 0;
   std::optional<PositionLogprobs> drawn;          // the log-probabilities mean something only if asked for
   std::vector<PositionLogprobs> prompt_logprobs;  // all in the first update
+  std::vector<float> pooled;                      // as the device gave it
   FinishReason finish_reason = FinishReason::kNone;
   std::string error;  // with kError, if the cause is known
   int32_t cached_tokens = 0;
@@ -29,6 +30,7 @@ struct Expectation {
   enum class Kind : uint8_t {
     kDraw,   // the step's next sampling row is its next token
     kScore,  // the step's next sampling row scores its next prompt token
+    kPool,   // the step's next sampling row is its pooled vector
     kEnd,    // it wants no tokens, so the step's end is its own
   };
 

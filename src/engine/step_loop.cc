@@ -57,6 +57,16 @@ bool StepLoop::pause_settled() const {
   return pause_ == wanted_pause_ || failure_;
 }
 
+void StepLoop::change_weights(std::function<void()> change) {
+  std::unique_lock lock(mutex_);
+  weight_change_ = std::move(change);
+  wake_.notify_one();
+  weights_changed_.wait(lock, [this] { return !weight_change_ || failure_; });
+  if (!failure_) return;
+  weight_change_ = nullptr;
+  throw Error(*failure_);
+}
+
 void StepLoop::finish() {
   {
     const std::lock_guard lock(mutex_);
@@ -83,13 +93,17 @@ std::optional<std::string> StepLoop::failure() const {
 
 double StepLoop::stalled_seconds() const {
   const std::lock_guard lock(mutex_);
-  return waiting_since_ && pause_ == Pause::kNone ? steady_seconds() - *waiting_since_ : 0;
+  return waiting_since_ && pause_ == Pause::kNone && !changing_weights_ ? steady_seconds() - *waiting_since_
+                                                                        : 0;
 }
 
 void StepLoop::run() {
   try {
     while (read_inbox()) {
-      if (pause_ != Pause::kNone) continue;
+      if (pause_ != Pause::kNone) {
+        if (draining_) run_weight_change();
+        continue;
+      }
       const Batch* batch = scheduler_.schedule(steady_seconds());
       {
         const std::lock_guard lock(mutex_);
@@ -97,6 +111,10 @@ void StepLoop::run() {
       }
       if (batch != nullptr) backend_.launch(*batch, forward_);
       if (batch != nullptr && batch->masks > 0) supply_masks(batch->masks);
+      if (draining_ && scheduler_.steps_in_flight() == 0) {
+        run_weight_change();
+        continue;
+      }
       KATYDID_CHECK(scheduler_.steps_in_flight() > 0 || scheduler_.idle());
       // The step just launched keeps the device busy while the host reads the one before and makes the next.
       const int32_t left_in_flight = overlap_ && batch != nullptr ? 1 : 0;
@@ -111,6 +129,7 @@ void StepLoop::run() {
     inbox_ = {};
     statistics_.running = statistics_.queued = statistics_.queued_tokens = statistics_.used_tokens = 0;
     output_.fail(message);
+    weights_changed_.notify_all();
   }
 }
 
@@ -119,7 +138,8 @@ bool StepLoop::read_inbox() {
   // queue.
   std::unique_lock lock(mutex_);
   wake_.wait(lock, [this] {
-    if (finishing_ || !inbox_.jobs.empty() || inbox_.clear_prefix_cache || pause_ != wanted_pause_)
+    if (finishing_ || !inbox_.jobs.empty() || inbox_.clear_prefix_cache || pause_ != wanted_pause_ ||
+        weight_change_)
       return true;
     return pause_ == Pause::kNone ? !scheduler_.idle() : !inbox_.cancelled.empty();
   });
@@ -132,12 +152,29 @@ bool StepLoop::read_inbox() {
     // Time spent paused is not a stall.
     if (waiting_since_) waiting_since_ = steady_seconds();
   }
+  draining_ = weight_change_ != nullptr;
+  scheduler_.hold_new_sequences(draining_);
   const Inbox inbox = std::exchange(inbox_, {});
   for (const auto& job : inbox.jobs) scheduler_.add(job);
   for (const SequenceId id : inbox.cancelled) scheduler_.cancel(id);
   if (inbox.clear_prefix_cache) scheduler_.clear_prefix_cache();
   note_state();
   return !finishing_;
+}
+
+void StepLoop::run_weight_change() {
+  scheduler_.retract_all();
+  scheduler_.clear_prefix_cache();
+  std::unique_lock lock(mutex_);
+  changing_weights_ = true;
+  lock.unlock();
+  weight_change_();
+  lock.lock();
+  changing_weights_ = false;
+  weight_change_ = nullptr;
+  if (waiting_since_) waiting_since_ = steady_seconds();
+  note_state();
+  weights_changed_.notify_all();
 }
 
 // A GPU runs the step's forward pass meanwhile, and only its sampling waits.

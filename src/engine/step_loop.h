@@ -1,6 +1,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -17,8 +18,8 @@ namespace katydid {
 
 double steady_seconds();
 
-// The one thread that owns the scheduler and drives the device. Calls are safe on any thread and never wait
-// for a step.
+// The one thread that owns the scheduler and drives the device. Calls are safe on any thread and but for
+// `change_weights` never wait for a step.
 class StepLoop {
  public:
   StepLoop(const SchedulerOptions& options, bool overlap, Backend& backend, Forward forward,
@@ -30,6 +31,10 @@ class StepLoop {
   void clear_prefix_cache();
   void set_pause(Pause pause);
   bool pause_settled() const;
+  // Runs `change` on the loop's thread with nothing cached, and waits for it. Sequences that have started
+  // finish first, or if the loop is paused go back to the queue. Should it throw, the loop gives up. One call
+  // at a time.
+  void change_weights(std::function<void()> change);
   // Waits for the steps in flight, and runs no more.
   void finish();
 
@@ -49,6 +54,7 @@ class StepLoop {
   void run();
   // Waits while there is nothing to do. Returns false when it is time to finish.
   bool read_inbox();
+  void run_weight_change();
   void supply_masks(int32_t count);
   void collect_step();
   void note_state();  // under the mutex
@@ -59,6 +65,7 @@ class StepLoop {
   Forward forward_;
   OutputWorker& output_;
   size_t mask_words_;
+  bool draining_ = false;  // for a change of weights
   std::vector<uint32_t> masks_;
   std::optional<ThreadPool> mask_writers_;  // started by the first constraint
 
@@ -66,6 +73,9 @@ class StepLoop {
   std::condition_variable wake_;
   Inbox inbox_;
   bool finishing_ = false;
+  std::function<void()> weight_change_;  // set from when it is asked for until it is done
+  std::condition_variable weights_changed_;
+  bool changing_weights_ = false;
   Pause wanted_pause_ = Pause::kNone;
   Pause pause_ = Pause::kNone;  // in force; only the loop's thread writes it
   Statistics statistics_;

@@ -1,6 +1,7 @@
 #include "models/layers.h"
 
 #include <cmath>
+#include <utility>
 
 namespace katydid {
 namespace {
@@ -12,8 +13,7 @@ struct Hidden {
   Tensor pending;
 };
 
-Tensor add_norm(Step& step, const Hidden& hidden, const Norm& norm, DType type) {
-  const Tensor out = step.take(hidden.residual.rows, hidden.residual.columns, type);
+Tensor add_norm(Step& step, const Hidden& hidden, const Norm& norm, const Tensor& out) {
   step.run(AddNorm{.pending = hidden.pending,
                    .residual = hidden.residual,
                    .kind = norm.kind,
@@ -51,7 +51,8 @@ class SelfAttention final : public Sublayer {
                   .scale = scale_,
                   .window = parts_.window,
                   .cache = step.state(state_),
-                  .out = attended});
+                  .out = attended,
+                  .bidirectional = parts_.bidirectional});
     project(step, parts_.out, attended, out);
   }
 
@@ -113,21 +114,32 @@ Tensor Decoder::forward(Step& step) const {
   const auto [token_rows, logit_rows] = step.shape();
   Hidden stream{.residual = step.take(token_rows, hidden)};
   const Tensor branch = step.take(token_rows, hidden);
+  Tensor spare = post_norm ? step.take(token_rows, hidden) : Tensor{};
   step.take_selection(selected_tokens);
   step.run(Embed{.table = embedding->packed.get(),
                  .position_table = position_embedding != nullptr ? position_embedding->packed.get() : nullptr,
-                 .out = stream.residual});
+                 .out = stream.residual,
+                 .type_table = type_embedding != nullptr ? type_embedding->packed.get() : nullptr});
   for (const Block& block : blocks) {
     const Step::Scratch scratch(step);
-    const Tensor input = add_norm(step, stream, block.norm, block.sublayer->input_type(step));
+    const Tensor input =
+        add_norm(step, stream, block.norm,
+                 post_norm ? spare : step.take(token_rows, hidden, block.sublayer->input_type(step)));
+    if (post_norm) std::swap(stream.residual, spare);
     block.sublayer->forward(step, input, branch);
     stream.pending = branch;
   }
   if (logit_rows == 0) return {};
 
-  const Tensor normalised = add_norm(step, stream, final_norm, step.activation_type());
-  const Tensor gathered = step.take(logit_rows, hidden);
-  step.run(GatherLogitRows{.input = normalised, .out = gathered});
+  const Tensor normalised = add_norm(step, stream, final_norm, step.take(token_rows, hidden));
+  Tensor gathered = step.take(logit_rows, hidden);
+  step.run(GatherLogitRows{.input = normalised, .out = gathered, .pooling = pooling});
+  if (head.weight == nullptr) return gathered;
+  if (pooler.weight != nullptr) {
+    const Tensor pooled = step.take(logit_rows, hidden);
+    project(step, pooler, gathered, pooled, Activation::kTanh);
+    gathered = pooled;
+  }
   const Tensor logits = step.take(logit_rows, head.weight->outputs(), DType::kFloat32);
   project(step, head, gathered, logits);
   return logits;
@@ -137,6 +149,10 @@ Decoder start_decoder(const Loader& root, const Loader& body, std::string_view e
                       const Extent& vocabulary, const Extent& hidden, bool tied) {
   constexpr std::string_view kHead = "lm_head";
   const Matrix* table = body.embedding(embedding, vocabulary, hidden, Shard::kVocabulary, tied ? kHead : "");
+  if (!root.generates()) {
+    root.ignore("lm_head.weight");
+    return {.vocabulary = vocabulary.size, .hidden = hidden.size, .embedding = table};
+  }
   return {.vocabulary = vocabulary.size,
           .hidden = hidden.size,
           .embedding = table,

@@ -35,21 +35,22 @@ struct SelfAttentionParts {
   const RotaryTable* rotary_table = nullptr;
   std::optional<float> scale;  // by default one over the square root of the head size
   int32_t window = 0;          // 0 is none
+  bool bidirectional = false;
 };
 
-// Causal grouped-query attention.
+// Grouped-query attention.
 std::unique_ptr<Sublayer> self_attention(const Loader& loader, const SelfAttentionParts& parts);
 
 // down(activation(up(x))), where `up` may be gated.
 std::unique_ptr<Sublayer> mlp(const Projection& up, Activation activation, const Projection& down);
 
-// residual += sublayer(norm(residual))
+// residual += sublayer(norm(residual)), or in an encoder residual = norm(residual) + sublayer(norm(residual))
 struct Block {
   Norm norm;
   std::unique_ptr<Sublayer> sublayer;
 };
 
-// A whole language model.
+// A whole language model, or an encoder.
 struct Decoder {
   int32_t vocabulary = 0;
   int32_t hidden = 0;
@@ -59,9 +60,16 @@ struct Decoder {
   const Matrix* position_embedding = nullptr;  // optional
   std::vector<Block> blocks;
   Norm final_norm;
-  Projection head;
+  Projection head;  // absent where embeddings are wanted
 
-  // The FP32 logits, or no tensor when the step has no logit rows.
+  bool bidirectional = false;
+  bool post_norm = false;                  // each norm's output replaces the residual
+  const Matrix* type_embedding = nullptr;  // optional
+  Pooling pooling = Pooling::kLast;
+  Projection pooler;  // optional: goes through tanh, and then to a head that scores
+  bool sigmoid_scores = false;
+
+  // The FP32 logits, the pooled rows if there is no head, or no tensor when the step has no logit rows.
   Tensor forward(Step& step) const;
 };
 

@@ -102,6 +102,8 @@ class Loader {
   // Likewise for a latent layer's cache, and for its indexer's.
   int32_t latent_state(const LatentShape& shape) const;
   int32_t index_state(const LatentShape& shape) const;
+  // Whether a language model needs its head.
+  bool generates() const { return facts_->task == Task::kGenerate; }
   bool float8_cache() const { return parameters_->quantization.float8_cache; }
 
  private:

@@ -1,7 +1,11 @@
 #include "models/model.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "base/error.h"
 #include "models/families/families.h"
+#include "models/matching.h"
 
 namespace katydid {
 namespace {
@@ -13,6 +17,8 @@ struct Family {
 };
 
 constexpr Family kFamilies[] = {
+    {"BertModel", "bert", build_bert},
+    {"BertForSequenceClassification", "bert", build_bert_classifier},
     {"DeepseekV2ForCausalLM", "deepseek_v2", build_deepseek_v2},
     {"DeepseekV3ForCausalLM", "deepseek_v3", build_deepseek_v3},
     {"DeepseekV32ForCausalLM", "deepseek_v32", build_deepseek_v32},
@@ -27,13 +33,21 @@ constexpr Family kFamilies[] = {
     {"Qwen3MoeForCausalLM", "qwen3_moe", build_qwen3_moe},
 };
 
-const Family& find_family(const Config& config) {
+// Whether `name` is a language model's class without its head, as Qwen3Model is Qwen3ForCausalLM's.
+bool is_headless(std::string_view name, const Family& family) {
+  return family.architecture.ends_with("ForCausalLM") &&
+         name == formatted("{}Model", family.architecture.substr(0, family.architecture.rfind("For")));
+}
+
+// The family, and whether the checkpoint is without the family's head.
+std::pair<const Family&, bool> find_family(const Config& config) {
   std::vector<std::string> names = config.get<std::vector<std::string>>("architectures", {});
   const bool by_type = names.empty() && config.has("model_type");
   if (by_type) names.push_back(config.get<std::string>("model_type"));
   for (const std::string& name : names) {
     for (const Family& family : kFamilies) {
-      if (name == (by_type ? family.model_type : family.architecture)) return family;
+      if (name == (by_type ? family.model_type : family.architecture)) return {family, false};
+      if (is_headless(name, family)) return {family, true};
     }
   }
   if (names.empty()) config.refuse("architectures", "is missing");
@@ -42,6 +56,22 @@ const Family& find_family(const Config& config) {
     supported += formatted("{}{}", supported.empty() ? "" : ", ", family.architecture);
   config.refuse(by_type ? "model_type" : "architectures",
                 formatted("names {}, which is not supported; these are: {}", names.front(), supported));
+}
+
+void settle_pooling(ModelFacts& facts, Decoder& decoder) {
+  const bool scores = decoder.pooler.weight != nullptr;
+  const Pooling usual = decoder.bidirectional ? Pooling::kFirst : Pooling::kLast;
+  decoder.pooling = scores ? usual : facts.pooling.pooling.value_or(usual);
+  if (!decoder.bidirectional && decoder.pooling != usual) {
+    fail("modules.json asks for a pooling other than the last token, which is all that {} supports",
+         facts.architecture);
+  }
+  facts.task = scores ? Task::kScore : Task::kEmbed;
+  facts.pooling.pooling = decoder.pooling;
+  facts.pooling.normalise = facts.pooling.normalise && !scores;
+  facts.pooled_size = scores ? decoder.head.weight->outputs() : decoder.hidden;
+  facts.token_types = decoder.type_embedding != nullptr ? decoder.type_embedding->rows() : 0;
+  facts.sigmoid_scores = decoder.sigmoid_scores;
 }
 
 }  // namespace
@@ -54,10 +84,11 @@ size_t ModelFacts::state_bytes_per_token() const {
 
 Model::Model(const Config& config) : Model(config, read_quantization(config)) {}
 
-Model::Model(const Config& config, const Quantization& quantization)
+Model::Model(const Config& config, const Quantization& quantization, const PoolingSettings& pooling)
     : parameters_(std::make_unique<Parameters>()) {
-  const Family& family = find_family(config);
-  if (!config.get<bool>("is_causal", true)) config.refuse("is_causal", "must be true");
+  const auto [family, headless] = find_family(config);
+  facts_.pooling = pooling;
+  if (headless || pooling.wanted) facts_.task = Task::kEmbed;
   if (const auto layers = config.section("per_layer_config"); layers && !layers->keys().empty())
     config.refuse("per_layer_config", "is not supported");
   parameters_->quantization = quantization;
@@ -71,6 +102,10 @@ Model::Model(const Config& config, const Quantization& quantization)
   facts_.vocabulary = decoder_->vocabulary;
   facts_.context_limit = decoder_->context_limit;
   facts_.context_is_fixed = decoder_->position_embedding != nullptr;
+  facts_.bidirectional = decoder_->bidirectional;
+  if (!facts_.bidirectional && !config.get<bool>("is_causal", true))
+    config.refuse("is_causal", "must be true");
+  if (facts_.bidirectional || facts_.task != Task::kGenerate) settle_pooling(facts_, *decoder_);
 }
 
 Model::~Model() = default;
@@ -94,6 +129,29 @@ void Model::load(Safetensors* tensors, Backend& backend, int32_t context) {
   loaded_context_ = context;
 }
 
+bool Model::computes_as(const Model& other, Backend& backend) const {
+  const auto settings_of = [&](const Model& model) {
+    std::vector<double> settings;
+    Step dry_run({1, 1}, backend, false, &settings);
+    model.decoder_->forward(dry_run);
+    for (const RotaryTable& table : model.parameters_->rotary_tables) {
+      settings.insert(settings.end(), table.rope.frequencies.begin(), table.rope.frequencies.end());
+      settings.push_back(table.rope.magnitude);
+    }
+    const ModelFacts& facts = model.facts_;
+    note(settings, facts.task, facts.pooling.normalise, facts.pooling.lower_case, facts.sigmoid_scores);
+    return settings;
+  };
+  return facts_.architecture == other.facts_.architecture && settings_of(*this) == settings_of(other);
+}
+
+std::function<void()> Model::prepare_reload(Safetensors& tensors, Backend& backend) {
+  KATYDID_CHECK(loaded_context_ > 0);
+  auto matches = std::make_shared<std::optional<Matches>>(match_tensors(*parameters_, tensors));
+  parameters_->check_same_formats(**matches);
+  return [this, matches, &backend] { parameters_->fill(*matches, backend); };
+}
+
 ModelRunner::ModelRunner(const Model& model, Backend& backend, const Capacity& capacity, int32_t pages)
     : model_(model),
       backend_(backend),
@@ -107,7 +165,12 @@ ModelRunner::ModelRunner(const Model& model, Backend& backend, const Capacity& c
 
 void ModelRunner::forward(const StepShape& shape) const {
   const Tensor logits = forward_to_logits(shape);
-  if (logits.present()) backend_.run(Sample{logits});
+  if (!logits.present()) return;
+  if (model_.facts().task == Task::kGenerate) {
+    backend_.run(Sample{logits});
+  } else {
+    backend_.run(Deliver{logits});
+  }
 }
 
 Tensor ModelRunner::forward_to_logits(const StepShape& shape) const {

@@ -2,12 +2,15 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "base/layer_state.h"
+#include "katydid/engine.h"
+#include "models/pooling.h"
 #include "ops/backend.h"
 
 namespace katydid {
@@ -28,6 +31,14 @@ struct ModelFacts {
   std::optional<LatentShape> latent_shape;
   std::vector<LayerState> states;  // in the order of the layers, each of which may keep several
 
+  Task task = Task::kGenerate;
+  // The rest is for models that do not generate.
+  bool bidirectional = false;  // so a prompt must go through whole, in one step
+  PoolingSettings pooling;     // with `pooling` settled
+  int32_t pooled_size = 0;
+  int32_t token_types = 0;
+  bool sigmoid_scores = false;
+
   size_t state_bytes_per_token() const;  // of all layers together
 };
 
@@ -36,7 +47,7 @@ struct ModelFacts {
 class Model {
  public:
   // Refuses an unknown architecture, and any setting that it cannot honour.
-  Model(const Config& config, const Quantization& quantization);
+  Model(const Config& config, const Quantization& quantization, const PoolingSettings& pooling = {});
   // Quantised as the config alone says.
   explicit Model(const Config& config);
   ~Model();
@@ -50,6 +61,12 @@ class Model {
   // Checks every tensor against the config, then packs them; with no tensors it makes dummy weights. The
   // tensors are not needed afterwards. `context` is the longest sequence that will be run.
   void load(Safetensors* tensors, Backend& backend, int32_t context);
+
+  // Whether the two configs call for the same arithmetic, whatever the weights. Neither may be loaded.
+  bool computes_as(const Model& other, Backend& backend) const;
+  // Checks that the tensors can take the place of those loaded, and returns what puts them there. The check
+  // is safe while steps run. The tensors must outlive the result.
+  std::function<void()> prepare_reload(Safetensors& tensors, Backend& backend);
 
  private:
   friend class LatentLayers;
@@ -68,9 +85,10 @@ class ModelRunner {
   // Takes activation_bytes, and pages * page_size * state_bytes_per_token for the cache.
   ModelRunner(const Model& model, Backend& backend, const Capacity& capacity, int32_t pages);
 
-  // A Forward: everything from Embed to Sample. With no logit rows it stops after the last layer.
+  // A Forward: everything from Embed to Sample or Deliver. With no logit rows it stops after the last layer.
   void forward(const StepShape& shape) const;
-  // The same without Sample. The FP32 logits, [logit_rows, vocabulary], last until the next step.
+  // The same without that last op. The FP32 logits, [logit_rows, vocabulary], or the pooled rows, last until
+  // the next step.
   Tensor forward_to_logits(const StepShape& shape) const;
 
  private:

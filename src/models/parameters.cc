@@ -123,13 +123,19 @@ void check_float8_stacking(const Matrix& matrix) {
   }
 }
 
+std::pair<bool, bool> format_of(const HostWeight& weight) {
+  return {weight.float8(), std::ranges::any_of(weight.parts, [](const HostMatrix& part) {
+            return part.type == DType::kFloat8 && part.scales.block_rows == 1;
+          })};
+}
+
 void load_vector(Vector& vector, const std::optional<Matches>& matches, Backend& backend) {
   const float offset = matches ? 0 : vector.dummy_mean;
   std::vector<float> values;
   for (const HostMatrix& part : kept_parts(vector.sources, matches, vector.dummy_spread)) {
     for (int32_t row = 0; row < part.rows; ++row) values.push_back(offset + part.element(row, 0));
   }
-  vector.memory = backend.allocate(values.size() * sizeof(float));
+  if (!vector.memory) vector.memory = backend.allocate(values.size() * sizeof(float));
   backend.upload(vector.memory.get(), values.data(), values.size() * sizeof(float));
 }
 
@@ -177,6 +183,22 @@ size_t Parameters::bytes(int32_t context) const {
 void Parameters::load(Safetensors* tensors, Backend& backend, int32_t context) {
   std::optional<Matches> matches;
   if (tensors != nullptr) matches = match_tensors(*this, *tensors);
+  fill(matches, backend);
+  for (RotaryTable& table : rotary_tables) load_rotary_table(table, backend, context);
+}
+
+void Parameters::check_same_formats(const Matches& matches) const {
+  for (const Matrix& matrix : matrices) {
+    if (matrix.never_float8) continue;
+    HostWeight weight{.quantize = matrix.float8 && quantization.at_load};
+    for (const Source& source : matrix.sources) weight.parts.push_back(matches.of_source.at(&source).whole);
+    if (format_of(weight) == matrix.packed_format) continue;
+    const StoredTensor& tensor = *matches.of_source.at(&matrix.sources.front()).tensor;
+    fail("{}: {} is not quantised as the weight that it would replace", tensor.file, tensor.name);
+  }
+}
+
+void Parameters::fill(const std::optional<Matches>& matches, Backend& backend) {
   for (Vector& vector : vectors) {
     load_vector(vector, matches, backend);
     release(vector.sources, matches);
@@ -192,10 +214,14 @@ void Parameters::load(Safetensors* tensors, Backend& backend, int32_t context) {
         .experts = matrix.experts,
         .quantize = matrix.float8 && (!matches || quantization.at_load)};
     if (weight.float8()) check_float8_stacking(matrix);
-    matrix.packed = backend.pack(weight);
+    if (matrix.packed) {
+      backend.repack(weight, *matrix.packed);
+    } else {
+      matrix.packed = backend.pack(weight);
+      matrix.packed_format = format_of(weight);
+    }
     release(matrix.sources, matches);
   }
-  for (RotaryTable& table : rotary_tables) load_rotary_table(table, backend, context);
 }
 
 bool takes_float8_input(Backend& backend) {

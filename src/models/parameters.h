@@ -17,6 +17,7 @@
 namespace katydid {
 
 class Safetensors;
+struct Matches;
 
 // Where an expert's matrix lies in a tensor that holds them all: [experts, parts * rows, columns].
 struct FusedPlace {
@@ -60,6 +61,8 @@ struct Matrix {
   bool never_float8 = false;             // so sources that are stored as FP8 are widened at load
   std::optional<HeadRows> head_rows;     // all that is kept of its one source
   std::unique_ptr<Weight> packed;
+  // Of what was packed: whether it is FP8, and whether with a scale for each row.
+  std::pair<bool, bool> packed_format;
 
   int32_t rows() const;  // of one expert
   int32_t columns() const;
@@ -110,6 +113,10 @@ struct Parameters {
   size_t bytes(int32_t context) const;
   // With no tensors, the weights are dummies that keep activations near 1.
   void load(Safetensors* tensors, Backend& backend, int32_t context);
+  // The vectors' and matrices' part of `load`. A second time, it writes where the first did.
+  void fill(const std::optional<Matches>& matches, Backend& backend);
+  // Throws unless every matrix would take the form that it has now.
+  void check_same_formats(const Matches& matches) const;
 };
 
 // Whether the backend multiplies FP8 weights by FP8 activations.

@@ -4,8 +4,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "base/arithmetic.h"
+#include "models/op_settings.h"
 #include "models/parameters.h"
 #include "ops/backend.h"
 
@@ -16,9 +18,9 @@ namespace katydid {
 class Step {
  public:
   // A dry run, which issues nothing and only measures the arena. `float8_input` is what the backend will say
-  // of FP8 matrices that are not yet packed.
-  Step(const StepShape& shape, Backend& backend, bool float8_input)
-      : shape_(shape), backend_(backend), dry_run_(true), float8_input_(float8_input) {}
+  // of FP8 matrices that are not yet packed. The ops' settings are added to `settings`, if given.
+  Step(const StepShape& shape, Backend& backend, bool float8_input, std::vector<double>* settings = nullptr)
+      : shape_(shape), backend_(backend), dry_run_(true), float8_input_(float8_input), settings_(settings) {}
 
   Step(const StepShape& shape, Backend& backend, void* arena, std::span<const Buffer> states)
       : shape_(shape), backend_(backend), arena_(static_cast<std::byte*>(arena)), states_(states) {}
@@ -79,6 +81,7 @@ class Step {
   template <typename Op>
   void run(const Op& op) {
     if (!dry_run_) backend_.run(op);
+    if (settings_ != nullptr) note_settings(*settings_, op);
   }
 
  private:
@@ -95,6 +98,7 @@ class Step {
   Backend& backend_;
   bool dry_run_ = false;
   bool float8_input_ = false;
+  std::vector<double>* settings_ = nullptr;
   std::byte* arena_ = nullptr;
   std::span<const Buffer> states_;
   void* selection_ = nullptr;

@@ -22,6 +22,7 @@ TEXT = {
     "hf_quant_config.json": b"{}",
     "tokenizer.json": b'{"model": {}}',
     "chat_template.jinja": b"",
+    "1_Pooling/config.json": b"{}",
     "additional_chat_templates/tool_use.jinja": b"{{ tools }}",
 }
 NEEDED = TEXT | {WEIGHTS: random.Random(0).randbytes(300_000)}
@@ -161,7 +162,7 @@ def test_follows_revisions_and_shares_unchanged_files(user, hub):
 def test_an_update_takes_effect_only_once_it_is_whole(user, hub):
     first = user.resolve()
     # Without a record of what the commit lacks, the wait for the hub is long enough for a busy machine.
-    for marker in user.cache.glob("*/.no_exist/*/*"):
+    for marker in user.cache.glob("*/.no_exist/*/*.json"):
         marker.unlink()
     second = hub.publish(NEEDED | {WEIGHTS: b"newer"})
     hub.faults[WEIGHTS] = [403]

@@ -14,9 +14,9 @@
 #include "checkpoint/safetensors.h"
 #include "models/parameters.h"
 #include "tests/backends/backends.h"
-#include "tests/models/expected.h"
 #include "tests/models/given_selection.h"
 #include "tests/models/model_driver.h"
+#include "tests/support/expected.h"
 #include "tests/support/files.h"
 
 namespace katydid::testing {

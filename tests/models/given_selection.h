@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "ops/forwarding_backend.h"
-#include "tests/models/expected.h"
 #include "tests/models/model_driver.h"
+#include "tests/support/expected.h"
 
 namespace katydid::testing {
 

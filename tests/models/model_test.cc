@@ -9,10 +9,10 @@
 #include "checkpoint/safetensors.h"
 #include "models/loader.h"
 #include "ops/reference/reference_backend.h"
-#include "tests/models/expected.h"
 #include "tests/models/model_driver.h"
 #include "tests/models/seeded_models.h"
 #include "tests/support/errors.h"
+#include "tests/support/expected.h"
 #include "tests/support/files.h"
 #include "tests/support/safetensors_writer.h"
 
@@ -25,8 +25,8 @@ using ::testing::ThrowsMessage;
 
 TEST(ModelConfig, RefusesWhatItCannotHonourByName) {
   const std::pair<const char*, const char*> cases[] = {
-      {R"({"architectures": ["BertModel"]})", "architectures names BertModel"},
-      {R"({"architectures": null, "model_type": "bert"})", "model_type names bert"},
+      {R"({"architectures": ["RobertaModel"]})", "architectures names RobertaModel"},
+      {R"({"architectures": null, "model_type": "roberta"})", "model_type names roberta"},
       {R"({"architectures": [], "model_type": null})", "architectures is missing"},
       {R"({"quantization_config": {"quant_method": "awq"}})", "quantization_config asks for awq"},
       {R"({"is_causal": false})", "is_causal"},

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "checkpoint/config.h"
-#include "tests/models/expected.h"
+#include "tests/support/expected.h"
 
 // Short ways to run the checkpoints of tests/oracle/expected/seeded on the reference backend.
 

@@ -1,6 +1,6 @@
 """Writes what transformers makes of a checkpoint, for tests/models to compare with. Needs torch.
 
-docs/models.md has the commands. tests/models/expected.h describes the files.
+docs/models.md has the commands. tests/support/expected.h describes the files.
 """
 
 import argparse
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import transformers
 from float8 import quantize_inputs, write_widened
+from pooling import SEEDED, seeded_values, trained_values
 from recipes import DEVICE, random_tokens, write_config, write_weights
 from routing import decisive_tokens, differently_routed, has_experts, routing
 from seeded_cases import BLOCKS, CASES, LARGE_CONFIG, Case, attention_block
@@ -217,6 +218,12 @@ def generate_trained() -> None:
         generate_for_folder(Path(folder), EXPECTED / "trained" / f"{name.partition('/')[2]}.json")
 
 
+def generate_pooled() -> None:
+    for name, (config, pooling) in SEEDED.items():
+        write_expected(EXPECTED / "pooled" / f"{name}.json", seeded_values(config, pooling))
+    write_expected(EXPECTED / "trained" / "pooled.json", trained_values())
+
+
 def generate_random(folder: Path, config: dict[str, Any], tokens: int) -> None:
     folder.mkdir(parents=True)
     quantization = config.get("quantization_config")
@@ -234,6 +241,7 @@ def main() -> None:
     seeded = modes.add_parser("seeded", help="regenerate expected/seeded")
     seeded.add_argument("names", nargs="*", help="by default, all")
     modes.add_parser("trained", help="regenerate expected/trained")
+    modes.add_parser("pooled", help="regenerate the expected embeddings and scores")
     existing = modes.add_parser("folder", help="write expected values for a checkpoint that has a tokenizer")
     existing.add_argument("folder", type=Path)
     existing.add_argument("output", type=Path)
@@ -254,6 +262,8 @@ def main() -> None:
         generate_seeded(arguments.names)
     elif arguments.mode == "trained":
         generate_trained()
+    elif arguments.mode == "pooled":
+        generate_pooled()
     elif arguments.mode == "folder":
         generate_for_folder(arguments.folder, arguments.output, arguments.quantization)
     elif arguments.mode == "blocks":

@@ -16,7 +16,7 @@ from unittest import mock
 import torch
 from float8 import LARGEST
 
-ALLOWANCE = 2  # kAllowance of tests/models/expected.h
+ALLOWANCE = 2  # kAllowance of tests/support/expected.h
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def swap_distances(exact: Selection, coarse: Selection) -> Any:
 
 
 def as_text(selection: Selection, largest_distance: float) -> list[str]:
-    """ExpectedSequence::selections of tests/models/expected.h"""
+    """ExpectedSequence::selections of tests/support/expected.h"""
     near = selection.distances() <= ALLOWANCE * largest_distance
     letters = torch.tensor(list(b".-#+"), dtype=torch.uint8, device=near.device)
     rows = letters[2 * selection.mask() + near].cpu().numpy()

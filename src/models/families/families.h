@@ -6,6 +6,8 @@ namespace katydid {
 
 // Each declares a family's weights and wires them into a decoder. The table in model.cc names them.
 
+Decoder build_bert(const Config& config, const Loader& root);
+Decoder build_bert_classifier(const Config& config, const Loader& root);
 Decoder build_deepseek_v2(const Config& config, const Loader& root);
 Decoder build_deepseek_v3(const Config& config, const Loader& root);
 Decoder build_deepseek_v32(const Config& config, const Loader& root);

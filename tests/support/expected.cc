@@ -1,4 +1,4 @@
-#include "tests/models/expected.h"
+#include "tests/support/expected.h"
 
 #include <fstream>
 
