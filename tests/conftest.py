@@ -36,7 +36,8 @@ def hub_model():
     def fetch(name, weights):
         patterns = TEXT_FILES + (["model*.safetensors"] if weights else [])
         try:
-            return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+            # Of the folders, only sentence-transformers' numbered ones are wanted.
+            return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["[!0-9]*/*"]))
         except (OSError, httpx.HTTPError) as error:
             return error
 

@@ -108,7 +108,7 @@ class Dispatcher::Generation : public std::enable_shared_from_this<Generation> {
       responder_ = std::move(job.responder);
       for (const Request& request : job.requests) {
         for (int32_t index = 0; index < request.n; ++index) choices_.push_back({.counts_prompt = index == 0});
-        costly_ = costly_ || request.logprobs || request.prompt_logprobs;
+        costly_ = costly_ || request.logprobs || request.prompt_logprobs || request.pool;
       }
       for (size_t index = 0; index < job.requests.size(); ++index) {
         names_.push_back(responder_->request_name(index));

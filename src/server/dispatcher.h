@@ -38,6 +38,8 @@ class Dispatcher {
   void abort(const std::string& prefix);
   void set_pause(Pause pause);
   void clear_prefix_cache() { engine_.clear_prefix_cache(); }
+  // Waits until it is done.
+  void update_weights(const WeightUpdate& update) { engine_.update_weights(update); }
 
   bool paused() const { return paused_; }
   bool idle() const;

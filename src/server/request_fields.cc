@@ -56,10 +56,10 @@ Json parse_body(const std::string& body) {
   }
 }
 
-void refuse_unsupported_fields(const Field& fields) {
+void refuse_unsupported_fields(const Field& fields, std::string_view supported) {
   for (const std::string_view name : kUnsupportedFields) {
     const Field field = fields[name];
-    if (!field.is_blank()) reject(field.name(), "{} is not supported", field.name());
+    if (!field.is_blank() && name != supported) reject(field.name(), "{} is not supported", field.name());
   }
 }
 

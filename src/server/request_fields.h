@@ -19,8 +19,9 @@ inline constexpr int64_t kMaxRepeatedTokens = int64_t{1} << 24;
 
 Json parse_body(const std::string& body);
 
-// Refuses the members that would change the answer, and so cannot be ignored like unknown ones.
-void refuse_unsupported_fields(const Field& fields);
+// Refuses the members that would change the answer, and so cannot be ignored like unknown ones. `supported`
+// is one of those that this route does take.
+void refuse_unsupported_fields(const Field& fields, std::string_view supported = {});
 
 // A string that is short enough to copy to every prompt or chunk.
 std::optional<std::string> read_label(const Field& field);

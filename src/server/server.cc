@@ -14,6 +14,7 @@
 #include "server/native/native.h"
 #include "server/openai/openai.h"
 #include "server/page/page.h"
+#include "server/pooling/pooling.h"
 #include "server/responses/responses.h"
 
 namespace katydid::server {
@@ -96,6 +97,9 @@ const Server::Route* Server::find_route(const std::string& path) {
       {.path = "/metrics", .query = &Server::metrics, .needs_key = false},
       {.path = "/generate", .protocol = &native::kGenerate, .methods = "POST, PUT"},
       {.path = "/v1/score", .protocol = &native::kScore},
+      {.path = "/v1/embeddings", .protocol = &pooling::kEmbeddings},
+      {.path = "/v1/rerank", .protocol = &pooling::kRerank, .methods = "POST, PUT"},
+      {.path = "/encode", .protocol = &pooling::kEncode, .methods = "POST, PUT"},
       {.path = "/model_info", .action = native::model_info},
       {.path = "/get_model_info", .action = native::model_info},
       {.path = "/server_info", .action = native::server_info},
@@ -109,6 +113,10 @@ const Server::Route* Server::find_route(const std::string& path) {
       {.path = "/flush_cache", .action = native::flush_cache, .methods = "GET, POST", .manages = true},
       {.path = "/abort_request", .action = native::abort_request, .methods = "POST", .manages = true},
       {.path = "/pause_generation", .action = native::pause_generation, .methods = "POST", .manages = true},
+      {.path = "/update_weights_from_disk",
+       .action = native::update_weights_from_disk,
+       .methods = "POST",
+       .manages = true},
       {.path = "/continue_generation",
        .action = native::continue_generation,
        .methods = "POST",

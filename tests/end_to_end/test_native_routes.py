@@ -179,7 +179,7 @@ def test_flush_cache(server):
         ("/generate", {"text": "a", "sampling_params": {"n": 1000000}}, "n must"),
         ("/generate", {"text": "a", "sampling_params": {"regex": "(a"}}, "sampling_params.regex"),
         ("/generate", {"text": "a", "regex": "a+"}, "regex"),
-        ("/generate", {"text": "a", "token_ids_logprob": [1]}, "token_ids_logprob"),
+        ("/generate", {"text": "a", "return_logprob": True, "token_ids_logprob": [-1]}, "token_ids_logprob"),
         ("/generate", {"text": "a", "return_logprob": True, "top_logprobs_num": 99}, "top_logprobs_num"),
         ("/generate", {"text": "a", "return_logprob": True, "logprob_start_len": 2}, "logprob_start_len"),
         ("/v1/score", {"query": "a", "items": ["b"]}, "label_token_ids"),

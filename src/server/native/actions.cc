@@ -51,12 +51,13 @@ void on_worker(Action action, Call& call) {
 Json model_fields(const Call& call) {
   const ServerOptions& options = call.options;
   const auto name_or_null = [](const std::string& name) { return name.empty() ? Json() : Json(name); };
-  return {{"model_path", options.model_path},
+  const WeightUpdate weights = EngineSeam::current_weights(call.dispatcher.engine());
+  return {{"model_path", weights.model},
           {"served_model_name", options.serving.model_name},
           {"tokenizer_path", options.tokenizer_path.empty() ? options.model_path : options.tokenizer_path},
           {"reasoning_parser", name_or_null(call.dispatcher.options().reasoning_parser)},
           {"tool_call_parser", name_or_null(call.dispatcher.options().tool_call_parser)},
-          {"weight_version", kWeightVersion}};
+          {"weight_version", weights.version.value_or("")}};
 }
 
 // Routers choose a server by these.
@@ -120,6 +121,25 @@ void detokenize_now(Call& call) {
   answer(call, {{"text", std::move(texts)}});
 }
 
+void update_weights_now(Call& call) {
+  Json outcome = {{"success", true}, {"message", "The weights were updated."}, {"num_paused_requests", 0}};
+  try {
+    const Json json = read_body(call, kMaxManagementBytes);
+    const Field body(json);
+    if (body["model_path"].is_blank()) body["model_path"].reject_as_not("a folder or a repository");
+    const std::string format = body["load_format"].string().value_or("auto");
+    if (format != "auto" && format != "safetensors") body["load_format"].reject_as_not("auto or safetensors");
+    call.dispatcher.update_weights({.model = *body["model_path"].string(),
+                                    .version = read_label(body["weight_version"]),
+                                    .abort_requests = body["abort_all_requests"].boolean().value_or(false)});
+  } catch (const InvalidRequest& error) {
+    outcome.update({{"success", false}, {"message", error.what()}});
+    return call.reply->send({400, json_text(outcome)});
+  }
+  if (call.dispatcher.paused()) outcome["num_paused_requests"] = call.dispatcher.engine().statistics().queued;
+  answer(call, outcome);
+}
+
 // Answers once no step that came before the change is still under way.
 void change_pause(const Call& call, Pause pause, const char* message) {
   call.dispatcher.set_pause(pause);
@@ -145,7 +165,7 @@ void perform(Action action, Call& call) {
 
 void model_info(Call& call) {
   Json info = model_fields(call);
-  info.update({{"is_generation", true},
+  info.update({{"is_generation", call.dispatcher.engine().info().task == Task::kGenerate},
                {"architectures", Json::array({call.dispatcher.engine().info().architecture})},
                {"preferred_sampling_params", nullptr},
                {"has_image_understanding", false},
@@ -162,6 +182,7 @@ void server_info(Call& call) {
        {"host", options.http.host},
        {"port", call.port},
        {"device", engine.on_gpu ? "cuda" : "cpu"},
+       {"is_embedding", engine.task != Task::kGenerate},
        {"tp_size", 1},
        {"dp_size", 1},
        {"pp_size", 1},
@@ -253,5 +274,7 @@ void pause_generation(Call& call) {
 }
 
 void continue_generation(Call& call) { change_pause(call, Pause::kNone, "Generation continues."); }
+
+void update_weights_from_disk(Call& call) { on_worker(update_weights_now, call); }
 
 }  // namespace katydid::server::native

@@ -26,6 +26,7 @@ struct PromptFormat {
   int32_t choices = 1;
   bool logprobs = false;
   bool alternatives = false;
+  bool listed = false;
   // The end of the prompt, from logprob_start_len on.
   std::vector<int32_t> scored;
   std::string returned_prompt;  // as JSON text, or empty
@@ -89,6 +90,7 @@ class GenerateResponder final : public Responder {
   struct Scores {
     std::string chosen;
     std::string top;
+    std::string listed;
   };
 
   // Every event of a stream repeats all that came before, so that is kept as JSON text, ready to copy.
@@ -109,12 +111,17 @@ class GenerateResponder final : public Responder {
     return formatted("[{},{},{}]", number, token, text);
   }
 
+  std::string triples(std::span<const TokenLogprob> scores) const {
+    std::string list;
+    for (const TokenLogprob& score : scores) add_element(list, triple(score.logprob, score.token));
+    return "[" + list + "]";
+  }
+
   void add_scores(Scores& scores, std::span<const PositionLogprobs> positions) const {
     for (const PositionLogprobs& position : positions) {
       add_element(scores.chosen, triple(position.logprob, position.token));
-      std::string top;
-      for (const TokenLogprob& other : position.top) add_element(top, triple(other.logprob, other.token));
-      add_element(scores.top, "[" + top + "]");
+      add_element(scores.top, triples(position.top));
+      add_element(scores.listed, triples(position.listed));
     }
   }
 
@@ -124,7 +131,7 @@ class GenerateResponder final : public Responder {
     const bool has_scores =
         scored.size() == 1 || std::ssize(event.prompt_logprobs) + 1 == event.prompt_tokens;
     if (!std::exchange(choice.started, true) && !scored.empty() && has_scores) {
-      choice.input = {triple(std::nullopt, scored.front()), "null"};
+      choice.input = {triple(std::nullopt, scored.front()), "null", "null"};
       add_scores(choice.input, std::span(event.prompt_logprobs).last(scored.size() - 1));
     }
     const std::string quoted = json_text(event.text);
@@ -144,7 +151,7 @@ class GenerateResponder final : public Responder {
                    {"prompt_tokens", event.prompt_tokens},
                    {"completion_tokens", event.completion_tokens},
                    {"cached_tokens", event.cached_tokens},
-                   {"weight_version", kWeightVersion}};
+                   {"weight_version", event.weight_version}};
     if (finished) counts["e2e_latency"] = std::chrono::duration<double>(Clock::now() - start_).count();
     std::string meta = json_text(counts);
     meta.pop_back();
@@ -156,6 +163,10 @@ class GenerateResponder final : public Responder {
     if (prompt.alternatives) {
       meta += formatted(R"(,"input_top_logprobs":[{}],"output_top_logprobs":[{}])", choice.input.top,
                         choice.output.top);
+    }
+    if (prompt.listed) {
+      meta += formatted(R"(,"input_token_ids_logprobs":[{}],"output_token_ids_logprobs":[{}])",
+                        choice.input.listed, choice.output.listed);
     }
     if (!prompt.returned_prompt.empty()) more += R"(,"prompt_token_ids":)" + prompt.returned_prompt;
     std::string text = formatted(R"({{"text":"{}","output_ids":[{}],"meta_info":{}}}{}}})", choice.text,
@@ -191,7 +202,7 @@ class GenerateReader {
       : body_(body), engine_(engine), options_(options) {}
 
   Job read() {
-    refuse_unsupported_fields(body_);
+    refuse_unsupported_fields(body_, "token_ids_logprob");
     refuse_constraints(body_);
     const Field text = body_["text"];
     const Field tokens = body_["input_ids"];
@@ -248,6 +259,10 @@ class GenerateReader {
     if (!format.logprobs) return;
     request.logprobs = own("top_logprobs_num").integer().value_or(0);
     format.alternatives = request.logprobs > 0;
+    const Field listed = body_["token_ids_logprob"];
+    const bool one_for_all = !is_prompt_list(listed);
+    request.listed_tokens = (one_for_all ? listed : own("token_ids_logprob")).integers();
+    format.listed = !request.listed_tokens.empty();
     const Field field = own("logprob_start_len");
     const int32_t start = field.integer().value_or(-1);
     if (start < -1 || start > std::ssize(request.prompt)) {
@@ -276,11 +291,19 @@ class GenerateReader {
                       {{"prompt", prompt.name()},
                        {"max_tokens", "max_new_tokens"},
                        {"min_tokens", "min_new_tokens"},
+                       {"listed_tokens", "token_ids_logprob"},
                        {"logprobs", "top_logprobs_num"}});
 
     choices_ += request.n;
     if (choices_ > kMaxJobChoices) {
       reject("n", "the number of prompts times n must be at most {}", kMaxJobChoices);
+    }
+    const int64_t positions = (request.prompt_logprobs ? std::ssize(request.prompt) : 0) +
+                              request.sampling.max_tokens.value_or(engine_.info().context_length);
+    listed_scores_ += positions * request.n * std::ssize(request.listed_tokens);
+    if (listed_scores_ > kMaxRepeatedTokens) {
+      reject("token_ids_logprob", "token_ids_logprob may give {} scores, counting every position and choice",
+             kMaxRepeatedTokens);
     }
     if (body_["return_prompt_token_ids"].boolean().value_or(false)) {
       format.returned_prompt = json_text(request.prompt);
@@ -306,6 +329,7 @@ class GenerateReader {
   bool default_limit_ = false;
   int64_t choices_ = 0;
   int64_t repeated_tokens_ = 0;
+  int64_t listed_scores_ = 0;
   AnswerFormat format_;
   Job job_;
 };

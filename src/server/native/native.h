@@ -42,8 +42,6 @@ void flush_cache(Call& call);
 void abort_request(Call& call);
 void pause_generation(Call& call);
 void continue_generation(Call& call);
-
-// The weights never change while the server runs.
-inline constexpr const char* kWeightVersion = "default";
+void update_weights_from_disk(Call& call);
 
 }  // namespace katydid::server::native
