@@ -144,6 +144,22 @@ TEST(Tokenizer, NamesWhatItCannotLoad) {
   }
 }
 
+Tokenizer splitting_at(const char* expression) {
+  Json file = fallback_file();
+  file["pre_tokenizer"] = {{"type", "Split"}, {"pattern", {{"Regex", expression}}}, {"behavior", "Isolated"}};
+  return load(file);
+}
+
+TEST(Tokenizer, RefusesAnExpressionThatCouldSplitACharacter) {
+  EXPECT_FAILS_WITH(splitting_at(R"(\C)"), R"(the escape \C)");
+  EXPECT_FAILS_WITH(splitting_at(R"(\u1}\C?)"), "without four digits");
+  EXPECT_FAILS_WITH(splitting_at(R"((?#\p{)\C|})"), "an escape inside");
+}
+
+TEST(Tokenizer, StopsExponentialBacktracking) {
+  EXPECT_FAILS_WITH(splitting_at("(a+)+b").encode(repeated("a", 28) + "!b", false), "match limit exceeded");
+}
+
 TEST(Tokenizer, NamesAMissingOrDamagedFile) {
   const testing::TemporaryFolder folder;
   EXPECT_FAILS_WITH(Tokenizer{folder.path()}, "tokenizer.json: No such file");

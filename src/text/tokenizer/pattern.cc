@@ -3,6 +3,7 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
+#include <algorithm>
 #include <array>
 #include <new>
 
@@ -22,16 +23,21 @@ std::string error_text(int code) {
   return reinterpret_cast<const char*>(message.data());
 }
 
-// What one thread needs for matching. No limit is left that a long but harmless run could reach.
+// Enough to go over a long run many times, and a quick end to backtracking that grows exponentially.
+uint32_t step_limit(std::string_view text) {
+  return static_cast<uint32_t>(std::min<size_t>(10'000'000 + 256 * text.size(), UINT32_MAX));
+}
+
+// What one thread needs for matching.
 class Matcher {
  public:
   Matcher() {
     if (!data_ || !context_) throw std::bad_alloc();
-    pcre2_set_match_limit(context_.get(), UINT32_MAX);
     pcre2_jit_stack_assign(context_.get(), nullptr, stack_.get());
   }
 
   bool find(const pcre2_code* code, std::string_view text, size_t from, size_t& begin, size_t& end) {
+    pcre2_set_match_limit(context_.get(), step_limit(text));
     // Checking the encoding again at every match would take quadratic time.
     const int status = pcre2_match(code, reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), from,
                                    PCRE2_NO_UTF_CHECK, data_.get(), context_.get());
@@ -76,8 +82,10 @@ Pattern Pattern::regex(std::string_view expression) {
   const std::string translated = oniguruma_to_pcre2(expression);
   int error = 0;
   PCRE2_SIZE offset = 0;
+  // \C matches one byte, and everything after this takes a match to be whole characters.
+  constexpr uint32_t kOptions = PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C;
   pcre2_code* code = pcre2_compile(reinterpret_cast<PCRE2_SPTR>(translated.data()), translated.size(),
-                                   PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE, &error, &offset, nullptr);
+                                   kOptions, &error, &offset, nullptr);
   if (code == nullptr) throw Error(error_text(error));
   // Where this fails, as it does without executable memory, matching is interpreted.
   pcre2_jit_compile(code, PCRE2_JIT_COMPLETE);

@@ -51,6 +51,7 @@ constexpr std::string_view kSpace = "9-D 20 85 A0 1680 2000-200A 2028-2029 202F 
 constexpr std::string_view kNotSpace =
     "0-8 E-1F 21-84 86-9F A1-167F 1681-1FFF 200B-2027 202A-202E 2030-205E 2060-2FFF 3001-10FFFF";
 constexpr std::string_view kAlphabeticSymbols = "24B6-24E9 1F130-1F149 1F150-1F169 1F170-1F189";
+constexpr std::string_view kHexadecimal = "0123456789ABCDEFabcdef";
 
 // Turns "41-5A 5F" into the members of a character class.
 std::string range_members(std::string_view ranges) {
@@ -176,6 +177,7 @@ class Translator {
       fail("it has \\{} without braces", letter);
     std::string_view name = rest_.substr(1, close - 1);
     rest_.remove_prefix(close + 1);
+    if (name.find('\\') != std::string_view::npos) fail("it has an escape inside \\{}{{}}", letter);
     const bool caret = name.starts_with('^');
     if (caret) name.remove_prefix(1);
     const bool negated = caret != (letter == 'P');
@@ -207,10 +209,12 @@ class Translator {
       result_ += formatted("(?(?<=[{0}])(?{1}[{0}])|(?{2}[{0}]))", word_members(false), negated ? '=' : '!',
                            negated ? '!' : '=');
     } else if (letter == 'u') {
+      if (std::min(rest_.find_first_not_of(kHexadecimal), rest_.size()) < 4)
+        fail("it has \\u without four digits");
       result_ += formatted("\\x{{{}}}", rest_.substr(0, 4));
-      rest_.remove_prefix(std::min<size_t>(4, rest_.size()));
+      rest_.remove_prefix(4);
     } else if (letter == 'x' && take("{")) {
-      result_.append("\\x{").append(take_any_of("0123456789ABCDEFabcdef"));
+      result_.append("\\x{").append(take_any_of(kHexadecimal));
     } else if (letter == 'v') {
       result_ += "\\x0B";
     } else if (std::isalpha(static_cast<unsigned char>(letter)) != 0 &&
