@@ -11,6 +11,7 @@
 #include "server/dispatcher.h"
 #include "server/native/native.h"
 #include "server/openai/openai.h"
+#include "server/pooling/pooling.h"
 #include "server/reply_syntax.h"
 #include "server/request_fields.h"
 #include "server/responses/responses.h"
@@ -25,8 +26,9 @@ using namespace server;
 
 // In the order of ROUTES in seeds.py.
 constexpr const Protocol* kProtocols[] = {
-    &openai::kChat,         &openai::kCompletions, &native::kGenerate,      &native::kScore,
-    &responses::kResponses, &anthropic::kMessages, &anthropic::kCountTokens};
+    &openai::kChat,           &openai::kCompletions,  &native::kGenerate,
+    &native::kScore,          &responses::kResponses, &anthropic::kMessages,
+    &anthropic::kCountTokens, &pooling::kEmbeddings,  &pooling::kEncode};
 constexpr native::Action kActions[] = {native::tokenize, native::detokenize, native::abort_request};
 
 constexpr int32_t kMostTokens = 6;
@@ -88,13 +90,16 @@ class CheckedReply final : public HttpReply {
   std::promise<void> ended_;  // setting it twice throws
 };
 
-Engine start_engine() {
+// Never destroyed, since its threads would outlive the statics that they use.
+Dispatcher& start_dispatcher(bool is_embedding) {
   set_log_level("error");
-  return Engine({.model = "./model",
-                 .load_format = LoadFormat::kDummy,
-                 .device = Device::kCpu,
-                 .threads = 1,
-                 .max_total_tokens = 4096});
+  EngineOptions options{.model = "./model",
+                        .load_format = LoadFormat::kDummy,
+                        .device = Device::kCpu,
+                        .threads = 1,
+                        .max_total_tokens = 4096};
+  options.is_embedding = is_embedding;
+  return *new Dispatcher(Engine(options), {}, std::nullopt);
 }
 
 std::vector<ServingOptions> options_for_each_format(const Engine& engine) {
@@ -115,8 +120,8 @@ std::vector<ServingOptions> options_for_each_format(const Engine& engine) {
 
 void test_input(std::string_view input) {
   static const ServerOptions server_options;
-  // Never destroyed, since its threads outlive the statics that they use.
-  static Dispatcher& dispatcher = *new Dispatcher(start_engine(), {}, std::nullopt);
+  static Dispatcher& dispatcher = start_dispatcher(false);
+  static Dispatcher& embedder = start_dispatcher(true);
   static const std::vector<ServingOptions> formats = options_for_each_format(dispatcher.engine());
   const std::vector<std::string_view> texts = sections(input, 2);
   if (texts[0].size() != 2) return;
@@ -130,7 +135,8 @@ void test_input(std::string_view input) {
     chosen_protocol = kProtocols[route];
     chosen_options = formats[static_cast<unsigned char>(input[1]) % formats.size()];
     chosen_options.response_store = std::make_shared<responses::Store>();
-    dispatcher.dispatch(kSmallJobs, body, reply);
+    const bool embeds = chosen_protocol == &pooling::kEmbeddings || chosen_protocol == &pooling::kEncode;
+    (embeds ? embedder : dispatcher).dispatch(kSmallJobs, body, reply);
   } else {
     native::Call call{{.body = body}, reply, dispatcher, server_options};
     native::perform(kActions[route - std::size(kProtocols)], call);

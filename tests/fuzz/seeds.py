@@ -92,6 +92,13 @@ def small_tokenizer(pipeline):
     return saved
 
 
+def word_piece_tokenizer():
+    from tokenizers import BertWordPieceTokenizer
+
+    tokens = ["[UNK]", "[CLS]", "[SEP]", "the", "t", "##e", "##ee", "'", "s", "o", "鱻"]
+    return BertWordPieceTokenizer({token: number for number, token in enumerate(tokens)}).to_str()
+
+
 def lossless_tokenizer(family):
     import test_tokenizer as cases
 
@@ -114,6 +121,7 @@ def tokenizer(folder):
     seeds += [joined(text, small_tokenizer(steps)) for steps in (cases.FAMILIES | cases.STEPS).values()]
     for expression in cases.test_regex_dialect.pytestmark[0].args[1]:
         seeds.append(joined(text, small_tokenizer({"pre_tokenizer": cases.split(expression)})))
+    seeds.append(joined(text, word_piece_tokenizer()))
     plain = small_tokenizer(cases.FAMILIES["llama2"])
     added = [token.__getstate__() for token in cases.ADDED_TOKENS]
     seeds.append(joined(text, plain | {"added_tokens": added}))
@@ -164,11 +172,13 @@ QUESTION = {"messages": [{"role": "user", "content": "Hi"}]}
 ROUTES = [
     (QUESTION, ["chat_route", "bad_requests", "reasoning_and_calls", "structured_output"]),
     ({"prompt": "Hi"}, ["completions_route", "bad_requests"]),
-    ({"text": "Hi"}, ["native_routes"]),
+    ({"text": "Hi"}, ["native_routes", "training_routes"]),
     ({"query": "a", "items": ["b", "c"], "label_token_ids": [1, 2]}, ["native_routes"]),
     ({"input": "Hi"}, ["block_apis"]),
     (QUESTION | {"model": "dummy", "max_tokens": 9}, ["block_apis"]),
     (QUESTION | {"model": "dummy"}, ["block_apis"]),
+    ({"input": "Hi"}, ["pooling_routes"]),
+    ({"text": "Hi"}, ["pooling_routes"]),
     ({"prompt": "Hi"}, ["native_routes"]),
     ({"tokens": [[72, 105]]}, ["native_routes"]),
     ({"rid": "a"}, ["management"]),

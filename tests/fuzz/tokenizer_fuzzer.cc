@@ -96,6 +96,14 @@ void test_input(std::string_view input) {
   std::vector<int32_t> ids;
   if (!accepts([&] { ids = tokenizer->encode(texts[0], true); })) return;
   require(ids == tokenizer->encode(texts[0], true), "what the tokenizer remembers changes nothing");
+  const size_t most = tokenizer->encode("", true).size() + texts[0].size() % 16;
+  require(tokenizer->encode_within(texts[0], most).size() <= most, "a text is cut to its limit");
+  accepts([&] {
+    const Tokenizer::Pair pair = tokenizer->encode_pair(texts[0], texts[0], most);
+    const int32_t second = pair.second_type_from.value_or(0);
+    require(second >= 0 && second <= std::ssize(pair.ids), "the second text begins inside the pair");
+    ids.insert(ids.end(), pair.ids.begin(), pair.ids.end());
+  });
   for (const auto special : {tokenizer->bos_id(), tokenizer->eos_id()}) ids.push_back(special.value_or(0));
   for (const int32_t id : ids)
     require(id >= 0 && id < tokenizer->vocabulary_size(), "ids are in the vocabulary");
