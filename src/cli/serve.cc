@@ -33,11 +33,9 @@ void raise_descriptor_limit() {
 }
 
 void serve(ServeFlags& flags) {
-  const std::string model = flags.engine.options().model;
+  flags.server.engine = flags.engine.options();
   std::string& name = flags.server.serving.model_name;
-  if (name.empty()) name = model;
-  flags.server.model_path = model;
-  flags.server.tokenizer_path = flags.engine.options().tokenizer_path;
+  if (name.empty()) name = flags.server.engine.model;
   raise_descriptor_limit();
   // A closed log pipe is no reason to stop serving.
   std::signal(SIGPIPE, SIG_IGN);

@@ -81,7 +81,10 @@ double Metrics::throughput() const {
 
 std::string Metrics::prometheus_text(const std::string& model_name, const EngineInfo& info,
                                      const Statistics& statistics) const {
-  const std::string label = formatted("model_name=\"{}\"", escaped_label(model_name));
+  // Dashboards filter on the others.
+  const std::string label =
+      formatted(R"(model_name="{}",engine_type="unified",tp_rank="0",pp_rank="0",moe_ep_rank="0")",
+                escaped_label(model_name));
   std::string text;
   const auto declare = [&](std::string_view name, std::string_view type, std::string_view help) {
     text += formatted("# HELP sglang:{0} {1}\n# TYPE sglang:{0} {2}\n", name, help, type);

@@ -11,6 +11,8 @@
 
 namespace katydid::server {
 
+inline constexpr const char* kPrometheusText = "text/plain; version=0.0.4; charset=utf-8";
+
 inline double ratio(int64_t part, int64_t whole) {
   return whole > 0 ? static_cast<double>(part) / static_cast<double>(whole) : 0;
 }

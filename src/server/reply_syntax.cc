@@ -121,6 +121,19 @@ std::shared_ptr<const OutputSyntax> reply_syntax(const ServingOptions& options,
   return syntax;
 }
 
+std::string prompt_ending(std::span<const int32_t> tokens, const Engine& engine) {
+  if (!engine.info().has_tokenizer) return "";
+  return engine.detokenize(tokens.last(std::min<size_t>(tokens.size(), 32)), /*skip_special_tokens=*/false);
+}
+
+std::shared_ptr<const OutputSyntax> reasoning_syntax(const ServingOptions& options,
+                                                     std::span<const int32_t> prompt, const Engine& engine) {
+  const ReasoningFormat* format = options.reply_formats ? options.reply_formats->reasoning : nullptr;
+  if (format == nullptr) return nullptr;
+  return std::make_shared<OutputSyntax>(OutputSyntax{
+      .reasoning = format, .starts_in_reasoning = format->is_open_after(prompt_ending(prompt, engine))});
+}
+
 std::string new_call_id(const OutputSyntax* syntax, std::string_view prefix) {
   constexpr std::string_view kDigits = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
   thread_local std::mt19937_64 random(uint64_t{std::random_device()()} << 32 | std::random_device()());

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -24,6 +25,13 @@ std::shared_ptr<const OutputSyntax> reply_syntax(const ServingOptions& options,
                                                  const Conversation& conversation, std::string_view prompt,
                                                  SamplingParameters& sampling, ReplyDemands demands,
                                                  bool separate_reasoning);
+
+// Enough of a ready prompt's text to show whether it opens the reasoning.
+std::string prompt_ending(std::span<const int32_t> tokens, const Engine& engine);
+
+// How to find the reasoning, and nothing else, in the continuations of a ready prompt. Null if there is none.
+std::shared_ptr<const OutputSyntax> reasoning_syntax(const ServingOptions& options,
+                                                     std::span<const int32_t> prompt, const Engine& engine);
 
 // A fresh id for a call, in a form that the model's template takes back: mostly `prefix` and 24 hex digits.
 std::string new_call_id(const OutputSyntax* syntax, std::string_view prefix = "call_");

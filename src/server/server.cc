@@ -110,6 +110,8 @@ const Server::Route* Server::find_route(const std::string& path) {
       {.path = "/v1/tokenize", .action = native::tokenize, .methods = "POST"},
       {.path = "/detokenize", .action = native::detokenize, .methods = "POST"},
       {.path = "/v1/detokenize", .action = native::detokenize, .methods = "POST"},
+      {.path = "/parse_function_call", .action = native::parse_function_call, .methods = "POST"},
+      {.path = "/separate_reasoning", .action = native::separate_reasoning, .methods = "POST"},
       {.path = "/flush_cache", .action = native::flush_cache, .methods = "GET, POST", .manages = true},
       {.path = "/abort_request", .action = native::abort_request, .methods = "POST", .manages = true},
       {.path = "/pause_generation", .action = native::pause_generation, .methods = "POST", .manages = true},
@@ -151,6 +153,7 @@ void Server::start(Engine engine) {
   started_at_ = std::time(nullptr);
   dispatcher_ =
       std::make_unique<Dispatcher>(std::move(engine), options_.serving, options_.max_queued_requests);
+  startup_seconds_ = std::chrono::duration<double>(std::chrono::steady_clock::now() - created_).count();
   phase_ = Phase::kServing;
 }
 
@@ -186,7 +189,7 @@ void Server::handle(HttpRequest request, std::shared_ptr<HttpReply> reply) {
   } else if (route->protocol != nullptr) {
     dispatcher_->dispatch(*route->protocol, std::move(request.body), reply);
   } else if (route->action != nullptr) {
-    native::Call call{std::move(request), std::move(reply), *dispatcher_, options_, port()};
+    native::Call call{std::move(request), std::move(reply), *dispatcher_, options_, port(), startup_seconds_};
     native::perform(route->action, call);
   } else {
     reply->send((this->*route->query)(request));
@@ -262,7 +265,7 @@ HttpResponse Server::metrics(const HttpRequest& /*request*/) const {
   const Engine& engine = dispatcher_->engine();
   return {.body = dispatcher_->metrics().prometheus_text(options_.serving.model_name, engine.info(),
                                                          engine.statistics()),
-          .content_type = "text/plain; version=0.0.4; charset=utf-8"};
+          .content_type = kPrometheusText};
 }
 
 HttpResponse Server::stored_response(const HttpRequest& request) const {

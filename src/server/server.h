@@ -22,9 +22,8 @@ struct ServerOptions {
   // When set, the management routes take this key alone.
   std::string admin_api_key;
   std::optional<int64_t> max_queued_requests;
-  // What the server reports of itself.
-  std::string model_path;
-  std::string tokenizer_path;
+  // What the server reports of how its engine was started.
+  EngineOptions engine;
 };
 
 // The routes, in front of one engine.
@@ -71,7 +70,9 @@ class Server final : private HttpHandler {
 
   const ServerOptions options_;
   std::atomic<Phase> phase_ = Phase::kStarting;
-  // Both are set before the phase leaves kStarting.
+  const std::chrono::steady_clock::time_point created_ = std::chrono::steady_clock::now();
+  // These three are set before the phase leaves kStarting.
+  double startup_seconds_ = 0;
   int64_t started_at_ = 0;
   std::unique_ptr<Dispatcher> dispatcher_;
   std::unique_ptr<HttpServer> http_;

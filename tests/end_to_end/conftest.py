@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 from running_server import PATIENCE, serving
@@ -7,6 +8,12 @@ from running_server import PATIENCE, serving
 @pytest.fixture(scope="session")
 def binary(build_dir):
     return build_dir / "katydid"
+
+
+@pytest.fixture(scope="session")
+def clients_python(repository):
+    """The interpreter that has requirements/clients.txt."""
+    return repository / os.environ.get("KATYDID_CLIENTS_PYTHON", ".cache/clients/bin/python")
 
 
 @pytest.fixture(scope="session")
@@ -42,12 +49,12 @@ def connect():
     # Imported late, so that the comparison with transformers runs where the package is absent.
     import openai
 
-    return lambda server, key="none": openai.OpenAI(
+    return lambda server, key="none", **options: openai.OpenAI(
         base_url=f"{server.url}/v1",
         api_key=key,
         max_retries=0,
         timeout=PATIENCE,
-        http_client=openai.DefaultHttpxClient(trust_env=False),
+        http_client=openai.DefaultHttpxClient(trust_env=False, **options),
     )
 
 

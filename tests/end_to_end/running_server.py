@@ -22,19 +22,10 @@ def wait_until(condition):
     return result
 
 
-class RunningServer:
-    def __init__(self, process, log_file):
-        self.process = process
-        self.log_file = log_file
-        self.port = int(wait_until(self._announcement).group(1))
-        self.url = f"http://127.0.0.1:{self.port}"
-
-    def _announcement(self):
-        assert self.process.poll() is None, self.log()
-        return re.search(r"serving .* at http://[\d.]+:(\d+)\n", self.log())
-
-    def log(self):
-        return self.log_file.read_text()
+class Endpoint:
+    def __init__(self, port):
+        self.port = port
+        self.url = f"http://127.0.0.1:{port}"
 
     def send(self, path, body=None, headers=None, method=None):
         """A connection on which the request has been sent. A body that is not bytes is sent as JSON."""
@@ -56,6 +47,20 @@ class RunningServer:
         response = self.request(path, body)
         assert response.status == 200, response.text
         return json.loads(response.text)
+
+
+class RunningServer(Endpoint):
+    def __init__(self, process, log_file):
+        self.process = process
+        self.log_file = log_file
+        super().__init__(int(wait_until(self._announcement).group(1)))
+
+    def _announcement(self):
+        assert self.process.poll() is None, self.log()
+        return re.search(r"serving .* at http://[\d.]+:(\d+)\n", self.log())
+
+    def log(self):
+        return self.log_file.read_text()
 
     def metric(self, name):
         return float(re.search(rf"^sglang:{name}{{.*}} (\S+)$", self.request("/metrics").text, re.M).group(1))

@@ -3,11 +3,10 @@
 import json
 
 import anthropic
-import numpy as np
 import openai
 import pytest
-from running_server import PATIENCE, serving
-from safetensors.numpy import save_file
+from running_server import PATIENCE
+from scripted_model import serving_script
 
 QUESTION = [{"role": "user", "content": "Name three colours."}]
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
@@ -20,72 +19,57 @@ FUNCTION = {
 }
 GREEDY = {"temperature": 0}
 
-# Each string is a token, and the scripted model always follows it with the next.
-CALLING = ["<calling>", "<think>", "Look ", "it up.", "</think>", "One ", "moment.", "<tool_call>"]
+# Each string is a token.
+CALLING = ["<think>", "Look ", "it up.", "</think>", "One ", "moment.", "<tool_call>"]
 CALLING += ['{"name": "weather", "arguments": {"city"', ': "Oslo"}}', "</tool_call><tool_call>"]
-CALLING += ['{"name": "weather", "arguments": {"city": "Åre"}}', "</tool_call>", "<|im_end|>"]
-ANSWERING = ["<answering>", "It is ", "cold.", "<|im_end|>"]
+CALLING += ['{"name": "weather", "arguments": {"city": "Åre"}}', "</tool_call>"]
+ANSWERING = ["It is ", "cold."]
 TEMPLATE = (
     "{% if reveal %}{{ raise_exception({'messages': messages, 'tools': tools,"
     " 'thinking': enable_thinking | default(none)} | tojson) }}{% endif %}"
     "{% for message in messages %}{{ message.role }}: {{ message.content }}"
     "{% for call in message.tool_calls or [] %}{{ call.function.arguments | tojson }}{% endfor %}"
     "{% endfor %}"
-    "{{ '<calling>' if tools and messages[-1].role == 'user' else '<answering>' }}"
 )
 
 
 @pytest.fixture(scope="module")
-def scripted(binary, smol, tmp_path_factory):
-    from tokenizers import AddedToken, Tokenizer
-
+def scripted(build_dir, tmp_path_factory):
     folder = tmp_path_factory.mktemp("scripted")
-    tokenizer = Tokenizer.from_file(str(smol / "tokenizer.json"))
-    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in CALLING[:-1] + ANSWERING[:-1]])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "chat_template.jinja").write_text(TEMPLATE)
-
-    width, size = 64, 49216
-    embedding, head = np.zeros((2, size, width), np.float32)
-    steps = [step for script in (CALLING, ANSWERING) for step in zip(script, script[1:], strict=False)]
-    for index, (token, following) in enumerate(steps):
-        embedding[tokenizer.token_to_id(token), index] = 1
-        head[tokenizer.token_to_id(following), index] = 16
-    weights = {"model.embed_tokens": embedding, "lm_head": head, "model.norm": np.ones(width, np.float32)}
-    for name in ("input_layernorm", "post_attention_layernorm"):
-        weights[f"model.layers.0.{name}"] = np.ones(width, np.float32)
-    for name in [f"self_attn.{x}_proj" for x in "qkvo"] + [f"mlp.{x}_proj" for x in ("gate", "up", "down")]:
-        weights[f"model.layers.0.{name}"] = np.zeros((width, width), np.float32)
-    save_file({f"{name}.weight": value for name, value in weights.items()}, folder / "model.safetensors")
-    config = json.loads((smol / "config.json").read_text())
-    config |= {"hidden_size": width, "intermediate_size": width, "vocab_size": size, "num_hidden_layers": 1}
-    config |= {"num_attention_heads": 1, "num_key_value_heads": 1, "tie_word_embeddings": False}
-    (folder / "config.json").write_text(json.dumps(config))
-
-    flags = ["--device", "cpu", "--api-key", "sesame", "--context-length", "512", "--max-total-tokens", "4K"]
-    flags += ["--reasoning-parser", "qwen3", "--tool-call-parser", "hermes"]
-    with serving(binary, folder, *flags) as running:
+    model = {"words": CALLING + ANSWERING, "max_position_embeddings": 512}
+    with serving_script(build_dir, folder, TEMPLATE, "qwen3", "hermes", "sesame", **model) as running:
         yield running
 
 
-def messages_of(server, key="sesame"):
+def scripting(server):
+    """Options for a client, by which the model calls whenever it is sent tools, and otherwise answers."""
+
+    def before(request):
+        body = json.loads(request.content or "{}")
+        calls = body.get("tools") and body.get("tool_choice") != {"type": "none"}
+        server.say("".join(CALLING if calls else ANSWERING))
+
+    return {"event_hooks": {"request": [before]}}
+
+
+def messages_of(server, key="sesame", **options):
     return anthropic.Anthropic(
         base_url=server.url,
         api_key=key,
         max_retries=0,
         timeout=PATIENCE,
-        http_client=anthropic.DefaultHttpxClient(trust_env=False),
+        http_client=anthropic.DefaultHttpxClient(trust_env=False, **options),
     ).messages
 
 
 @pytest.fixture
 def messages(scripted):
-    return messages_of(scripted)
+    return messages_of(scripted, **scripting(scripted))
 
 
 @pytest.fixture
 def responses(connect, scripted):
-    return connect(scripted, "sesame").responses
+    return connect(scripted, "sesame", **scripting(scripted)).responses
 
 
 def revealed(create, **request):
@@ -148,7 +132,7 @@ def test_messages_think_and_call_alike_whole_and_streamed(messages):
             ("weather", {"city": c}) for c in ("Oslo", "Åre")
         ]
         assert calls[0].id != calls[1].id
-        assert (message.stop_reason, message.usage.output_tokens) == ("tool_use", len(CALLING) - 1)
+        assert (message.stop_reason, message.usage.output_tokens) == ("tool_use", len(CALLING) + 1)
 
     events = [conforms(event) for event in messages.create(**request, stream=True)]
     outline = [(e.type, getattr(e, "index", None)) for e in events if e.type != "content_block_delta"]
@@ -272,8 +256,8 @@ def test_responses_reason_and_call_alike_whole_and_streamed(responses):
         reasoning, _, *calls = response.output
         assert (reasoning.content[0].text, response.output_text) == ("Look it up.", "One moment.")
         assert [json.loads(call.arguments) for call in calls] == [{"city": "Oslo"}, {"city": "Åre"}]
-        assert (response.status, response.usage.output_tokens) == ("completed", len(CALLING) - 1)
-        assert response.usage.output_tokens_details.reasoning_tokens == CALLING.index("</think>")
+        assert (response.status, response.usage.output_tokens) == ("completed", len(CALLING) + 1)
+        assert response.usage.output_tokens_details.reasoning_tokens == CALLING.index("</think>") + 1
 
     events = [conforms(event) for event in responses.create(**request, stream=True)]
     assert [event.sequence_number for event in events] == list(range(len(events)))

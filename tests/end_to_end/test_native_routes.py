@@ -5,6 +5,7 @@ import math
 import uuid
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 TEXT = "The capital of France is"
 GREEDY = {"temperature": 0, "max_new_tokens": 4}
@@ -149,6 +150,16 @@ def test_information(server, smol):
         info = server.json(prefix + "server_info")
         assert (info["served_model_name"], info["port"], info["dp_size"]) == ("tests/smol", server.port, 1)
         assert info["max_total_num_tokens"] == server.metric("max_total_num_tokens")
+        assert (info["max_total_tokens"], info["disable_radix_cache"]) == (128 * 1024, False)
+        assert info["startup_time"]["scheduler_e2e"] > 0
+
+
+def test_loads_as_json_and_as_prometheus_text(server):
+    (load,) = server.json("/v1/loads")["loads"]
+    families = text_string_to_metric_families(server.request("/v1/loads?format=prometheus").text)
+    gauges = {sample.name: sample.value for family in families for sample in family.samples}
+    assert set(gauges) == {f"sglang_{name}" for name in load if name != "dp_rank"}
+    assert gauges["sglang_max_total_num_tokens"] == load["max_total_num_tokens"] == 128 * 1024
 
 
 def test_flush_cache(server):

@@ -1,7 +1,6 @@
 """Reasoning and function calls through the `openai` client, from a model whose replies are scripted."""
 
 import contextlib
-import itertools
 import json
 import re
 import subprocess
@@ -10,59 +9,12 @@ import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from running_server import OFFLINE, PATIENCE, serving
-from tokenizers import Tokenizer, decoders, models
+from scripted_model import STYLES, chat_template, serving_script, write_model
 
-SPECIAL = ["</s>", "<pad>", "[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"]
-CONFIG = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "vocab_size": 256 + len(SPECIAL),
-    "hidden_size": 64,
-    "intermediate_size": 64,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 1,
-    "max_position_embeddings": 4096,
-    "eos_token_id": 256,
-}
 PROPERTIES = {"sku": {"type": "string"}, "note": {"type": "string"}, "qty": {"type": "integer"}}
 TOOLS = [{"type": "function", "function": {"name": "order", "parameters": {"properties": PROPERTIES}}}]
 QUESTION = [{"role": "user", "content": "Hi"}]
 ARGUMENTS = {"sku": "00420", "note": "false", "qty": 7}
-SERIALS = itertools.count()
-
-# How each family writes the function `f` of a call.
-AS_JSON = "{{ f.arguments | tojson }}"
-EACH = "{% for key, value in f.arguments.items() %}"
-STYLES = {
-    "qwen": '<tool_call>\n{"name": "{{ f.name }}", "arguments": ' + AS_JSON + "}\n</tool_call>",
-    "qwen3_coder": "<tool_call>\n<function={{ f.name }}>\n"
-    + EACH
-    + "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>",
-    "llama3": '{"name": "{{ f.name }}", "parameters": ' + AS_JSON + "}",
-    "mistral": "[TOOL_CALLS]{{ f.name }}[ARGS]" + AS_JSON,
-    "deepseekv3": "<\uff5ctool▁call▁begin\uff5c>function<\uff5ctool▁sep\uff5c>{{ f.name }}\n```json\n"
-    + AS_JSON
-    + "\n```<\uff5ctool▁call▁end\uff5c>",
-    "deepseekv31": "<\uff5ctool▁call▁begin\uff5c>{{ f.name }}<\uff5ctool▁sep\uff5c>"
-    + AS_JSON
-    + "<\uff5ctool▁call▁end\uff5c>",
-    "deepseekv32": '<\uff5cDSML\uff5cinvoke name="{{ f.name }}">'
-    + EACH
-    + '<\uff5cDSML\uff5cparameter name="{{ key }}" string="{{ (value is string) | lower }}">{{ value }}'
-    + "</\uff5cDSML\uff5cparameter>{% endfor %}</\uff5cDSML\uff5cinvoke>",
-    "glm45": "<tool_call>{{ f.name }}"
-    + EACH
-    + "<arg_key>{{ key }}</arg_key><arg_value>{{ value }}</arg_value>{% endfor %}</tool_call>",
-}
-
-
-def chat_template(style, opening="<think>"):
-    return (
-        "{% for m in messages %}{{ m.role }}:{{ m.content or '' }}"
-        "{% for call in m.tool_calls or [] %}{% set f = call.function %}" + STYLES[style] + "{% endfor %};"
-        "{% endfor %}{% if add_generation_prompt %}assistant:"
-        "{% if enable_thinking %}" + opening + "{% endif %}{% endif %}"
-    )
 
 
 def written_call(style, arguments=ARGUMENTS):
@@ -72,24 +24,12 @@ def written_call(style, arguments=ARGUMENTS):
     return render_jinja_template([[]], chat_template=STYLES[style], f=call)[0][0]
 
 
-def write_model(folder, template):
-    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
-    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
-    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
-    tokenizer.add_special_tokens(SPECIAL)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "config.json").write_text(json.dumps(CONFIG))
-    (folder / "chat_template.jinja").write_text(template)
-    return tokenizer
-
-
 class ScriptedModel:
-    def __init__(self, folder, tokenizer, client):
-        self.folder, self.tokenizer, self.client = folder, tokenizer, client
+    def __init__(self, server, client):
+        self.server, self.tokenizer, self.client = server, server.tokenizer, client
 
     def arguments(self, reply, messages=QUESTION, tools=TOOLS, **fields):
-        tokens = self.tokenizer.encode(reply + "</s>").ids
-        (self.folder / "reply").write_text(" ".join(map(str, [next(SERIALS), *tokens])))
+        self.server.say(reply)
         return {"model": "scripted", "messages": messages, "tools": tools, **fields}
 
     def whole(self, reply, **fields):
@@ -121,9 +61,8 @@ def start(build_dir, tmp_path_factory, connect):
     @contextlib.contextmanager
     def started(template, reasoning="auto", calls="auto"):
         folder = tmp_path_factory.mktemp("scripted")
-        tokenizer = write_model(folder, template)
-        with serving(build_dir / "scripted-server", folder, reasoning, calls) as server:
-            yield ScriptedModel(folder, tokenizer, connect(server))
+        with serving_script(build_dir, folder, template, reasoning, calls) as server:
+            yield ScriptedModel(server, connect(server))
 
     return started
 
@@ -182,6 +121,45 @@ def test_reasoning_tokens_are_counted(model):
         streamed = model.chunks(reply, stream_options={"include_usage": True})[-1]
         for usage in model.whole(reply).usage, streamed.usage:
             assert usage.reasoning_tokens == usage.completion_tokens_details.reasoning_tokens == count
+
+
+@pytest.mark.parametrize(("prompt", "reply"), [("a", "<think>ab</think>cd"), ("a<think>", "ab</think>cd")])
+def test_generate_counts_reasoning_tokens_and_leaves_the_text_alone(model, prompt, reply):
+    model.server.say(reply)
+    answer = model.server.json("/generate", {"text": prompt})
+    assert (answer["text"], answer["meta_info"]["reasoning_tokens"]) == (reply, len(reply) - 2)
+
+
+def test_text_is_parsed_on_request(model):
+    for style, named in ("qwen", {}), ("qwen3_coder", {"tool_call_parser": "qwen3_coder"}):
+        body = {"text": "Well.\n" + written_call(style) * 2, "tools": TOOLS} | named
+        parsed = model.server.json("/parse_function_call", body)
+        assert parsed["normal_text"] == "Well."
+        assert [call | {"parameters": json.loads(call["parameters"])} for call in parsed["calls"]] == [
+            {"tool_index": index, "name": "order", "parameters": ARGUMENTS} for index in range(2)
+        ]
+    for body in {"text": "<think>a</think>b"}, {"text": "a</think>b", "reasoning_parser": "deepseek-r1"}:
+        assert model.server.json("/separate_reasoning", body) == {"reasoning_text": "a", "text": "b"}
+
+
+@pytest.mark.parametrize("path", ["/parse_function_call", "/separate_reasoning"])
+def test_parsing_names_a_bad_field(model, path):
+    parser = "tool_call_parser" if path == "/parse_function_call" else "reasoning_parser"
+    for body, param in ({}, "text"), ({"text": 7}, "text"), ({"text": "a", parser: "gpt-oss"}, parser):
+        response = model.server.request(path, body)
+        assert (response.status, json.loads(response.text)["param"]) == (400, param)
+
+
+def test_odd_tools_do_not_stop_parsing(model):
+    tools = [
+        None,
+        7,
+        {"function": []},
+        {"function": {"name": 1}},
+        {"function": {"name": "order", "parameters": 2}},
+    ]
+    body = {"text": written_call("qwen3_coder"), "tools": tools, "tool_call_parser": "qwen3_coder"}
+    assert [call["name"] for call in model.server.json("/parse_function_call", body)["calls"]] == ["order"]
 
 
 def test_reasoning_can_stay_in_the_content_or_come_at_once(model):
@@ -254,6 +232,22 @@ def test_the_flags_choose_parsers(binary, tmp_path):
     refused = subprocess.run(command, capture_output=True, text=True, env=OFFLINE, timeout=PATIENCE)
     assert refused.returncode != 0
     assert re.search("--reasoning-parser.*qwen3", refused.stderr)
+
+
+def test_allowed_tools_leave_text_free(model):
+    tools = [*TOOLS, {"type": "function", "function": {"name": "wait"}}]
+
+    def only(name):
+        listed = [{"type": "function", "function": {"name": name}}]
+        return {
+            "tools": tools,
+            "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": listed}},
+        }
+
+    assert model.read("No need.", **only("wait")) == (None, "No need.", [], "stop")
+    assert [name for name, _ in model.read(written_call("qwen"), **only("order"))[2]] == ["order"]
+    with pytest.raises(openai.InternalServerError, match="does not allow"):
+        model.whole(written_call("qwen"), **only("wait"))
 
 
 @pytest.mark.parametrize("style", ["qwen", "qwen3_coder", "llama3", "mistral", "glm45"])

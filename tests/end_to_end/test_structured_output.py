@@ -15,7 +15,7 @@ import pydantic
 import pytest
 from running_server import PATIENCE, serving
 from schema_cases import BOOLEAN, ENFORCED, INTEGER, NULL, REFUSED, STRING, array, record
-from test_reasoning_and_calls import SPECIAL, STYLES, chat_template, write_model
+from scripted_model import SPECIAL, STYLES, chat_template, write_model
 
 QUESTION = [{"role": "user", "content": "Order two apples for Ann."}]
 # Makes a random walk close what it opens.
@@ -27,11 +27,12 @@ ORDER = {
         "size": {"enum": ["small", "7"]},
         "note": {"type": ["string", "null"], "maxLength": 4},
         "qty": INTEGER | {"minimum": 1, "maximum": 9},
+        "rush": {"allOf": [{"$ref": "#/$defs/flag"}]},
         "lines": array({"$ref": "#/$defs/line"}, maxItems=2),
     },
     "required": ["sku", "size", "qty"],
     "additionalProperties": False,
-    "$defs": {"line": record(gift=BOOLEAN)},
+    "$defs": {"line": record(gift=BOOLEAN), "flag": {"type": ["boolean", "null"]}},
 }
 SCHEMAS = {"order": ORDER, "wait": {"type": "object", "maxProperties": 0}}
 TOOLS = [
@@ -297,6 +298,45 @@ def test_forced_calls_in_every_format(start, connect, style):
 
         (cut,) = chat_walk(client, tool_choice=named, n=1, max_tokens=12, **fields)
         assert cut.finish_reason == "length"
+
+
+def allowed(mode, *names):
+    tools = [{"type": "function", "function": {"name": name}} for name in names]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
+def test_allowed_tools_narrow_the_choice(walker, connect):
+    client = connect(walker)
+    messages = [*QUESTION, {"role": "assistant", "content": "So"}]
+    fields = {"messages": messages, "extra_body": {"continue_final_message": True}, "tools": TOOLS}
+    for name in SCHEMAS:
+        choices = chat_walk(client, tool_choice=allowed("required", name), **fields)
+        assert {each for choice in choices for each in called(choice)} == {name}
+
+    choices = chat_walk(
+        client, tool_choice=allowed("auto", "wait"), response_format=as_format(NULL), **fields
+    )
+    calls = [call for choice in choices for call in choice.message.tool_calls or []]
+    assert {call.function.name for call in calls} == {"wait"}
+    assert "stop" in {choice.finish_reason for choice in choices}
+
+    response = client.responses.create(
+        model="any",
+        input="Hi",
+        tools=[{"type": "function", **tool["function"]} for tool in TOOLS],
+        tool_choice={
+            "type": "allowed_tools",
+            "mode": "required",
+            "tools": [{"type": "function", "name": "wait"}],
+        },
+        # Taking every chance to end leaves none to reason.
+        extra_body={"logit_bias": {256: 99, ord("o"): 90, ord("}"): 90}, "seed": 1},
+    )
+    assert [(item.type, item.name) for item in response.output] == [("function_call", "wait")]
+
+    for choice in allowed("required", "absent"), allowed("required"), allowed("some", "wait"):
+        with pytest.raises(openai.BadRequestError, match="tool_choice"):
+            chat_walk(client, tool_choice=choice, **fields)
 
 
 def test_reasoning_is_free_and_comes_first(binary, tmp_path, connect):

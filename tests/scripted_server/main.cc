@@ -1,6 +1,6 @@
 // The real server and engine over dummy weights, with the device's choice of tokens replaced by a script:
 //
-//   scripted-server serve FOLDER REASONING_PARSER TOOL_CALL_PARSER
+//   scripted-server serve FOLDER REASONING_PARSER TOOL_CALL_PARSER API_KEY
 //
 // FOLDER/reply holds a serial number and then token ids, and is written afresh before each request.
 
@@ -17,7 +17,7 @@
 
 int main(int count, char** arguments) {
   using namespace katydid;
-  if (count < 5) return 2;
+  if (count < 6) return 2;
   const std::string folder = arguments[2];
 
   testing::DeviceScript script;
@@ -30,6 +30,7 @@ int main(int count, char** arguments) {
 
   server::ServerOptions options;
   options.http.port = 0;
+  options.api_key = arguments[5];
   options.serving = {
       .model_name = "scripted", .reasoning_parser = arguments[3], .tool_call_parser = arguments[4]};
   server::Server server(options);

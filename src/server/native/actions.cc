@@ -20,12 +20,8 @@ using Clock = std::chrono::steady_clock;
 
 // These are parsed on the I/O thread, so that they work while the workers are busy.
 constexpr size_t kMaxManagementBytes = size_t{64} << 10;
-// No context length bounds these, and a token takes many times more memory than its text.
-constexpr size_t kMaxTokenizingBytes = size_t{8} << 20;
 constexpr double kLongestWaitSeconds = 3600;
 constexpr const char* kPlainText = "text/plain; charset=utf-8";
-
-void answer(const Call& call, const Json& body) { call.reply->send({.body = json_text(body)}); }
 
 std::optional<std::string> query_value(const HttpRequest& request, const std::string& name) {
   const std::string query = "&" + request.query + "&";
@@ -35,29 +31,65 @@ std::optional<std::string> query_value(const HttpRequest& request, const std::st
   return query.substr(start, query.find('&', start) - start);
 }
 
-// No body is the same as an empty object.
-Json read_body(const Call& call, size_t limit) {
-  const std::string& body = call.request.body;
-  if (body.size() > limit)
-    reject("", "the body of {} may be at most {}", call.request.path, formatted_bytes(limit));
-  return body.empty() ? Json::object() : parse_body(body);
-}
+Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
 
-void on_worker(Action action, Call& call) {
-  Dispatcher& dispatcher = call.dispatcher;
-  dispatcher.post([action, call = std::move(call)]() mutable { perform(action, call); });
+template <typename Value>
+Json value_or_null(const std::optional<Value>& value) {
+  return value ? Json(*value) : Json();
 }
 
 Json model_fields(const Call& call) {
   const ServerOptions& options = call.options;
-  const auto name_or_null = [](const std::string& name) { return name.empty() ? Json() : Json(name); };
+  const EngineOptions& engine = options.engine;
   const WeightUpdate weights = EngineSeam::current_weights(call.dispatcher.engine());
   return {{"model_path", weights.model},
           {"served_model_name", options.serving.model_name},
-          {"tokenizer_path", options.tokenizer_path.empty() ? options.model_path : options.tokenizer_path},
-          {"reasoning_parser", name_or_null(call.dispatcher.options().reasoning_parser)},
-          {"tool_call_parser", name_or_null(call.dispatcher.options().tool_call_parser)},
+          {"tokenizer_path", engine.tokenizer_path.empty() ? engine.model : engine.tokenizer_path},
+          {"reasoning_parser", text_or_null(call.dispatcher.options().reasoning_parser)},
+          {"tool_call_parser", text_or_null(call.dispatcher.options().tool_call_parser)},
           {"weight_version", weights.version.value_or("")}};
+}
+
+// The flags as they were given, under SGLang's names, but for the keys.
+Json launch_fields(const ServerOptions& options) {
+  const EngineOptions& engine = options.engine;
+  const ServingOptions& serving = options.serving;
+  const std::string& variables = serving.default_template_variables;
+  return {{"host", options.http.host},
+          {"revision", text_or_null(engine.revision)},
+          {"download_dir", text_or_null(engine.download_dir)},
+          {"load_format", engine.load_format == LoadFormat::kDummy ? "dummy" : "auto"},
+          {"dtype", "auto"},
+          {"quantization", text_or_null(engine.quantization)},
+          {"kv_cache_dtype", engine.kv_cache_type == CacheType::kFloat8 ? "fp8_e4m3" : "auto"},
+          {"json_model_override_args",
+           engine.json_model_override_args.empty() ? "{}" : engine.json_model_override_args},
+          {"chat_template", text_or_null(engine.chat_template)},
+          {"default_chat_template_kwargs", variables.empty() ? Json() : parse_json(variables, "variables")},
+          {"sampling_defaults", serving.model_sampling_defaults ? "model" : "openai"},
+          {"random_seed", value_or_null(engine.seed)},
+          {"base_gpu_id", engine.gpu_index},
+          {"threads", value_or_null(engine.threads)},
+          {"mem_fraction_static", value_or_null(engine.mem_fraction)},
+          {"max_total_tokens", value_or_null(engine.max_total_tokens)},
+          {"max_queued_requests", value_or_null(options.max_queued_requests)},
+          {"cuda_graph_max_bs", value_or_null(engine.max_graph_batch)},
+          {"disable_cuda_graph", engine.max_graph_batch == 0},
+          {"disable_radix_cache", !engine.prefix_cache},
+          {"disable_overlap_schedule", !engine.overlap},
+          {"watchdog_timeout", engine.stall_seconds},
+          {"enable_priority_scheduling", serving.priority_scheduling},
+          {"schedule_low_priority_values_first", serving.low_priority_values_first},
+          {"incremental_streaming_output", serving.incremental_streaming},
+          {"enable_metrics", true},
+          {"tp_size", 1},
+          {"dp_size", 1},
+          {"pp_size", 1},
+          {"ep_size", 1},
+          {"nnodes", 1},
+          {"disaggregation_mode", "null"},
+          {"speculative_algorithm", nullptr},
+          {"kv_events", nullptr}};
 }
 
 // Routers choose a server by these.
@@ -67,6 +99,7 @@ Json load_fields(const Dispatcher& dispatcher) {
   return {{"dp_rank", 0},
           {"num_running_reqs", now.running},
           {"num_waiting_reqs", now.queued},
+          {"num_waiting_uncached_tokens", now.queued_tokens},
           {"num_used_tokens", now.used_tokens},
           {"num_total_tokens", now.used_tokens + now.queued_tokens},
           {"max_total_num_tokens", now.total_tokens},
@@ -78,7 +111,7 @@ Json load_fields(const Dispatcher& dispatcher) {
 }
 
 void tokenize_now(Call& call) {
-  const Json json = read_body(call, kMaxTokenizingBytes);
+  const Json json = read_body(call, kMaxTextBytes);
   const Field body(json);
   const Engine& engine = call.dispatcher.engine();
   const Field prompt = body["prompt"];
@@ -99,7 +132,7 @@ void tokenize_now(Call& call) {
 }
 
 void detokenize_now(Call& call) {
-  const Json json = read_body(call, kMaxTokenizingBytes);
+  const Json json = read_body(call, kMaxTextBytes);
   const Field body(json);
   const Engine& engine = call.dispatcher.engine();
   const bool skip_special = body["skip_special_tokens"].boolean().value_or(true);
@@ -152,6 +185,20 @@ void change_pause(const Call& call, Pause pause, const char* message) {
 
 }  // namespace
 
+Json read_body(const Call& call, size_t limit) {
+  const std::string& body = call.request.body;
+  if (body.size() > limit)
+    reject("", "the body of {} may be at most {}", call.request.path, formatted_bytes(limit));
+  return body.empty() ? Json::object() : parse_body(body);
+}
+
+void on_worker(Action action, Call& call) {
+  Dispatcher& dispatcher = call.dispatcher;
+  dispatcher.post([action, call = std::move(call)]() mutable { perform(action, call); });
+}
+
+void answer(const Call& call, const Json& body) { call.reply->send({.body = json_text(body)}); }
+
 void perform(Action action, Call& call) {
   const std::shared_ptr<HttpReply> reply = call.reply;
   try {
@@ -175,38 +222,37 @@ void model_info(Call& call) {
 
 void server_info(Call& call) {
   const EngineInfo& engine = call.dispatcher.engine().info();
-  const ServerOptions& options = call.options;
   Json info = model_fields(call);
-  info.update(
-      {{"version", KATYDID_VERSION},
-       {"host", options.http.host},
-       {"port", call.port},
-       {"device", engine.on_gpu ? "cuda" : "cpu"},
-       {"is_embedding", engine.task != Task::kGenerate},
-       {"tp_size", 1},
-       {"dp_size", 1},
-       {"pp_size", 1},
-       {"disaggregation_mode", "null"},
-       {"skip_tokenizer_init", !engine.has_tokenizer},
-       {"context_length", engine.context_length},
-       {"max_total_num_tokens", engine.max_total_tokens},
-       {"max_req_input_len", std::min<int64_t>(engine.context_length, engine.max_total_tokens) - 1},
-       {"max_running_requests", engine.max_running_requests},
-       {"max_queued_requests", options.max_queued_requests ? Json(*options.max_queued_requests) : Json()},
-       {"chunked_prefill_size", engine.chunked_prefill_size},
-       {"page_size", engine.page_size},
-       {"enable_priority_scheduling", options.serving.priority_scheduling},
-       {"incremental_streaming_output", options.serving.incremental_streaming},
-       {"internal_states", Json::array({load_fields(call.dispatcher)})}});
+  info.update(launch_fields(call.options));
+  info.update({{"version", KATYDID_VERSION},
+               {"startup_time", {{"scheduler_e2e", call.startup_seconds}}},
+               {"port", call.port},
+               {"device", engine.on_gpu ? "cuda" : "cpu"},
+               {"is_embedding", engine.task != Task::kGenerate},
+               {"skip_tokenizer_init", !engine.has_tokenizer},
+               {"context_length", engine.context_length},
+               {"max_total_num_tokens", engine.max_total_tokens},
+               {"max_req_input_len", std::min<int64_t>(engine.context_length, engine.max_total_tokens) - 1},
+               {"max_running_requests", engine.max_running_requests},
+               {"chunked_prefill_size", engine.chunked_prefill_size},
+               {"page_size", engine.page_size},
+               {"internal_states", Json::array({load_fields(call.dispatcher)})}});
   answer(call, info);
 }
 
 void loads(Call& call) {
   if (query_value(call.request, "dp_rank").value_or("0") != "0") reject("dp_rank", "dp_rank must be 0");
-  if (query_value(call.request, "format").value_or("json") != "json") {
-    reject("format", "format must be json; Prometheus text is at /metrics");
-  }
+  const std::string format = query_value(call.request, "format").value_or("json");
+  if (format != "json" && format != "prometheus") reject("format", "format must be json or prometheus");
   const Json rank = load_fields(call.dispatcher);
+  if (format == "prometheus") {
+    std::string text;
+    for (const auto& [name, value] : rank.get_ref<const Json::object_t&>()) {
+      if (name == "dp_rank") continue;
+      text += formatted("# TYPE sglang_{0} gauge\nsglang_{0}{{dp_rank=\"0\"}} {1}\n", name, json_text(value));
+    }
+    return call.reply->send({.body = std::move(text), .content_type = kPrometheusText});
+  }
   const std::time_t now = std::time(nullptr);
   std::tm parts{};
   char timestamp[32];

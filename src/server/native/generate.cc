@@ -10,6 +10,8 @@
 #include "server/constraint_fields.h"
 #include "server/native/native.h"
 #include "server/openai/openai.h"
+#include "server/reasoning_counter.h"
+#include "server/reply_syntax.h"
 #include "server/request_fields.h"
 
 namespace katydid::server::native {
@@ -30,6 +32,7 @@ struct PromptFormat {
   // The end of the prompt, from logprob_start_len on.
   std::vector<int32_t> scored;
   std::string returned_prompt;  // as JSON text, or empty
+  std::shared_ptr<const OutputSyntax> syntax;
 };
 
 struct AnswerFormat {
@@ -63,6 +66,7 @@ class GenerateResponder final : public Responder {
   GenerateResponder(AnswerFormat format, const Engine& engine) : format_(std::move(format)), engine_(engine) {
     for (const PromptFormat& prompt : format_.prompts) {
       choices_.resize(choices_.size() + prompt.choices, {.prompt = &prompt});
+      while (reasoning_.size() < choices_.size()) reasoning_.emplace_back(prompt.syntax);
     }
     format_.batch = format_.batch || choices_.size() > 1;
   }
@@ -145,11 +149,13 @@ class GenerateResponder final : public Responder {
     Choice& choice = choices_[event.choice];
     const PromptFormat& prompt = *choice.prompt;
     take(event, choice);
+    reasoning_[event.choice].add(event.tokens, engine_);
     const bool finished = event.finish_reason != FinishReason::kNone;
     Json counts = {{"id", prompt.id},
                    {"finish_reason", finish_reason(event)},
                    {"prompt_tokens", event.prompt_tokens},
                    {"completion_tokens", event.completion_tokens},
+                   {"reasoning_tokens", reasoning_[event.choice].count()},
                    {"cached_tokens", event.cached_tokens},
                    {"weight_version", event.weight_version}};
     if (finished) counts["e2e_latency"] = std::chrono::duration<double>(Clock::now() - start_).count();
@@ -179,6 +185,7 @@ class GenerateResponder final : public Responder {
   const Engine& engine_;
   const Clock::time_point start_ = Clock::now();
   std::vector<Choice> choices_;
+  std::vector<ReasoningCounter> reasoning_;  // for each choice
 };
 
 bool is_array(const Field& field) { return field && field.json().is_array(); }
@@ -294,6 +301,7 @@ class GenerateReader {
                        {"listed_tokens", "token_ids_logprob"},
                        {"logprobs", "top_logprobs_num"}});
 
+    format.syntax = reasoning_syntax(options_, request.prompt, engine_);
     choices_ += request.n;
     if (choices_ > kMaxJobChoices) {
       reject("n", "the number of prompts times n must be at most {}", kMaxJobChoices);

@@ -24,6 +24,7 @@ struct Call {
   Dispatcher& dispatcher;
   const ServerOptions& options;
   int port = 0;
+  double startup_seconds = 0;
 };
 
 // Runs on the I/O thread, and answers then or later. May throw InvalidRequest in place of answering.
@@ -31,12 +32,22 @@ using Action = void (*)(Call& call);
 // Turns what `action` throws into an answer.
 void perform(Action action, Call& call);
 
+// No context length bounds the text that an action is given, and a token takes many times more memory.
+inline constexpr size_t kMaxTextBytes = size_t{8} << 20;
+
+// For actions. No body is the same as an empty object.
+Json read_body(const Call& call, size_t limit);
+void answer(const Call& call, const Json& body);
+void on_worker(Action action, Call& call);
+
 void model_info(Call& call);
 void server_info(Call& call);
 void loads(Call& call);
 void load(Call& call);
 void tokenize(Call& call);
 void detokenize(Call& call);
+void parse_function_call(Call& call);
+void separate_reasoning(Call& call);
 
 void flush_cache(Call& call);
 void abort_request(Call& call);

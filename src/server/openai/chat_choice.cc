@@ -4,16 +4,13 @@
 
 #include "base/json.h"
 #include "server/reply_syntax.h"
-#include "text/output/formats.h"
 
 namespace katydid::server::openai {
 
 using Kind = OutputPiece::Kind;
 
 ChatChoice::ChatChoice(const AnswerFormat& format, const Engine& engine)
-    : format_(format), engine_(engine), parser_(format.syntax) {
-  if (format.syntax && format.syntax->reasoning != nullptr) counter_.emplace(format.syntax);
-}
+    : format_(format), engine_(engine), parser_(format.syntax), reasoning_(format.syntax) {}
 
 Json ChatChoice::deltas(const Event& event) {
   Json deltas = Json::array();
@@ -54,20 +51,11 @@ Json ChatChoice::message(const Event& whole) {
 }
 
 std::vector<OutputPiece> ChatChoice::read(const Event& event) {
-  for (const int32_t token : event.tokens) count_reasoning(token);
+  reasoning_.add(event.tokens, engine_);
   std::vector<OutputPiece> pieces = parser_.push(event.text, event.finish_reason != FinishReason::kNone);
   if (!format_.parallel_tool_calls)
     std::erase_if(pieces, [](const OutputPiece& piece) { return piece.call > 0; });
   return pieces;
-}
-
-void ChatChoice::count_reasoning(int32_t token) {
-  if (!counter_) return;
-  const bool was_reasoning = counter_->in_reasoning();
-  const bool said_something = !counter_->push(engine_.token_bytes(token)).empty();
-  ++counted_tokens_;
-  if (was_reasoning || counter_->in_reasoning()) reasoning_tokens_ = counted_tokens_;
-  if (!counter_->in_reasoning() && (was_reasoning || said_something)) counter_.reset();
 }
 
 Json ChatChoice::call_json(const std::string& name, const std::string& arguments) const {

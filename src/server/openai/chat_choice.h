@@ -1,13 +1,13 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "base/json_fwd.h"
 #include "katydid/engine.h"
 #include "server/openai/responders.h"
+#include "server/reasoning_counter.h"
 #include "text/output/output_parser.h"
 
 namespace katydid::server::openai {
@@ -25,23 +25,16 @@ class ChatChoice {
   std::vector<OutputPiece> read(const Event& event);
 
   bool has_calls() const { return parser_.call_count() > 0; }
-  // Markers included.
-  int64_t reasoning_tokens() const { return reasoning_tokens_; }
+  int64_t reasoning_tokens() const { return reasoning_.count(); }
 
  private:
-  void count_reasoning(int32_t token);
   Json call_json(const std::string& name, const std::string& arguments) const;
 
   const AnswerFormat& format_;
   const Engine& engine_;
   OutputParser parser_;
   std::string held_reasoning_;
-
-  // An event's text does not say which token wrote what, so this reads token by token until reasoning is
-  // over.
-  std::optional<OutputParser> counter_;
-  int64_t counted_tokens_ = 0;
-  int64_t reasoning_tokens_ = 0;
+  ReasoningCounter reasoning_;
 };
 
 }  // namespace katydid::server::openai

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <span>
 #include <string_view>
 #include <utility>
 
@@ -182,12 +181,6 @@ Conversation read_conversation(const Field& body, const ServingOptions& options)
           .variables = json_text(read_template_variables(body, options)),
           .add_generation_prompt = body["add_generation_prompt"].boolean().value_or(true),
           .continue_final_message = body["continue_final_message"].boolean().value_or(false)};
-}
-
-// Enough of a ready prompt's text to show whether it opens the reasoning.
-std::string prompt_ending(std::span<const int32_t> tokens, const Engine& engine) {
-  if (!engine.info().has_tokenizer) return "";
-  return engine.detokenize(tokens.last(std::min<size_t>(tokens.size(), 32)), /*skip_special_tokens=*/false);
 }
 
 Job read_chat(const Json& json, const Engine& engine, const ServingOptions& options) {

@@ -118,6 +118,8 @@ class TaggedArguments {
       }
       if (part->value("type", "string") == "string") strings.push_back(bare_string(*part));
       if (part->value("type", "") != "string") others.push_back(json_value(enforceable_schema(*part, root_)));
+      if (spelling_.python_booleans && part->value("type", "") == "boolean")
+        others.push_back(regex("True|False"));
     }
     std::vector<Json> options;
     if (!strings.empty()) {

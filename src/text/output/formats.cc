@@ -94,6 +94,7 @@ const std::vector<CallFormat>& call_formats() {
                       .key_open = "<parameter=",
                       .key_close = ">\n",
                       .value_close = "\n</parameter>\n",
+                      .python_booleans = true,
                       .call_close = "</function>\n</tool_call>",
                       .separator = "\n"}}},
       {.names = {"llama3", "llama3_json"},

@@ -58,6 +58,7 @@ struct CallSpelling {
   std::string_view key_close;
   std::string_view string_key_close;  // where that differs
   std::string_view value_close;
+  bool python_booleans = false;  // whether VALUE may also be True or False
   std::string_view call_close;
   std::string_view separator;
   Markers close;
