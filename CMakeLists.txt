@@ -9,6 +9,7 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 
 include(cmake/toolchain.cmake)
+include(cmake/sanitizers.cmake)
 include(cmake/targets.cmake)
 include(cmake/xgrammar.cmake)
 

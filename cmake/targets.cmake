@@ -9,6 +9,9 @@ function(katydid_library name)
   endif()
   set(target katydid_${name})
   add_library(${target} STATIC ${argument_SOURCES})
+  if(NOT name STREQUAL bench)
+    katydid_sanitize(${target})
+  endif()
   target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include
                                               ${PROJECT_SOURCE_DIR})
 
@@ -42,6 +45,7 @@ function(katydid_tests name)
   target_link_libraries(${objects} PUBLIC ${argument_USES} katydid_test_support)
   # Tests spend their time in the libraries; optimising them would only slow the build.
   target_compile_options(${objects} PRIVATE -O0)
+  katydid_sanitize(${objects})
   add_executable(test-${name} EXCLUDE_FROM_ALL)
   target_link_libraries(test-${name} PRIVATE ${objects})
   target_link_libraries(katydid-tests PRIVATE ${objects})

@@ -45,12 +45,13 @@ cuda_architectures() {
   echo "${list[*]:-90a-real}"
 }
 
-# configure FOLDER [NVCC ARCHITECTURES]
+# [KATYDID_SANITIZE=LIST] configure FOLDER [NVCC ARCHITECTURES]
 configure() {
   local folder=$1 options=(-DCMAKE_BUILD_TYPE=Release -DKATYDID_CUDA=OFF)
   if (($# > 1)); then
     options=(-DCMAKE_BUILD_TYPE=Release -DKATYDID_CUDA=ON "-DCMAKE_CUDA_COMPILER=$2" "-DCMAKE_CUDA_ARCHITECTURES=$3")
   fi
+  [[ -z ${KATYDID_SANITIZE:-} ]] || options+=("-DKATYDID_SANITIZE=$KATYDID_SANITIZE")
   local wanted="$root ${options[*]}" before
   before=$(cat "$folder/options" 2>/dev/null || true)
   [[ -f $folder/build.ninja && $before == "$wanted" ]] && return

@@ -73,7 +73,7 @@ need_packages() {
   ((${#missing[@]} == 0)) || install_packages "${missing[@]}"
 }
 
-# need_python FOLDER REQUIREMENTS: a virtual environment that is up to date with requirements/.
+# need_python FOLDER REQUIREMENTS [PIP_FLAG...]: a virtual environment that is up to date with requirements/.
 need_python() {
   local folder=$1 requirements=$root/requirements/$2 wanted
   wanted=$(cat "$root"/requirements/*.txt | sha256sum)
@@ -83,6 +83,6 @@ need_python() {
     python3 -m venv --clear "$folder" >&2
   fi
   say "installing requirements/$2 into ${folder#"$root"/}"
-  "$folder/bin/python" -m pip install --quiet --disable-pip-version-check -r "$requirements" >&2
+  "$folder/bin/python" -m pip install --quiet --disable-pip-version-check "${@:3}" -r "$requirements" >&2
   echo "$wanted" >"$folder/installed"
 }

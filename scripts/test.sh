@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Runs the tests. --gtest_* arguments select among the C++ tests, and any others go to pytest.
+# Runs the tests. --gtest_* arguments select among the C++ tests, and CONTRIBUTING.md describes --clients, --soak and
+# --sanitize. Any others go to pytest.
 set -euo pipefail
 # shellcheck source=scripts/build.sh
 source "$(dirname "$0")/build.sh"
@@ -7,31 +8,55 @@ cd "$root"
 
 gtest_arguments=()
 pytest_arguments=()
+sanitizer=
+clients=false
 for argument; do
-  if [[ $argument == --gtest_* ]]; then gtest_arguments+=("$argument"); else pytest_arguments+=("$argument"); fi
+  case $argument in
+    --gtest_*) gtest_arguments+=("$argument") ;;
+    --clients) clients=true pytest_arguments+=(-m clients) ;;
+    --soak) pytest_arguments+=(-m soak) ;;
+    --sanitize=address) sanitizer=address,undefined ;;
+    --sanitize=thread) sanitizer=thread ;;
+    --sanitize*) die "give --sanitize=address or --sanitize=thread" ;;
+    *) pytest_arguments+=("$argument") ;;
+  esac
 done
+selections=$((${#gtest_arguments[@]} + ${#pytest_arguments[@]}))
 
 need_packages openssl:openssl
 need_python "$root/.venv" test.txt
 
-mapfile -t capabilities < <(gpu_capabilities)
-nvcc=$(find_nvcc)
-if [[ -n $nvcc ]]; then
-  folder=$root/build/cuda
-  configure "$folder" "$nvcc" "$(cuda_architectures "$nvcc" "${capabilities[@]}")"
+if $clients; then need_python "$root/.cache/clients" clients.txt --no-deps; fi
+
+if [[ -n $sanitizer ]]; then
+  folder=$root/build/sanitize-${sanitizer%,*}
+  KATYDID_SANITIZE=$sanitizer configure "$folder"
+  programs=(test-engine test-server)
+  build "$folder" katydid scripted-server "${programs[@]}"
+  ((selections > 0)) || pytest_arguments=(tests/end_to_end -m "not (clients or soak or trained or unsanitized)")
 else
-  say "leaving out the CUDA backend, which needs $nvcc_advice"
-  folder=$root/build/release
-  configure "$folder"
+  mapfile -t capabilities < <(gpu_capabilities)
+  nvcc=$(find_nvcc)
+  if [[ -n $nvcc ]]; then
+    folder=$root/build/cuda
+    configure "$folder" "$nvcc" "$(cuda_architectures "$nvcc" "${capabilities[@]}")"
+  else
+    say "leaving out the CUDA backend, which needs $nvcc_advice"
+    folder=$root/build/release
+    configure "$folder"
+  fi
+  programs=(katydid-tests)
+  build "$folder" katydid katydid-tests example-chat
 fi
-build "$folder" katydid katydid-tests example-chat
 
 gtest_status=0
 pytest_status=0
-if (($# == 0 || ${#gtest_arguments[@]} > 0)); then
-  "$folder/katydid-tests" --gtest_brief=1 "${gtest_arguments[@]}" || gtest_status=$?
+if ((selections == 0 || ${#gtest_arguments[@]} > 0)); then
+  for program in "${programs[@]}"; do
+    "$folder/$program" --gtest_brief=1 "${gtest_arguments[@]}" || gtest_status=$?
+  done
 fi
-if (($# == 0 || ${#pytest_arguments[@]} > 0)); then
+if ((selections == 0 || ${#pytest_arguments[@]} > 0)); then
   KATYDID_BUILD_DIR=$folder .venv/bin/python -m pytest "${pytest_arguments[@]}" || pytest_status=$?
 fi
 ((gtest_status == 0)) || die "the C++ tests failed; see above"

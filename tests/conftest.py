@@ -8,6 +8,13 @@ REPOSITORY = Path(__file__).resolve().parent.parent
 TEXT_FILES = ["*.json", "*.jinja", "merges.txt"]
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "hub_model" in item.fixturenames:
+            item.add_marker("trained")
+
+
 @pytest.fixture(scope="session")
 def repository():
     return REPOSITORY

@@ -155,6 +155,7 @@ def test_the_example(build_dir, smol):
     assert "Paris" in subprocess.check_output(command, text=True, env=OFFLINE, timeout=PATIENCE)
 
 
+@pytest.mark.unsanitized
 def test_the_binary_starts_without_a_driver_or_other_libraries(binary):
     headers = subprocess.check_output(["objdump", "-p", binary], text=True)
     needed = re.findall(r"NEEDED\s+(\S+?)\.so", headers)
