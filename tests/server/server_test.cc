@@ -56,8 +56,8 @@ class Serving : public ::testing::Test {
   }
 
   bool metric_becomes(const char* name, int value) const {
-    const std::string line = formatted("sglang:{}{{model_name=\"tiny\"}} {}\n", name, value);
-    return comes_true([&] { return get("/metrics").find(line) != std::string::npos; });
+    const auto has_line = ::testing::ContainsRegex(formatted("sglang:{}[{{][^}}]*[}}] {}\n", name, value));
+    return comes_true([&] { return ::testing::Value(get("/metrics"), has_line); });
   }
 
   testing::TemporaryFolder folder_;
