@@ -41,9 +41,12 @@ def quantized_matrix(matrix: Any) -> Any:
 def dequantized(elements: Any, scales: Any) -> Any:
     """Takes a matrix or a stack of them, with a scale for each matrix, row or block."""
     *stack, rows, columns = elements.shape
+    blocks = (math.ceil(rows / BLOCK), math.ceil(columns / BLOCK))
+    # Their number alone would not do: a matrix of 16,384 columns has as many blocks as rows.
+    by_block = scales.shape[-2:] == blocks
     scales = scales.float().reshape(*stack, -1, 1)
-    if scales.shape[-2] not in (1, rows):
-        scales = scales.reshape(*stack, math.ceil(rows / BLOCK), math.ceil(columns / BLOCK))
+    if by_block or scales.shape[-2] not in (1, rows):
+        scales = scales.reshape(*stack, *blocks)
         scales = scales.repeat_interleave(BLOCK, -2).repeat_interleave(BLOCK, -1)[..., :rows, :columns]
     return elements.float() * scales
 
