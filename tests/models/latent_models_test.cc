@@ -40,6 +40,7 @@ std::string states_of(const Config& config) {
 
 TEST(LatentConfig, RefusesWhatItCannotHonourByName) {
   const std::pair<const char*, const char*> cases[] = {
+      {R"({"swiglu_limit": 10})", "swiglu_limit is not supported"},
       {R"({"attention_bias": true})", "attention_bias is not supported"},
       {R"({"mlp_bias": true})", "mlp_bias is not supported"},
       {R"({"kv_lora_rank": 1024})", "kv_lora_rank must be at most 512"},

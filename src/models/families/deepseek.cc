@@ -111,6 +111,9 @@ bool has_indexer(const Config& config, int32_t layer) {
 Decoder build_deepseek_style(const Config& config, const Loader& root, const DeepseekStyle& style) {
   if (config.get<bool>("mlp_bias", false))
     config.refuse("mlp_bias", "is not supported for this architecture");
+  for (const char* key : {"sliding_window", "swiglu_limit", "llama_4_scaling"}) {
+    if (config.has(key)) config.refuse(key, "is not supported for this architecture");
+  }
   const LatentSettings settings = read_latent_settings(
       config, root, style.attention, read_extent(config, "hidden_size", style.decoder.hidden),
       config.size("max_position_embeddings", style.decoder.positions),
