@@ -16,18 +16,44 @@ int32_t size_in(const Baseline& baseline, const Baseline::Row& row, const std::s
 
 std::optional<GemmCase> read_case(const Baseline& baseline, const Baseline::Row& row) {
   const std::string& op = baseline.text(row, "op");
-  const std::set<std::string> known = {"gemm_bf16",           "gemm_fp8_block",     "grouped_bf16_contiguous",
-                                       "grouped_bf16_masked", "grouped_fp8_masked", "grouped_fp8_contiguous"};
+  const std::set<std::string> known = {
+      "gemm_bf16",           "gemm_heads",         "gemm_fp8_block",        "grouped_bf16_contiguous",
+      "grouped_bf16_masked", "grouped_fp8_masked", "grouped_fp8_contiguous"};
   if (!known.contains(op)) return std::nullopt;
   const auto size = [&](const std::string& name) { return size_in(baseline, row, name); };
-  return GemmCase{.float8 = op.find("fp8") != std::string::npos,
-                  .gated = baseline.sizes(row, "shape").contains("gated"),
+  const auto has = [&](const std::string& name) { return baseline.sizes(row, "shape").contains(name); };
+  const bool float8 = op.find("fp8") != std::string::npos;
+  return GemmCase{.float8 = float8,
+                  .gated = has("gated"),
+                  .float8_out = op == "gemm_heads" ? has("fp8_out") : float8 && has("gated"),
+                  .heads = op == "gemm_heads" ? size("heads") : 0,
                   .groups = op.starts_with("grouped") ? size("groups") : 0,
                   .group_stride = round_up(op.ends_with("masked") ? std::max(size("m"), 128) : size("m"),
                                            kGroupAlignment),
                   .tokens = size("m"),
                   .rows = size("n"),
                   .columns = size("k")};
+}
+
+cuda::Gemm outline(const GemmCase& shape) {
+  const DType type = shape.float8 ? DType::kFloat8 : DType::kBFloat16;
+  const int32_t tokens = shape.groups > 0 ? shape.groups * shape.group_stride : shape.tokens;
+  const int32_t outputs = shape.gated ? shape.rows / 2 : shape.rows;
+  const int32_t heads = std::max(shape.heads, 1);
+  cuda::Gemm gemm{
+      .input = {nullptr, type, tokens, heads * shape.columns},
+      .weights = {.type = type,
+                  .gated = shape.gated,
+                  .matrices = heads,
+                  .rows = outputs,
+                  .equal_scale_rows = kScaleBlock},
+      .activation = shape.gated ? Activation::kSilu : Activation::kNone,
+      .out = {nullptr, shape.float8_out ? DType::kFloat8 : DType::kBFloat16, tokens, heads * outputs},
+      .input_stride = shape.heads > 0 ? shape.columns : 0};
+  gemm.weights.slabs = divide_up(shape.columns, gemm.weights.slab_columns());
+  static constexpr RowGroup kNoGroup;
+  if (shape.groups > 0) gemm.grouping = {&kNoGroup, shape.groups, shape.groups * shape.tokens};
+  return gemm;
 }
 
 }  // namespace katydid::bench

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "backends/cuda/gemm.h"
 #include "bench/baseline.h"
 
 namespace katydid::bench {
@@ -11,6 +12,8 @@ namespace katydid::bench {
 struct GemmCase {
   bool float8 = false;
   bool gated = false;
+  bool float8_out = false;
+  int32_t heads = 0;   // see Gemm::input_stride
   int32_t groups = 0;  // 0 for a dense GEMM
   int32_t group_stride = 0;
   int32_t tokens = 0;  // of one group
@@ -23,5 +26,8 @@ int32_t size_in(const Baseline& baseline, const Baseline::Row& row, const std::s
 
 // Nothing if the row's op is no GEMM.
 std::optional<GemmCase> read_case(const Baseline& baseline, const Baseline::Row& row);
+
+// The case's GEMM without its data: enough to choose a tiling.
+cuda::Gemm outline(const GemmCase& shape);
 
 }  // namespace katydid::bench

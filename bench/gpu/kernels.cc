@@ -17,7 +17,7 @@ namespace katydid::bench {
 namespace {
 
 std::string summary_group(const std::string& op, const GemmCase& shape) {
-  if (shape.groups > 0) return op;
+  if (shape.groups > 0 || shape.heads > 0) return op;
   const int32_t few = shape.float8 ? 128 : 64;
   return formatted("{}, m {} {}", op, shape.tokens <= few ? "<=" : ">", few);
 }
@@ -26,9 +26,8 @@ std::string summary_group(const std::string& op, const GemmCase& shape) {
 class GemmTrial {
  public:
   GemmTrial(TestBench& bench, const GemmCase& shape) : bench_(bench), shape_(shape) {
-    const int32_t experts = std::max(shape.groups, 1);
-    const int32_t tokens = shape.groups > 0 ? shape.groups * shape.group_stride : shape.tokens;
-    const DType type = shape.float8 ? DType::kFloat8 : DType::kBFloat16;
+    const int32_t experts = std::max({shape.groups, shape.heads, 1});
+    const cuda::Gemm sizes = outline(shape);
     std::vector<RowGroup> groups;
     groups.reserve(experts);
     for (int32_t group = 0; group < experts; ++group)
@@ -39,19 +38,20 @@ class GemmTrial {
     do {
       const HostWeight weight =
           random_weight(experts, shape.rows, shape.columns, shape.gated, shape.float8, sets_.size());
-      Set& set = sets_.emplace_back(Set{bench.pack(weight), bench.random_input(type, tokens, shape.columns)});
-      set.out = bench.output(shape.gated ? type : DType::kBFloat16, tokens, set.weight->outputs());
+      Set& set = sets_.emplace_back(Set{
+          bench.pack(weight), bench.random_input(sizes.input.type, sizes.input.rows, sizes.input.columns)});
+      set.out = bench.output(sizes.out.type, sizes.out.rows, sizes.out.columns);
       if (sets_.size() == 1) work_out_samples(weight);
     } while (std::ssize(sets_) < TestBench::sets_for(sets_[0].weight->bytes + sets_[0].input.bytes()));
   }
 
   cuda::Gemm gemm(int32_t call) const {
     const Set& set = sets_[call % sets_.size()];
-    cuda::Gemm gemm{set.input, set.weight->matrices, nullptr, activation(), set.out};
-    if (shape_.groups > 0) {
-      gemm.grouping = {static_cast<const RowGroup*>(groups_.get()), shape_.groups,
-                       shape_.groups * shape_.tokens};
-    }
+    cuda::Gemm gemm = outline(shape_);
+    gemm.input = set.input;
+    gemm.weights = set.weight->matrices;
+    gemm.out = set.out;
+    if (gemm.grouped()) gemm.grouping.groups = static_cast<const RowGroup*>(groups_.get());
     return gemm;
   }
 
@@ -87,13 +87,14 @@ class GemmTrial {
   // The far corner, where edges are, and two places at random. Each is one token by one scale block of
   // outputs.
   void work_out_samples(const HostWeight& whole) {
-    const int32_t outputs = sets_[0].out.columns;
+    const int32_t outputs = sets_[0].weight->outputs();
     for (uint64_t sample = 0; sample < 3; ++sample) {
       const auto pick = [&](uint64_t axis, int32_t count) {
         return sample == 0 ? count - 1 : static_cast<int32_t>(random_bits(sample, axis) % count);
       };
       const int32_t expert = pick(0, whole.experts);
-      Expected expected{expert * shape_.group_stride + pick(1, shape_.tokens),
+      const int32_t head = shape_.heads > 0 ? expert : 0;
+      Expected expected{(expert - head) * shape_.group_stride + pick(1, shape_.tokens),
                         pick(2, divide_up(outputs, kScaleBlock)) * kScaleBlock};
       expected.outputs.resize(std::min(kScaleBlock, outputs - expected.first_output));
       HostWeight slice{.gated = whole.gated, .quantize = whole.quantize};
@@ -106,12 +107,14 @@ class GemmTrial {
       std::vector<float> input = bench_.read_row(sets_[0].input, expected.token);
       with_reference([&](Backend& reference) {
         const std::unique_ptr<Weight> weight = reference.pack(slice);
-        reference.run(Linear{{input.data(), DType::kFloat32, 1, shape_.columns},
-                             weight.get(),
-                             nullptr,
-                             activation(),
-                             {expected.outputs.data(), DType::kFloat32, 1, weight->outputs()}});
+        reference.run(
+            Linear{{input.data() + ptrdiff_t{head} * shape_.columns, DType::kFloat32, 1, shape_.columns},
+                   weight.get(),
+                   nullptr,
+                   activation(),
+                   {expected.outputs.data(), DType::kFloat32, 1, weight->outputs()}});
       });
+      expected.first_output += head * outputs;
       samples_.push_back(std::move(expected));
     }
   }

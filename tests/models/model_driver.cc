@@ -53,7 +53,8 @@ std::vector<ScoredToken> ModelDriver::choose(const std::vector<Piece>& pieces) {
   for (const Piece& piece : pieces) {
     const auto size = static_cast<int32_t>(piece.tokens.size());
     rows += size;
-    batch.sampling.push_back({.token_row = rows - 1, .slot = piece.sequence, .position = piece.first + size});
+    batch.sampling.push_back(
+        {.token_row = rows - 1, .slot = piece.sequence, .position = piece.first + size, .top_logprobs = 0});
   }
   return run(batch).chosen;
 }

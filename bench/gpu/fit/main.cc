@@ -34,22 +34,6 @@ struct Contest {
   double best = INFINITY;
 };
 
-// The GEMM that the benchmark ran, without its data.
-cuda::Gemm outline(const GemmCase& shape) {
-  static constexpr RowGroup kGroup;
-  const DType type = shape.float8 ? DType::kFloat8 : DType::kBFloat16;
-  const int32_t tokens = shape.groups > 0 ? shape.groups * shape.group_stride : shape.tokens;
-  const int32_t outputs = shape.gated ? shape.rows / 2 : shape.rows;
-  cuda::Gemm gemm{
-      .input = {nullptr, type, tokens, shape.columns},
-      .weights = {.type = type, .gated = shape.gated, .rows = outputs, .equal_scale_rows = kScaleBlock},
-      .activation = shape.gated ? Activation::kSilu : Activation::kNone,
-      .out = {nullptr, shape.gated ? type : DType::kBFloat16, tokens, outputs}};
-  gemm.weights.slabs = divide_up(shape.columns, gemm.weights.slab_columns());
-  if (shape.groups > 0) gemm.grouping = {&kGroup, shape.groups, shape.groups * shape.tokens};
-  return gemm;
-}
-
 void read_contests(const std::string& path, const std::string& column, std::vector<Contest>& contests) {
   const Baseline file(path);
   if (!file.has_column(column)) return;

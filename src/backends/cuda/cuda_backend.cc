@@ -44,7 +44,7 @@ class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(const CudaOptions& options)
       : options_(options),
-        device_(options.device_index, options.portable_only),
+        device_(options.device_index, options.portable_only, options.overlap_launches),
         packer_(device_),
         gemm_(device_, options.repeatable_gemm),
         mixture_(device_, gemm_) {}

@@ -17,6 +17,8 @@ struct CudaOptions {
   bool portable_only = false;
   // Splits no GEMM along K, so that a row's sums never depend on the size of its batch.
   bool repeatable_gemm = false;
+  // Lets a kernel start before the last has ended. A result that changes with this shows a race.
+  bool overlap_launches = true;
 };
 
 // Why no CUDA backend can be made (no CUDA in this build, no driver, no GPU, too old a GPU), if none can.

@@ -61,7 +61,7 @@ Buffer allocate_pinned(size_t bytes) {
   return {data, [](void* address) { cudaFreeHost(address); }};
 }
 
-Device::Device(int32_t index, bool portable_only) : index_(index) {
+Device::Device(int32_t index, bool portable_only, bool overlap_launches) : index_(index) {
   make_current();
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, index), "reading the GPU's properties");
@@ -70,7 +70,7 @@ Device::Device(int32_t index, bool portable_only) : index_(index) {
   // Only Hopper has machine code of its own. Later GPUs run sm_80's PTX, which holds no waits for
   // predecessors.
   hopper_ = KATYDID_HOPPER && properties.major == 9 && properties.minor == 0 && !portable_only;
-  dependent_launch_ = hopper_;
+  dependent_launch_ = hopper_ && overlap_launches;
   check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "creating a stream");
   // Blocks of two kernels can share a multiprocessor only if both split its memory the same way.
   check(cudaDeviceSetCacheConfig(cudaFuncCachePreferShared), "configuring shared memory");

@@ -23,7 +23,7 @@ Buffer allocate_pinned(size_t bytes);
 // A GPU and the stream that all of our work on it goes through.
 class Device {
  public:
-  Device(int32_t index, bool portable_only);
+  Device(int32_t index, bool portable_only, bool overlap_launches = true);
   ~Device();
   Device(const Device&) = delete;
   Device& operator=(const Device&) = delete;
@@ -47,7 +47,8 @@ class Device {
  private:
   int32_t index_;
   std::string name_;
-  cudaStream_t stream_ = nullptr;
+  friend class SideStream;
+  mutable cudaStream_t stream_ = nullptr;
   int32_t multiprocessors_ = 0;
   bool hopper_ = false;
   bool dependent_launch_ = false;

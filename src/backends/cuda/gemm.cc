@@ -17,6 +17,10 @@ GemmRunner::GemmRunner(const Device& device, bool repeatable) : device_(device) 
   }
 }
 
+bool GemmRunner::can_run_beside_others(const Tensor& input) const {
+  return chooser_ && hopper::supports(input);
+}
+
 void GemmRunner::run(const Gemm& gemm) const {
   KATYDID_CHECK(gemm.input.type == gemm.weights.type);
   KATYDID_CHECK(gemm.out.rows == gemm.input.rows);

@@ -13,15 +13,8 @@ namespace katydid::cuda {
 
 // The most blocks that divide one tile's K.
 inline constexpr int32_t kMostSplits = 8;
-
-// How a GEMM stands to the kernels around it, where launches overlap.
-enum class Order : uint8_t {
-  kUsual,
-  kGate,  // no later kernel starts until every earlier one has ended
-  // Its input and output belong to no kernel since the last gate, so it runs beside them, in blocks that
-  // leave room.
-  kBeside,
-};
+// In one GEMM, whose outputs would then take tens of gigabytes.
+inline constexpr int32_t kMostTiles = 1 << 20;
 
 // Linear, for one matrix or for groups. The input has the weights' type. The output is BF16 or FP32, or FP8
 // for gated FP8 weights and for heads of whole scale blocks.
@@ -38,14 +31,15 @@ struct Gemm {
   // has waited for them.
   bool groups_settled = false;
 
-  Order order = Order::kUsual;
-
   // When positive, each matrix is a head that multiplies every row: it reads the input from so many columns
   // after the head before it, and its outputs follow that head's. Heads are BF16 and have no gate, bias or
   // groups.
   int32_t input_stride = 0;
 
   KATYDID_SHARED bool grouped() const { return grouping.groups != nullptr; }
+  // Whether the step's plan may leave it no rows. It should then be out of the way at once, and needs small
+  // blocks for that.
+  KATYDID_SHARED bool optional() const { return groups_settled && grouping.count == 1; }
   KATYDID_SHARED bool per_head() const { return input_stride > 0; }
   KATYDID_SHARED int32_t first_input_byte(int32_t matrix) const { return matrix * input_stride * 2; }
   KATYDID_SHARED int32_t first_output_column(int32_t matrix) const {
@@ -85,6 +79,8 @@ class GemmRunner {
   GemmRunner(const Device& device, bool repeatable);
 
   void run(const Gemm& gemm) const;
+  // Whether a GEMM on this input keeps off the one workspace, and so may go on a second stream.
+  bool can_run_beside_others(const Tensor& input) const;
   bool repeatable() const { return !workspace_; }
 
  private:

@@ -79,7 +79,8 @@ class TileWalker {
  private:
   static constexpr int kBandTiles = 16;
 
-  // Exact for dividends below 2^20. Integer division is long enough to delay a short GEMM's first load.
+  // Integer division is long enough to delay a short GEMM's first load, and this is as exact below
+  // kMostTiles.
   __device__ static int quotient(int dividend, int divisor) {
     return __float2int_rz(__fdividef(static_cast<float>(dividend) + 0.5F, static_cast<float>(divisor)));
   }

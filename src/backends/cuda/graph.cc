@@ -38,6 +38,10 @@ void Event::record(const Device& device) const {
 
 void Event::wait() const { check(cudaEventSynchronize(event_.get()), "running a step"); }
 
+void Event::hold_back(const Device& device) const {
+  check(cudaStreamWaitEvent(device.stream(), event_.get()), "ordering two streams");
+}
+
 float Event::milliseconds_since(const Event& earlier) const {
   float milliseconds = 0;
   check(cudaEventElapsedTime(&milliseconds, earlier.event_.get(), event_.get()), "reading a timer");

@@ -1,6 +1,7 @@
 #include "backends/cuda/latent.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "backends/cuda/carver.h"
 #include "backends/cuda/hopper/latent_attender.h"
@@ -78,7 +79,7 @@ struct LatentRunner::Scratch {
 };
 
 LatentRunner::LatentRunner(const Device& device, const GemmRunner& gemm, const Capacity& capacity)
-    : device_(device), gemm_(gemm), attender_(device, capacity) {
+    : device_(device), gemm_(gemm), attender_(device, capacity), side_(device) {
   if (capacity.latent_shape->top_k > 0) indexer_.emplace(device, capacity);
 }
 
@@ -103,19 +104,33 @@ void LatentRunner::run(const LatentAttention& op, const StepPlan& plan) const {
   const Scratch scratch(carver, op);
   const int32_t query_stride = op.key_up->columns + op.shape.rotary_size;
 
+  const Indexer& indexer = op.indexer;
   // Cutting K would make a token's index key depend on the size of its batch.
-  const int32_t key_parts =
-      op.indexer.present() && !gemm_.repeatable() ? portable::index_projection_parts(op.indexer.input) : 0;
+  const int32_t parts =
+      indexer.present() && !gemm_.repeatable() ? portable::index_projection_parts(indexer.input) : 0;
   portable::normalise_and_store(device_, op, plan, scratch.query_latent,
-                                key_parts > 0 ? scratch.index_parts : nullptr);
-  if (op.query_up != nullptr) {
-    gemm_.run({.input = scratch.query_latent,
-               .weights = PackedWeight::of(*op.query_up),
-               .out = scratch.queries,
-               .order = Order::kGate});
+                                parts > 0 ? scratch.index_parts : nullptr);
+
+  const std::function<void()> make_queries = [&] {
+    if (op.query_up != nullptr)
+      gemm_.run(
+          {.input = scratch.query_latent, .weights = PackedWeight::of(*op.query_up), .out = scratch.queries});
+    multiply_heads(scratch.queries, query_stride, *op.key_up, scratch.absorbed);
+  };
+  const std::function<void()> select = [&] {
+    if (indexer.present()) select_tokens(op, plan, scratch, parts);
+  };
+  if (indexer.present() && gemm_.can_run_beside_others(indexer.input) &&
+      gemm_.can_run_beside_others(scratch.query_latent)) {
+    // The path that is queued first gets the multiprocessors first, and should be the longer.
+    side_.branch(parts > 0 ? make_queries : select);
+    (parts > 0 ? select : make_queries)();
+    side_.join();
+  } else {
+    make_queries();
+    select();
   }
-  multiply_heads(scratch.queries, query_stride, *op.key_up, scratch.absorbed);
-  if (op.indexer.present()) select_tokens(op, plan, scratch, key_parts);
+
   attender_.run({.shape = op.shape,
                  .absorbed = scratch.absorbed,
                  .queries = scratch.queries,
@@ -124,7 +139,7 @@ void LatentRunner::run(const LatentAttention& op, const StepPlan& plan) const {
                  .pairs = op.pairs,
                  .scale = op.scale,
                  .cache = op.cache,
-                 .cache_settled = op.query_up != nullptr,
+
                  .selection = op.selection,
                  .out = scratch.attended},
                 plan);
@@ -132,24 +147,21 @@ void LatentRunner::run(const LatentAttention& op, const StepPlan& plan) const {
   if (scratch.values.type != op.out.type) portable::run_convert(device_, scratch.values, op.out);
 }
 
-// Comes after the query path, so that a step with nothing to score passes through these launches while that
-// still runs.
+// Writes only the index cache and the selection. With no `key_parts`, the keys have yet to be projected.
 void LatentRunner::select_tokens(const LatentAttention& op, const StepPlan& plan, const Scratch& scratch,
                                  int32_t key_parts) const {
-  IndexKeys keys{scratch.index_parts, key_parts, true};
+  IndexKeys keys{scratch.index_parts, key_parts};
   if (key_parts == 0) {
     gemm_.run({.input = op.indexer.input,
                .weights = PackedWeight::of(*op.indexer.key_and_weights),
-               .out = scratch.index_keys,
-               .order = Order::kBeside});
+               .out = scratch.index_keys});
     keys = {scratch.index_keys.as<float>()};
   }
   gemm_.run({.input = scratch.query_latent,
              .weights = PackedWeight::of(*op.indexer.query),
              .out = scratch.index_queries,
              .grouping = indexer_->scored_rows(),
-             .groups_settled = true,
-             .order = Order::kBeside});
+             .groups_settled = true});
   indexer_->prepare(op, plan, keys, scratch.index_queries, scratch.indexer);
   indexer_->select(op, plan, scratch.indexer);
 }

@@ -10,6 +10,7 @@
 #include "backends/cuda/latent_heads.h"
 #include "backends/cuda/portable/latent_attender.h"
 
+#include "backends/cuda/side_stream.h"
 #include "backends/cuda/step_plan.h"
 
 namespace katydid::cuda {
@@ -59,6 +60,7 @@ class LatentRunner {
   const GemmRunner& gemm_;
   LatentAttender attender_;
   std::optional<IndexRunner> indexer_;
+  SideStream side_;
 };
 
 }  // namespace katydid::cuda

@@ -19,7 +19,6 @@ struct LatentHeads {
   RotaryPairs pairs = RotaryPairs::kNeighbours;
   float scale = 0;
   const void* cache = nullptr;
-  bool cache_settled = false;  // a gate (see Order) has come since it was last written
   const int32_t* selection = nullptr;
   Tensor out;  // [token_rows, heads * rank]; padding rows are left alone
 };

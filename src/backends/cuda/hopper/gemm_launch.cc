@@ -69,6 +69,7 @@ void run_gemm(const Device& device, const Gemm& gemm, const Tiling& tiling) {
   const GemmKernel kernel =
       tiling.wide() ? wide_kernel(float8, tiling.rows) : narrow_kernel(float8, tiling.tokens, tiling.rows);
   KATYDID_CHECK(kernel.function != nullptr && tiling.splits <= std::min(kMostSplits, weights.slabs));
+  KATYDID_CHECK(most_items(gemm, tiling) < kMostTiles);
   const int32_t cluster = tiling.cluster();
   const int32_t blocks =
       tiling.persistent_blocks > 0 ? tiling.persistent_blocks : most_items(gemm, tiling) * cluster;
@@ -78,8 +79,7 @@ void run_gemm(const Device& device, const Gemm& gemm, const Tiling& tiling) {
   // A short GEMM would end before a successor that started after its wait was ready.
   const bool is_short = blocks == most_items(gemm, tiling) * cluster &&
                         divide_up(weights.slabs, tiling.splits) <= arguments.release_lead;
-  const bool is_gate = gemm.order == Order::kGate || (gemm.grouped() && !gemm.groups_settled);
-  arguments.releases_at_once = !is_gate && (is_short || gemm.order == Order::kBeside);
+  arguments.releases_at_once = (!gemm.grouped() || gemm.groups_settled) && (is_short || gemm.optional());
   launch(device, kernel.function,
          {dim3(blocks), kernel.threads, arguments.layout.bytes, static_cast<uint32_t>(cluster)}, arguments);
 }

@@ -196,7 +196,7 @@ __device__ __forceinline__ void load_tokens(const GemmArguments& arguments, std:
   Ring<kFloat8, kTokens, kRows> ring(arguments, shared);
   BlockWork<kTokens, kRows> work(arguments);
   const uint64_t policy = cache_policy(Reuse::kAgain);
-  const bool beside = arguments.gemm.order == Order::kBeside;
+
   const bool sharing = work.sharing == Sharing::kTokens;
   const int box_rows = arguments.token_box_rows;
   const int first_row = sharing ? work.rank * box_rows : 0;
@@ -220,7 +220,7 @@ __device__ __forceinline__ void load_tokens(const GemmArguments& arguments, std:
     const int release_byte = found ? end_byte : end_byte - arguments.release_lead * kSlabBytes;
 
     const auto load = [&](auto load_boxes) {
-      if (!beside) wait_for_predecessor();
+      wait_for_predecessor();
 #pragma unroll 1
       for (int byte = first_byte + work.first_slab * kSlabBytes; byte < end_byte;
            byte += kSlabBytes, scales += scale_stride) {
@@ -255,7 +255,7 @@ __device__ __forceinline__ void load_tokens(const GemmArguments& arguments, std:
       if (rows > 0) load_scales(stage);
     });
   }
-  if (!beside || blockIdx.x == 0) wait_for_predecessor();
+  wait_for_predecessor();
   release_successor();
 }
 

@@ -16,14 +16,15 @@ namespace katydid::cuda::hopper {
 namespace latent {
 namespace {
 
-constexpr int kThreads = kScoringThreads + kSummingThreads;
+template <int kHeads>
+constexpr int kThreads = kScoringThreads + kSummingThreads<kHeads>;
 
 template <int kHeads>
 __device__ __forceinline__ void store_sums(Stage stage, int heads) {
-  const RowMover mover;
+  const RowMover<kHeads> mover;
   uint16_t* destination = stage.control().destination + mover.chunk * 8;
 #pragma unroll
-  for (int pass = 0; pass < divide_up(kHeads, RowMover::kRowStep); ++pass) {
+  for (int pass = 0; pass < divide_up(kHeads, RowMover<kHeads>::kRowStep); ++pass) {
 #pragma unroll
     for (int slab = 0; slab < kLatentSlabs; ++slab) {
       const uint4 chunk = *at_shared<uint4>(mover.place(stage, slab, pass));
@@ -39,7 +40,8 @@ template <int kHeads, bool kFloat8>
 __device__ __forceinline__ void load_and_sum(const LatentArguments& arguments,
                                              const BlockShare<kHeads>& share, uint32_t shared) {
   Loader<kHeads, kFloat8> loader(arguments, share);
-  loader.fill_all(shared);
+#pragma unroll 1
+  for (int index = 0; index < kStages; ++index) loader.fill({shared, index});
 
   std::conditional_t<kHeads == kMostTileHeads, WideSums, NarrowSums<kHeads>> sums;
 #pragma unroll 1
@@ -56,11 +58,11 @@ __device__ __forceinline__ void load_and_sum(const LatentArguments& arguments,
     } else {
       if ((role & kFirstKeys) == 0) sums.multiply_by(control.rescale);
       sums.add(stage, role >> kStepsShift, (role & kFirstKeys) == 0, finish_widening);
-      synchronize_summers();
+      synchronize_summers<kHeads>();
     }
     if ((role & kLastKeys) != 0) {
       sums.spill(stage);
-      synchronize_summers();
+      synchronize_summers<kHeads>();
       store_sums<kHeads>(stage, share.heads);
     }
     if ((role & kLastOfAll) != 0) break;
@@ -69,13 +71,17 @@ __device__ __forceinline__ void load_and_sum(const LatentArguments& arguments,
   merge_splits(arguments, share, shared);
 }
 
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 // A short piece of work would spend most of its time on a chain of trips to L2 for these.
 template <int kHeads>
 __device__ __forceinline__ void prefetch_plan(const LatentArguments& arguments,
                                               const BlockShare<kHeads>& share) {
   if (share.first_work + lane_index() >= share.end_work) return;
   const LatentWork* work = arguments.work + share.first_work + lane_index();
-  const auto prefetch = [](const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); };
+
   const float* angles = arguments.heads.rotary_table + int64_t{__ldg(&work->position)} * kMaxLatentRotarySize;
   prefetch(arguments.pages + __ldg(&work->first_page) + (__ldg(&work->first_key) >> arguments.page_shift));
 #pragma unroll
@@ -83,24 +89,31 @@ __device__ __forceinline__ void prefetch_plan(const LatentArguments& arguments,
 }
 
 template <int kHeads, bool kFloat8>
-__global__ __launch_bounds__(kThreads,
+__global__ __launch_bounds__(kThreads<kHeads>,
                              1) void attention_kernel(const __grid_constant__ LatentArguments arguments) {
   extern __shared__ __align__(1024) std::byte memory[];
   const uint32_t shared = shared_address(memory);
   release_successor();
+  // The block's share, its first work and that work's pages each depend on the last. A small step has them
+  // all near the start.
+  if (threadIdx.x < gridDim.x) {
+    prefetch(arguments.work + threadIdx.x);
+    prefetch(arguments.pages + 8 * threadIdx.x);
+  }
   const BlockShare<kHeads> share(arguments);
   if (share.first_work == share.end_work) return stand_aside();
   if (threadIdx.x < kStages) {
     const Stage stage{shared, static_cast<int>(threadIdx.x)};
-    stage.full().initialize(kSummingThreads);
+    stage.full().initialize(kSummingThreads<kHeads>);
     stage.scored().initialize(kScoringThreads / 32);
   }
   __syncthreads();
 
   // The scorers write nothing to global memory before the summers have waited for the predecessor.
-  constexpr int kSummerRegisters = kHeads == kMostTileHeads ? 160 : 136;
+  constexpr int kSummerRegisters = kHeads == kMostTileHeads ? 160 : 64;
+  constexpr int kScorerRegisters = kHeads == kMostTileHeads ? 184 : 224;
   if (warp_index() < kScoringThreads / 32) {
-    raise_registers<504 - 2 * kSummerRegisters>();
+    raise_registers<kScorerRegisters>();
     if (warp_index() == 0) prefetch_plan(arguments, share);
     __syncwarp();
     Scorer<kHeads, kFloat8>(arguments, share, shared).run();
@@ -110,12 +123,12 @@ __global__ __launch_bounds__(kThreads,
   }
 }
 
-template <bool kFloat8>
-auto kernel_for(int tile_heads) {
-  if (tile_heads == 8) return attention_kernel<8, kFloat8>;
-  if (tile_heads == 16) return attention_kernel<16, kFloat8>;
-  if (tile_heads == 32) return attention_kernel<32, kFloat8>;
-  return attention_kernel<kMostTileHeads, kFloat8>;
+template <int kHeads>
+void launch_tile(const Device& device, const LatentArguments& arguments, int32_t blocks) {
+  launch(
+      device,
+      arguments.heads.shape.float8_cache ? attention_kernel<kHeads, true> : attention_kernel<kHeads, false>,
+      {dim3(blocks), kThreads<kHeads>, kSharedBytes}, arguments);
 }
 
 }  // namespace
@@ -123,10 +136,10 @@ auto kernel_for(int tile_heads) {
 
 void launch_latent_attention(const Device& device, const LatentArguments& arguments, int32_t tile_heads,
                              int32_t blocks) {
-  launch(device,
-         arguments.heads.shape.float8_cache ? latent::kernel_for<true>(tile_heads)
-                                            : latent::kernel_for<false>(tile_heads),
-         {dim3(blocks), latent::kThreads, latent::kSharedBytes}, arguments);
+  if (tile_heads == 8) return latent::launch_tile<8>(device, arguments, blocks);
+  if (tile_heads == 16) return latent::launch_tile<16>(device, arguments, blocks);
+  if (tile_heads == 32) return latent::launch_tile<32>(device, arguments, blocks);
+  latent::launch_tile<kMostTileHeads>(device, arguments, blocks);
 }
 
 }  // namespace katydid::cuda::hopper

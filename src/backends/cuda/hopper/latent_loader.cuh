@@ -6,7 +6,8 @@
 
 namespace katydid::cuda::hopper::latent {
 
-// Eight lanes move a row, 16 bytes each of every slab, and a thread has part in two rows.
+// Eight lanes move a row, 16 bytes each of every slab, and a thread has part in a row for each pass.
+template <int kHeads>
 struct RowMover {
   int chunk;
   int first_row;
@@ -19,7 +20,8 @@ struct RowMover {
     first_row = (thread - kScoringThreads) / 8;
   }
 
-  static constexpr int kRowStep = kSummingThreads / 8;
+  static constexpr int kRowStep = kSummingThreads<kHeads> / 8;
+  static constexpr int kPasses = kBlockKeys / kRowStep;
 
   // How many of this warp's passes fall within the first `rows`.
   __device__ __forceinline__ static int passes(int rows) {
@@ -35,25 +37,11 @@ struct RowMover {
 // Runs ahead of the scorers by as many stages as there are.
 template <int kHeads, bool kFloat8>
 class Loader {
+  using Mover = RowMover<kHeads>;
+
  public:
   __device__ Loader(const LatentArguments& arguments, const BlockShare<kHeads>& share)
       : arguments_(arguments), share_(share), index_(share.first_work) {}
-
-  // Starts to fill every stage. The first keys need not wait for the predecessor unless it selects or stores
-  // them.
-  __device__ __forceinline__ void fill_all(uint32_t shared) {
-    const int token_row = open_work();
-    const int queries_turn = arguments_.heads.cache_settled && !selected_ ? 1 : 0;
-#pragma unroll 1
-    for (int turn = 0; turn < kStages; ++turn) {
-      if (turn == queries_turn) {
-        wait_for_predecessor();
-        copy_queries({shared, 0}, token_row);
-      } else {
-        fill({shared, max(turn, 1)});
-      }
-    }
-  }
 
   // Starts to fill a stage that no thread is using.
   __device__ __forceinline__ void fill(Stage stage) {
@@ -66,7 +54,9 @@ class Loader {
       key_ += kBlockKeys;
       if (key_ < end_key_) find_slots();
     } else if (index_ < share_.end_work) {
-      copy_queries(stage, open_work());
+      const int token_row = open_work();
+      wait_for_predecessor();
+      copy_queries(stage, token_row);
     }
     if constexpr (kFloat8) commit_copies();
   }
@@ -80,8 +70,8 @@ class Loader {
       wait_for_copies<1>();
       __syncwarp();
     }
-    const int passes = RowMover::passes(rows);
-    if (passes == 2) widen_groups<kPart, 2>(stage);
+    const int passes = Mover::passes(rows);
+    if (Mover::kPasses == 2 && passes == 2) widen_groups<kPart, Mover::kPasses>(stage);
     if (passes == 1) widen_groups<kPart, 1>(stage);
     // The scorers fence these writes for wgmma: a fence here could wait for the next stage's copies.
     if constexpr (kPart == 1) stage.full().arrive();
@@ -93,7 +83,7 @@ class Loader {
 
   template <int kPart, int kPasses>
   __device__ __forceinline__ static void widen_groups(Stage stage) {
-    const RowMover mover;
+    const Mover mover;
     // Backwards, since the scales lie in the first slab.
     constexpr int kLastGroup = kGroups - 1 - 2 * kPart;
     // With one row, both groups fit in registers.
@@ -140,12 +130,12 @@ class Loader {
 
   // A group of FP8 values waits in the second of the two slabs that it will fill. Neighbouring rows swap
   // halves, to use different banks.
-  __device__ __forceinline__ static uint32_t narrow_place(RowMover mover, Stage stage, int group, int pass,
+  __device__ __forceinline__ static uint32_t narrow_place(Mover mover, Stage stage, int group, int pass,
                                                           int byte) {
     return stage.slab(2 * group + 1) + mover.row(pass) * 128 + (byte ^ (mover.first_row % 2 * 64));
   }
-  __device__ __forceinline__ static uint32_t scale_place(RowMover mover, Stage stage, int pass) {
-    return stage.slab(0) + pass * RowMover::kRowStep * 128 + swizzled<128>(mover.first_row, 0);
+  __device__ __forceinline__ static uint32_t scale_place(Mover mover, Stage stage, int pass) {
+    return stage.slab(0) + pass * Mover::kRowStep * 128 + swizzled<128>(mover.first_row, 0);
   }
 
   // Returns its token row.
@@ -168,9 +158,9 @@ class Loader {
 
   // Reads where the next keys are, a stage before that is needed.
   __device__ __forceinline__ void find_slots() {
-    const RowMover mover;
+    const Mover mover;
 #pragma unroll
-    for (int pass = 0; pass < 2; ++pass) {
+    for (int pass = 0; pass < Mover::kPasses; ++pass) {
       const int key = min(key_ + mover.row(pass), end_key_ - 1);
       const uint32_t entry = list_start_ + (key >> slot_shift());
       slots_or_pages_[pass] =
@@ -179,11 +169,11 @@ class Loader {
   }
 
   __device__ __forceinline__ void copy_queries(Stage stage, int token_row) const {
-    const RowMover mover;
+    const Mover mover;
     const LatentHeads& heads = arguments_.heads;
     // mma.sync multiplies 16 rows even for 8 heads.
 #pragma unroll
-    for (int pass = 0; pass < divide_up(kHeads, RowMover::kRowStep); ++pass) {
+    for (int pass = 0; pass < divide_up(kHeads, Mover::kRowStep); ++pass) {
       if (mover.row(pass) >= max(kHeads, 16)) break;
       const bool exists = mover.row(pass) < share_.heads;
       const int head = share_.first_head + (exists ? mover.row(pass) : 0);
@@ -203,12 +193,12 @@ class Loader {
   // Rows past the last key become zeros as far as they are summed: they get no weight, but zero times NaN is
   // NaN.
   __device__ __forceinline__ void copy_keys(Stage stage, int rows) const {
-    const RowMover mover;
+    const Mover mover;
     const uint64_t policy = cache_policy(arguments_.reads_keys_once ? Reuse::kOnce : Reuse::kAgain);
     const int shift = slot_shift();
 #pragma unroll
-    for (int pass = 0; pass < 2; ++pass) {
-      if (pass >= RowMover::passes(rows)) break;
+    for (int pass = 0; pass < Mover::kPasses; ++pass) {
+      if (pass >= Mover::passes(rows)) break;
       const int key = key_ + mover.row(pass);
       const bool exists = key < end_key_;
       const uint32_t slot = (slots_or_pages_[pass] << shift) + (key & ((1 << shift) - 1));
@@ -236,7 +226,7 @@ class Loader {
   int end_key_ = 0;
   bool selected_ = false;
   uint32_t list_start_ = 0;  // in the selection or the page tables
-  int slots_or_pages_[2] = {};
+  int slots_or_pages_[Mover::kPasses] = {};
   uint32_t narrow_rows_ = 0;  // a byte for each stage: how many rows of FP8 it holds
 };
 

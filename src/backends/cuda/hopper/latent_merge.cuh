@@ -24,29 +24,29 @@ __device__ __forceinline__ void merge_share(const LatentArguments& arguments, co
   const auto* sums = at_shared<Vector<8, BFloat16>>(shared);  // [split][chunk]
   float* log_sums = at_shared<float>(shared + kStageBytes);   // [head][split]
 
-  for (uint32_t index = summer_index(); index < splits * chunks; index += kSummingThreads) {
+  for (uint32_t index = summer_index(); index < splits * chunks; index += kSummingThreads<kHeads>) {
     const int head = share.partial_head(arguments, work.first_partial + index / chunks);
     copy_async(shared_address(sums + index),
                arguments.partials.sums + head * kRank + (first_chunk + index % chunks) * 8, true);
   }
   commit_copies();
-  for (uint32_t index = summer_index(); index < splits * heads; index += kSummingThreads)
+  for (uint32_t index = summer_index(); index < splits * heads; index += kSummingThreads<kHeads>)
     log_sums[index] = __ldcg(arguments.partials.log_sums +
                              share.partial_head(arguments, work.first_partial + index % splits) + first_head +
                              index / splits);
   wait_for_copies<0>();
-  synchronize_summers();
+  synchronize_summers<kHeads>();
 
   // When chunks are few, several lanes divide each one's splits.
-  const int way_shift = chunks <= kSummingThreads / 8   ? 3
-                        : chunks <= kSummingThreads / 4 ? 2
-                        : chunks <= kSummingThreads / 2 ? 1
-                                                        : 0;
+  const int way_shift = chunks <= kSummingThreads<kHeads> / 8   ? 3
+                        : chunks <= kSummingThreads<kHeads> / 4 ? 2
+                        : chunks <= kSummingThreads<kHeads> / 2 ? 1
+                                                                : 0;
   const uint32_t ways = 1 << way_shift;
   const uint32_t way = lane_index() & (ways - 1);
   BFloat16* out = arguments.heads.out.as<BFloat16>() +
                   (int64_t{work.token_row} * arguments.heads.shape.heads + share.first_head) * kRank;
-  for (uint32_t first = 0; first < chunks; first += kSummingThreads >> way_shift) {
+  for (uint32_t first = 0; first < chunks; first += kSummingThreads<kHeads> >> way_shift) {
     const uint32_t wanted = first + (summer_index() >> way_shift);
     const uint32_t chunk = min(wanted, chunks - 1);
     const float* own_log_sums = log_sums + ((first_chunk + chunk) / kHeadChunks - first_head) * splits;
@@ -98,7 +98,7 @@ __device__ __forceinline__ void merge_splits(const LatentArguments& arguments,
   };
   const auto raise = [&](const LatentWork& work) { atomicInc(counter(work), 2 * work.splits - 1); };
 
-  synchronize_summers();
+  synchronize_summers<kHeads>();
   if (summer_index() == 0) {
     ::cuda::atomic_thread_fence(::cuda::memory_order_release, ::cuda::thread_scope_device);
     if (split[0]) raise(ends[0]);
@@ -114,7 +114,7 @@ __device__ __forceinline__ void merge_splits(const LatentArguments& arguments,
       raise(work);
     }
     __syncwarp();
-    synchronize_summers();
+    synchronize_summers<kHeads>();
     merge_share(arguments, share, work, shared);
   }
 }

@@ -17,12 +17,19 @@ inline constexpr int kStageBytes = (kLatentSlabs + 1) * kSlabStride;
 inline constexpr int kStages = 3;
 inline constexpr int kKeyStep = 16;  // the keys of one product of the sums
 
-// One warpgroup scores. The other two load, and each sums half of the latent's channels.
+// One warpgroup scores. The others load, and each sums a share of the latent's channels. With few heads,
+// registers allow four of them, which widen FP8 keys twice as fast.
 inline constexpr int kScoringThreads = 128;
-inline constexpr int kSummingThreads = 256;
+template <int kHeads>
+inline constexpr int kSummingGroups = kHeads == kMostTileHeads ? 2 : 4;
+template <int kHeads>
+inline constexpr int kSummingThreads = 128 * kSummingGroups<kHeads>;
 
 __device__ __forceinline__ void synchronize_scorers() { synchronize_first<kScoringThreads>(); }
-__device__ __forceinline__ void synchronize_summers() { synchronize_some<2, kSummingThreads>(); }
+template <int kHeads>
+__device__ __forceinline__ void synchronize_summers() {
+  synchronize_some<2, kSummingThreads<kHeads>>();
+}
 __device__ __forceinline__ int summer_index() { return static_cast<int>(threadIdx.x) - kScoringThreads; }
 
 // What a stage is to its piece of work, as bits. A stage of queries has none.

@@ -12,7 +12,7 @@ namespace katydid::cuda::hopper {
 // There is a kernel for each of these shapes of tile. A wide tile has kWideTokens tokens, on wgmma's 64-row
 // side. A narrow one puts weight rows on that side instead, since tokens can then come in any small number.
 inline constexpr int32_t kWideTokens = 128;
-inline constexpr std::array<int32_t, 8> kWideRows = {32, 64, 96, 128, 160, 192, 224, 256};
+inline constexpr std::array<int32_t, 7> kWideRows = {64, 96, 128, 160, 192, 224, 256};
 inline constexpr std::array<int32_t, 3> kNarrowTokens = {16, 32, 64};
 inline constexpr std::array<int32_t, 3> kNarrowRows = {64, 128, 256};
 

@@ -238,6 +238,7 @@ __global__ __launch_bounds__(Shape::kThreads) void gemm_kernel(const __grid_cons
 template <typename Shape>
 void launch_shape(const Device& device, const Gemm& gemm, void* workspace) {
   const int tiles = gemm.most_token_tiles(Shape::kTokens) * gemm.column_tiles(Shape::kRows);
+  require(tiles < kMostTiles, "a step has too many tokens for one GEMM: lower --chunked-prefill-size");
   Arguments arguments{gemm, 1};
   if (workspace != nullptr && tiles <= kMaxSplitTiles) {
     arguments.arrivals = static_cast<uint32_t*>(workspace);

@@ -46,7 +46,6 @@ struct TopKWorkspace {
 struct IndexKeys {
   const float* sums = nullptr;  // [part][token_rows][index_size + index_heads], to be added up over the parts
   int32_t parts = 1;
-  bool settled = false;  // they are there when the kernel that reads them starts
 };
 
 namespace portable {

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kChunk = 8;  // channels to a thread
 constexpr int kThreads = 256;
-constexpr int kBlocksPerMultiprocessor = 3;
+constexpr int kBlocksPerMultiprocessor = 2;
 
 struct Arguments {
   LatentShape shape;
@@ -29,25 +29,34 @@ struct Arguments {
 
   __device__ int lanes() const { return 1 << lane_shift; }
   __device__ int channel() const { return static_cast<int>(threadIdx.x & (lanes() - 1)) * kChunk; }
+  // Rows are aligned for quads only if the heads come in
+  // fours.
   template <int kCount>
   __device__ __forceinline__ Floats<kCount> load_sums(int row, int column, bool wanted) const {
-    constexpr int kAtOnce = kCount == 1 ? 8 : 2;
+    constexpr int kAtOnce = 8;
+    const int width = shape.index_size + shape.index_heads;
+    const float* source = keys.sums + int64_t{row} * width + column;
+    const int stride = step.shape.token_rows * width;
+    const int parts = wanted ? keys.parts : 0;
     Floats<kCount> total = {};
-#pragma unroll 1
-    for (int first = 0; first < keys.parts; first += kAtOnce) {
-      Floats<kCount> parts[kAtOnce];
+    if (kCount > 1 && width % 4 == 0 && keys.parts <= kAtOnce) {
 #pragma unroll
-      for (int part = 0; part < kAtOnce; ++part) {
-        const int64_t start =
-            (int64_t{first + part} * step.shape.token_rows + row) * (shape.index_size + shape.index_heads) +
-            column;
-#pragma unroll
-        for (int index = 0; index < kCount; ++index)
-          parts[part][index] = wanted && first + part < keys.parts ? __ldcg(keys.sums + start + index) : 0;
+      for (int index = 0; index < kAtOnce * kCount; index += 4) {
+        const int part = index / kCount;
+        const float4 quad =
+            part < parts ? __ldcg(reinterpret_cast<const float4*>(source + part * stride + index % kCount))
+                         : float4{};
+        total[index % kCount] += quad.x;
+        total[(index + 1) % kCount] += quad.y;
+        total[(index + 2) % kCount] += quad.z;
+        total[(index + 3) % kCount] += quad.w;
       }
+      return total;
+    }
+#pragma unroll(kCount == 1 ? kAtOnce : 1)
+    for (int part = 0; part < parts; ++part) {
 #pragma unroll
-      for (int index = 0; index < kAtOnce * kCount; ++index)
-        total[index % kCount] += parts[index / kCount][index % kCount];
+      for (int index = 0; index < kCount; ++index) total[index] += __ldcg(source + part * stride + index);
     }
     return total;
   }
@@ -147,7 +156,8 @@ __device__ __forceinline__ void prepare_keys(const Arguments& arguments) {
   const Floats<kChunk> gains = load_floats<kChunk>(arguments.indexer.key_gain + channel);
   const Floats<kChunk> biases = load_floats<kChunk>(arguments.indexer.key_bias + channel);
   const Turns turns(arguments, place.position);
-  if (!arguments.keys.settled) wait_for_predecessor();
+
+  wait_for_predecessor();
 
   Floats<kChunk> values = arguments.load_sums<kChunk>(row, channel, place.page >= 0);
   const float share = __frcp_rn(static_cast<float>(arguments.shape.index_size));
@@ -191,10 +201,10 @@ __device__ __forceinline__ void prepare_queries(const Arguments& arguments) {
     const bool scored = position >= shape.top_k;
     if (!__any_sync(kWholeWarp, scored)) continue;
     const Turns turns(arguments, position);
-    if (!arguments.keys.settled) wait_for_predecessor();
+
+    wait_for_predecessor();
     const float weight =
         arguments.load_sums<1>(row, shape.index_size + vector - row * shape.index_heads, scored)[0];
-    wait_for_predecessor();
 
     const int64_t offset = int64_t{vector} * shape.index_size + channel;
     Floats<kChunk> values = load_floats<kChunk>(arguments.queries + offset, scored ? kChunk : 0);
@@ -210,7 +220,6 @@ __global__ __launch_bounds__(kThreads, kBlocksPerMultiprocessor) void prepare_in
   release_successor();
   if (blockIdx.x < arguments.key_blocks) {
     prepare_keys(arguments);
-    wait_for_predecessor();
   } else {
     prepare_queries(arguments);
   }

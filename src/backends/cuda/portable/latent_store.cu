@@ -142,6 +142,7 @@ void normalise_and_store(const Device& device, const LatentAttention& op, const 
   Arguments arguments{op.projected,    op.shape,        op.query_gain, op.latent_gain,
                       op.norm_epsilon, op.rotary_table, op.pairs,      static_cast<std::byte*>(op.cache),
                       plan.places,     plan.page_shift, query_latent};
+
   if (index_parts != nullptr) {
     arguments.projection = {op.indexer.input, PackedWeight::of(*op.indexer.key_and_weights), index_parts};
     arguments.projecting_blocks = arguments.projection.blocks();
