@@ -24,6 +24,8 @@ using cuda::hopper::TilingCosts;
 constexpr int32_t kRounds = 12000;
 // A tiling this much slower than the best only has to be told from it, which others like it already ensure.
 constexpr double kHopeless = 1.6;
+// Makes one choice that loses 10% count for as much as six that lose 3%.
+constexpr double kBadChoice = 20;
 
 // Every tiling of one GEMM, timed one way.
 struct Contest {
@@ -76,7 +78,8 @@ double loss(const TilingCosts& costs, const Contest& contest, double softness) {
     total += weight;
     lost += weight * contest.times[index].second;
   }
-  return std::log(lost / total / contest.best) +
+  const double regret = std::log(lost / total / contest.best);
+  return regret + kBadChoice * regret * regret +
          0.3 * std::pow(std::log(estimates[chosen] / contest.times[chosen].second), 2);
 }
 
