@@ -1,6 +1,5 @@
 # katydid_sanitize(TARGET) instruments a target as KATYDID_SANITIZE asks. The SIMD kernels and xgrammar are left out:
-# instrumented, they are too slow to run a real model or to compile a grammar within its time limit. So are the
-# benchmarks, which serve no request.
+# instrumented, they are too slow to run a real model or to compile a grammar within its time limit.
 
 set(KATYDID_SANITIZE "" CACHE STRING "The value of -fsanitize=, such as address,undefined or thread")
 

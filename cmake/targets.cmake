@@ -9,9 +9,7 @@ function(katydid_library name)
   endif()
   set(target katydid_${name})
   add_library(${target} STATIC ${argument_SOURCES})
-  if(NOT name STREQUAL bench)
-    katydid_sanitize(${target})
-  endif()
+  katydid_sanitize(${target})
   target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include
                                               ${PROJECT_SOURCE_DIR})
 

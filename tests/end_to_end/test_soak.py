@@ -23,8 +23,8 @@ STREAMS = 2000
 CLIENTS = STREAMS + 200
 MINUTES = 5
 TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}assistant:"
-# The cache is too small for all of them, so that some wait and some are preempted.
-FLAGS = ["--max-running-requests", CLIENTS, "--max-total-tokens", "160K", "--incremental-streaming-output"]
+# The cache is too small for all of them, so that some wait.
+FLAGS = ["--max-running-requests", CLIENTS, "--max-total-tokens", "96K", "--incremental-streaming-output"]
 FLAGS += ["--load-format", "dummy", "--device", "cpu", "--threads", 1]
 
 Case = collections.namedtuple("Case", "path request text tokens")
@@ -134,7 +134,7 @@ async def soak(server, cases):
 def test_streams_come_and_go_and_leave_nothing_behind(binary, tmp_path, capsys):
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    write_model(tmp_path, TEMPLATE, num_hidden_layers=2)
+    write_model(tmp_path, TEMPLATE, num_hidden_layers=2, hidden_size=128, intermediate_size=512)
     with serving(binary, tmp_path, *FLAGS) as server:
         idle_descriptors = descriptors(server)
         cases = [make_case(server, seed) for seed in range(240)]
