@@ -138,6 +138,8 @@ const Protocol* Server::protocol_at(const std::string& path) {
 
 Server::Server(ServerOptions options) : options_(std::move(options)) {
   http_ = std::make_unique<HttpServer>(options_.http, static_cast<HttpHandler&>(*this));
+  port_ = http_->port();
+  on_loopback_ = http_->on_loopback();
 }
 
 Server::~Server() {
@@ -228,7 +230,7 @@ std::optional<HttpResponse> Server::screen(const HttpRequest& request, const Rou
   if (route->query == &Server::page) return std::nullopt;
   const Phase phase = phase_;
   if (phase == Phase::kStarting) return refuse({503, "the model is still loading"});
-  if (manages && options_.api_key.empty() && options_.admin_api_key.empty() && !http_->on_loopback()) {
+  if (manages && options_.api_key.empty() && options_.admin_api_key.empty() && !on_loopback_) {
     return refuse({403, request.path + " is closed, because other machines can reach this server and it has "
                                        "no key; start it with --admin-api-key"});
   }

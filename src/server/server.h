@@ -47,7 +47,7 @@ class Server final : private HttpHandler {
   // Null unless `path` is a route that generates.
   static const Protocol* protocol_at(const std::string& path);
 
-  int port() const { return http_->port(); }
+  int port() const { return port_; }
   std::string url() const { return http_->url(); }
 
  private:
@@ -71,10 +71,13 @@ class Server final : private HttpHandler {
   const ServerOptions options_;
   std::atomic<Phase> phase_ = Phase::kStarting;
   const std::chrono::steady_clock::time_point created_ = std::chrono::steady_clock::now();
-  // These three are set before the phase leaves kStarting.
+  // These are set before the phase leaves kStarting.
   double startup_seconds_ = 0;
   int64_t started_at_ = 0;
   std::unique_ptr<Dispatcher> dispatcher_;
+  int port_ = 0;
+  bool on_loopback_ = false;
+  // Not for the I/O thread, which still answers while this is being reset.
   std::unique_ptr<HttpServer> http_;
   int64_t logged_steps_ = 0;
 };
