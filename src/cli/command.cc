@@ -5,9 +5,11 @@
 #include <charconv>
 #include <cmath>
 #include <cstdio>
+#include <sstream>
 #include <string_view>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "cli/config_file.h"
 
 namespace katydid::cli {
@@ -74,6 +76,8 @@ int report(const std::string& message, int status) {
   std::fprintf(stderr, "katydid: %s\n", message.c_str());
   return status;
 }
+
+void tell_ignored(const std::string& name) { log_message(LogLevel::kInfo, "{} has no effect here", name); }
 
 int64_t multiplier(std::string_view suffix) {
   if (suffix.empty()) return 1;
@@ -150,6 +154,18 @@ void Command::add_switch(const std::string& names, const std::string& help, std:
 
 void Command::add_switch(const std::string& names, const std::string& help, bool& target, bool value) {
   add_switch(names, help, [&target, value] { target = value; });
+}
+
+void Command::add_ignored_switches(const std::string& names) {
+  std::istringstream list(names);
+  for (std::string name; std::getline(list, name, ',');) add_switch(name, "", [name] { tell_ignored(name); });
+}
+
+void Command::add_ignored_values(const std::string& names) {
+  std::istringstream list(names);
+  for (std::string name; std::getline(list, name, ',');) {
+    add_value(name, "", "", [](const Argument& value) { tell_ignored(value.flag); });
+  }
 }
 
 void Command::add_config_flag() {

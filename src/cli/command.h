@@ -44,6 +44,10 @@ class Command {
   void add_switch(const std::string& names, const std::string& help, std::function<void()> set);
   void add_switch(const std::string& names, const std::string& help, bool& target, bool value = true);
 
+  // Hidden flags that are taken with a notice that they have no effect. Each name is a flag of its own.
+  void add_ignored_switches(const std::string& names);
+  void add_ignored_values(const std::string& names);
+
   // Adds --config, a YAML file of values for the flags that the command line leaves out. Call it before
   // adding those, since flags are read in the order of their declaration.
   void add_config_flag();

@@ -16,7 +16,7 @@ constexpr const char* kHarmlessSwitches =
     "--trust-remote-code,--enable-metrics,--enable-cache-report,--enable-prompt-tokens-details,"
     "--enable-prefix-caching,--enable-chunked-prefill,--enable-mixed-chunk,--async-scheduling,"
     "--enable-torch-compile,--skip-server-warmup,--disable-custom-all-reduce,--enable-p2p-check,"
-    "--disable-log-requests,--no-enable-log-requests,--disable-log-stats,--disable-uvicorn-access-log,"
+    "--disable-log-requests,--no-enable-log-requests,--disable-uvicorn-access-log,"
     "--log-requests,--enable-log-requests,--show-time-cost,--disable-fastapi-docs,--disable-cuda-graph-"
     "padding,"
     "--no-enable-chunked-prefill";
@@ -70,8 +70,8 @@ void EngineFlags::add_to(Command command) {
   add_device_flags(command);
   add_scheduling_flags(command);
   add_restricted_flags(command);
-  command.add_switch(kHarmlessSwitches, "", [] {});
-  command.add_value(kHarmlessValues, "", "", [](const Argument&) {});
+  command.add_ignored_switches(kHarmlessSwitches);
+  command.add_ignored_values(kHarmlessValues);
 }
 
 void EngineFlags::add_model_flags(Command command) {

@@ -22,6 +22,7 @@ constexpr auto kLoadLogPeriod = std::chrono::seconds(10);
 struct ServeFlags {
   EngineFlags engine;
   server::ServerOptions server;
+  bool logs_load = true;
 };
 
 // Every stream holds a descriptor, and the usual soft limit is 1024.
@@ -54,7 +55,8 @@ void serve(ServeFlags& flags) {
   while (!interrupt.caught() && !terminate.caught()) {
     // A failed device does not recover within a process, and a supervisor restarts only one that has ended.
     if (const std::optional<std::string> failure = server->failure()) throw Error(*failure);
-    if (const auto now = std::chrono::steady_clock::now(); now - logged_at >= kLoadLogPeriod) {
+    if (const auto now = std::chrono::steady_clock::now();
+        flags.logs_load && now - logged_at >= kLoadLogPeriod) {
       logged_at = now;
       server->log_load();
     }
@@ -96,6 +98,7 @@ void add_serve(Command parent) {
                      options.serving.incremental_streaming);
   command.add_value("--max-queued-requests", "N", "Answer 503 while this many sequences wait",
                     [&options](const Argument& value) { options.max_queued_requests = value.integer(1); });
+  command.add_switch("--disable-log-stats", "Leave out the periodic line of load", flags->logs_load, false);
   add_serving_flags(command, options.serving);
   flags->engine.add_to(command);
   command.set_action([flags] { serve(*flags); });

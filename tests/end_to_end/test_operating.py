@@ -5,6 +5,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from running_server import PATIENCE, serving, wait_until
+from scripted_model import write_model
 
 ENDLESS = {"prompt": "Once upon", "max_tokens": 4000, "ignore_eos": True}
 
@@ -16,6 +17,22 @@ def test_models(client):
     with pytest.raises(openai.NotFoundError) as raised:
         client.models.retrieve("another")
     assert raised.value.code == "model_not_found"
+
+
+def test_the_log_tells_of_load_unless_asked_not_to_and_of_ignored_flags(binary, tmp_path):
+    write_model(tmp_path, None)
+    flags = [tmp_path, "--load-format", "dummy", "--device", "cpu", "--threads", 1]
+    # The quiet one starts first, so its line would be due first.
+    with (
+        serving(binary, *flags, "--disable-log-stats", "--attention-backend", "fa3") as quiet,
+        serving(binary, *flags, "--trust-remote-code") as usual,
+    ):
+        for server in quiet, usual:
+            server.json("/generate", {"text": "a"})
+        wait_until(lambda: "0 running, 0 queued" in usual.log())
+        assert "0 queued" not in quiet.log()
+        assert "--attention-backend has no effect" in quiet.log()
+        assert "--trust-remote-code has no effect" in usual.log()
 
 
 def test_health(server):
