@@ -5,7 +5,7 @@ namespace katydid::cuda::hopper {
 // The constants of the cost model, in microseconds and bytes a microsecond, as `fit-tilings` finds them.
 struct TilingCosts {
   // One slab of a tile takes the longest of its arithmetic, its loads, and its share of one load's latency.
-  double wide_product = 1.32e-05;    // for each sum
+  double wide_product = 1.32e-05;   // for each sum
   double narrow_product = 2.8e-05;  // likewise
   double scaling = 4.1e-06;         // likewise, for FP8
   double weight_row = 0.00117;      // which wgmma reads from shared memory however few the tokens are
@@ -21,7 +21,7 @@ struct TilingCosts {
   double split_start = 0.351;
   double split = 0.0317;             // for each block of the cluster
   double split_exchange = 0.000124;  // for each sum that moves between blocks
-  double block_start = 3.4;         // of a block that takes another's place
+  double block_start = 3.4;          // of a block that takes another's place
 
   // Once for the whole GEMM.
   double late_start = 0.691;  // when the next kernel finds no room to fetch its weights early
