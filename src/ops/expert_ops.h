@@ -44,8 +44,7 @@ enum class RouterScore : uint8_t { kSoftmax, kSigmoid };
 // How a token's router logits choose its experts. Every tie goes to the lower index.
 // 1. An expert's score is the softmax or sigmoid of the logits, and its merit that plus its selection bias.
 // 2. With groups, which are equal runs of experts, only those of the best `kept_groups` stay in the running.
-// A
-//    group's merit is that of its best expert under softmax, and the sum of its best two under sigmoid.
+//    A group's merit is that of its best expert under softmax, and the sum of its best two under sigmoid.
 // 3. The `experts_per_token` of most merit are chosen, best first.
 // 4. Each is weighted by its score, divided by the sum of the chosen scores if `normalize`, times `scale`.
 struct Routing {

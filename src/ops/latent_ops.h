@@ -47,10 +47,9 @@ struct LatentShape {
 // 1. (k, w) = key_and_weights * input, and the heads u_g = query * the normalised query latent.
 // 2. k is layer-normalised. The first rotary_size channels of k and of each u_g are rotated.
 // 3. Each is multiplied by the Sylvester Hadamard matrix over sqrt(index_size), rounded to BF16, and brought
-// to FP8
-//    with its own IndexScale (ops/quantization_math.h). The key is stored in the cache.
-// 4. The score of position j <= t is the sum over g of w_g * max(0, u_g . k_j) / sqrt(index_size *
-// index_heads).
+//    to FP8 with its own IndexScale (ops/quantization_math.h). The key is stored in the cache.
+// 4. The score of position j <= t is the sum over g of
+//    w_g * max(0, u_g . k_j) / sqrt(index_size * index_heads).
 // 5. The top_k best are selected. A tie goes to the lower position, and a NaN ranks lowest.
 // Where t < top_k every token would be selected, and only the key is needed.
 struct Indexer {
@@ -70,14 +69,12 @@ struct Indexer {
 // Everything between a latent layer's first projection and its last. For each token:
 // 1. `projected` holds a query part, the latent c, and a key r of rotary_size channels.
 // 2. With query_up, the query part is RMS-normalised and multiplied by it, quantised on the way as Quantize
-// does if
-//    it takes FP8 input. Either way the result is, for each head, n_h of key_up->columns channels and then
-//    q_h of rotary_size.
+//    does if it takes FP8 input. Either way the result is, for each head, n_h of key_up->columns channels and
+//    then q_h of rotary_size.
 // 3. c is RMS-normalised, r and each q_h are rotated, and c and r are stored in the cache.
 // 4. The indexer, if present, writes `selection`.
 // 5. p_h = softmax(scale * ((key_up_h * n_h) . c_j + q_h . r_j)) over the visible positions j: those in the
-// token's
-//    row of `selection` if its position is top_k or more, and otherwise all up to its own.
+//    token's row of `selection` if its position is top_k or more, and otherwise all up to its own.
 // 6. out_h = value_up_h * the sum of p_hj * c_j
 // Cache places beyond a sequence's length hold arbitrary bits. Key and value sizes are multiples of 16.
 struct LatentAttention {
