@@ -18,5 +18,6 @@ Json enforceable_schema(const Json& schema, const Json& root);
 
 // What a part of such a schema refers to, or else the part itself.
 const Json& referent(const Json& part, const Json& enforceable);
+const Json& referent(Json&& part, const Json& enforceable) = delete;
 
 }  // namespace katydid
