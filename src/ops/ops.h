@@ -63,19 +63,24 @@ struct Linear {
 struct AttentionShape {
   int32_t query_heads = 0;  // a multiple of key_value_heads
   int32_t key_value_heads = 0;
-  int32_t head_size = 0;  // a multiple of 8, at most 256
+  int32_t head_size = 0;  // a multiple of 8, at most 256; of 16 with an FP8 cache
+  bool float8_cache = false;
 
-  // Keys and values are cached in 16 bits, at least as precise as BF16, in a layout that is the backend's
-  // secret. A format of less range saturates.
-  size_t cache_bytes_per_token() const { return size_t{4} * key_value_heads * head_size; }
+  // Keys and values are cached in FP8, or else in 16 bits at least as precise as BF16, in a layout that is
+  // the backend's secret. A format of less range saturates.
+  size_t cache_bytes_per_token() const {
+    return size_t{2} * key_value_heads * head_size * (float8_cache ? 1 : 2);
+  }
   bool operator==(const AttentionShape&) const = default;
 };
 
 // Grouped-query attention over a paged cache, for every sequence of the batch:
 // 1. Each query and key head is RMS-normalised and multiplied by its gain, if there are gains.
 // 2. Channels i and i + rotary_size / 2 of each are rotated, for i below rotary_size / 2.
-// 3. The new keys and values are rounded and stored in the cache.
-// 4. out = softmax(scale * q . k) * v over the cached positions that the query can see.
+// 3. The new keys and values are rounded and stored in the cache. An FP8 cache holds each one times the
+//    reciprocal of its scale, and stands for what it holds times that scale.
+// 4. out = softmax(scale * q . k) * v over the cached positions that the query can see. A head's sink is one
+//    more score in that softmax, whose value is zero.
 // Cache places beyond a sequence's length hold arbitrary bits.
 struct Attention {
   Tensor qkv;  // [token_rows, (query_heads + 2 * key_value_heads) * head_size]; may be overwritten
@@ -91,6 +96,9 @@ struct Attention {
   Tensor out;             // [token_rows, query_heads * head_size]
   // A query sees its whole sequence, and not just the positions up to its own. There is then no window.
   bool bidirectional = false;
+  const float* sinks = nullptr;  // [query_heads], optional
+  float key_scale = 1;           // positive; only an FP8 cache has scales
+  float value_scale = 1;
 };
 
 enum class Pooling : uint8_t { kLast, kFirst, kMean };

@@ -65,7 +65,7 @@ inline std::vector<BackendChoice> every_backend() {
 // For suites that multiply, which a GPU has one more way of doing.
 inline std::vector<BackendChoice> every_multiplier() {
   std::vector<BackendChoice> choices = every_backend();
-  choices.push_back({.name = "cuda_repeatable", .cuda = CudaOptions{.repeatable_gemm = true}});
+  choices.push_back({.name = "cuda_repeatable", .cuda = CudaOptions{.deterministic = true}});
   return choices;
 }
 

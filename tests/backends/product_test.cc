@@ -241,9 +241,9 @@ TEST_P(GroupedLinearConformance, ARecordedStepFollowsItsGroups) {
 
 std::vector<BackendChoice> repeatable_backends() {
   std::vector<BackendChoice> choices = cpu_backends();
-  choices.push_back({.name = "cuda_repeatable", .cuda = CudaOptions{.repeatable_gemm = true}});
+  choices.push_back({.name = "cuda_repeatable", .cuda = CudaOptions{.deterministic = true}});
   choices.push_back(
-      {.name = "cuda_portable", .cuda = CudaOptions{.portable_only = true, .repeatable_gemm = true}});
+      {.name = "cuda_portable", .cuda = CudaOptions{.portable_only = true, .deterministic = true}});
   return choices;
 }
 

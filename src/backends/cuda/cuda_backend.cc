@@ -46,7 +46,7 @@ class CudaBackend final : public Backend {
       : options_(options),
         device_(options.device_index, options.portable_only, options.overlap_launches),
         packer_(device_),
-        gemm_(device_, options.repeatable_gemm),
+        gemm_(device_, options.deterministic),
         mixture_(device_, gemm_) {}
 
   ~CudaBackend() override { cudaStreamSynchronize(device_.stream()); }

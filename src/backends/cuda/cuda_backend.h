@@ -15,8 +15,8 @@ struct CudaOptions {
   int32_t max_graph_batch = 512;
   // Keeps to the kernels that every supported GPU has, so that a newer one can test them.
   bool portable_only = false;
-  // Splits no GEMM along K, so that a row's sums never depend on the size of its batch.
-  bool repeatable_gemm = false;
+  // A token's results never depend on the rest of its batch, nor on how its sequence was cut into steps.
+  bool deterministic = false;
   // Lets a kernel start before the last has ended. A result that changes with this shows a race.
   bool overlap_launches = true;
 };
