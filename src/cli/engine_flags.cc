@@ -124,12 +124,12 @@ void EngineFlags::add_device_flags(Command command) {
   command.add_value("--mem-fraction-static,--gpu-memory-utilization,--mem-fraction", "SHARE",
                     "The share of memory for the weights and the KV cache",
                     [this](const Argument& value) { options_.mem_fraction = value.number(); });
-  command.add_value(
-      "--kv-cache-dtype", "TYPE", "auto (default) for 16 bits, or fp8_e4m3 for latent attention",
-      [this](const Argument& value) {
-        value.require_one_of({"auto", "bf16", "bfloat16", "fp8_e4m3", "fp8"});
-        options_.kv_cache_type = value.text.starts_with("fp8") ? CacheType::kFloat8 : CacheType::kAuto;
-      });
+  command.add_value("--kv-cache-dtype", "TYPE", "auto (default) for 16 bits, or fp8_e4m3 for 8",
+                    [this](const Argument& value) {
+                      value.require_one_of({"auto", "bf16", "bfloat16", "fp8_e4m3", "fp8"});
+                      options_.kv_cache_type =
+                          value.text.starts_with("fp8") ? CacheType::kFloat8 : CacheType::kAuto;
+                    });
   command.add_value("--max-total-tokens", "N", "The size of the KV cache",
                     [this](const Argument& value) { options_.max_total_tokens = value.integer(1); });
   command.add_count("--page-size,--block-size", "Tokens in a page of the KV cache", options_.page_size);

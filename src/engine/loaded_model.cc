@@ -210,7 +210,12 @@ std::function<void()> LoadedModel::prepare_update(const std::string& name) {
       {.model = name, .download_dir = options.download_dir, .check_before_weights = check_config});
   check_config(folder);
   auto tensors = std::make_shared<Safetensors>(folder);
-  return [tensors, reload = model->prepare_reload(*tensors, *backend)] { reload(); };
+  return [this, tensors, reload = model->prepare_reload(*tensors, *backend)] {
+    reload();
+    // Recorded steps hold the scales of an FP8 cache.
+    const bool scaled = std::ranges::any_of(model->facts().attention_shapes, &AttentionShape::float8_cache);
+    if (scaled && info.task == Task::kGenerate) backend->warm_up(forward);
+  };
 }
 
 }  // namespace katydid

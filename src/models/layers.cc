@@ -3,6 +3,8 @@
 #include <cmath>
 #include <utility>
 
+#include "base/error.h"
+
 namespace katydid {
 namespace {
 
@@ -29,9 +31,15 @@ class SelfAttention final : public Sublayer {
   SelfAttention(const Loader& loader, const SelfAttentionParts& parts)
       : parts_(parts),
         shape_{loader.local_heads(parts.heads.query), loader.local_heads(parts.heads.key_value),
-               parts.heads.size.size},
+               parts.heads.size.size, loader.float8_cache()},
         scale_(parts.scale.value_or(1 / std::sqrt(static_cast<float>(shape_.head_size)))),
-        state_(loader.attention_state(shape_, parts.window)) {}
+        state_(loader.attention_state(shape_, parts.window)),
+        cache_scales_(loader.cache_scales()) {
+    if (shape_.float8_cache && shape_.head_size % 16 != 0) {
+      fail("--kv-cache-dtype fp8_e4m3 needs heads of a multiple of 16 channels, not {}",
+           parts.heads.size.origin);
+    }
+  }
 
   DType input_type(const Step& step) const override { return step.input_type(*parts_.qkv.weight); }
 
@@ -52,7 +60,9 @@ class SelfAttention final : public Sublayer {
                   .window = parts_.window,
                   .cache = step.state(state_),
                   .out = attended,
-                  .bidirectional = parts_.bidirectional});
+                  .bidirectional = parts_.bidirectional,
+                  .key_scale = cache_scales_->key,
+                  .value_scale = cache_scales_->value});
     project(step, parts_.out, attended, out);
   }
 
@@ -61,6 +71,7 @@ class SelfAttention final : public Sublayer {
   AttentionShape shape_;
   float scale_;
   int32_t state_;
+  const CacheScales* cache_scales_;
 };
 
 class Mlp final : public Sublayer {

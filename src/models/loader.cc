@@ -135,6 +135,11 @@ int32_t Loader::attention_state(const AttentionShape& shape, int32_t window) con
                     .window = window});
 }
 
+const CacheScales* Loader::cache_scales() const {
+  static constexpr CacheScales kUnscaled;
+  return float8_cache() ? &parameters_->float8_caches.emplace_back(Float8Cache{prefix_}).scales : &kUnscaled;
+}
+
 int32_t Loader::latent_state(const LatentShape& shape) const {
   facts_->latent_shape = shape;
   return add_state({.kind = StateKind::kLatent, .bytes_per_token = shape.cache_bytes_per_token()});

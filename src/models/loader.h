@@ -99,7 +99,9 @@ class Loader {
   int32_t local_heads(const Extent& channels) const;
   // Declares a layer's cache of keys and values, and returns its index for Step::state.
   int32_t attention_state(const AttentionShape& shape, int32_t window) const;
-  // Likewise for a latent layer's cache, and for its indexer's.
+  // Those of the cache of the attention module that this loader is at. They stay 1 unless that is FP8.
+  const CacheScales* cache_scales() const;
+  // As attention_state, for a latent layer's cache, and for its indexer's.
   int32_t latent_state(const LatentShape& shape) const;
   int32_t index_state(const LatentShape& shape) const;
   // Whether a language model needs its head.

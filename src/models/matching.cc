@@ -6,11 +6,12 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "models/cache_scales.h"
 
 namespace katydid {
 namespace {
 
-// Calibrated scales of activations and of the KV cache. Whatever is FP8 here is scaled as it comes.
+// Calibrated scales of activations, which are scaled as they come, and of a KV cache that may not be FP8.
 constexpr std::string_view kCalibrationEndings[] = {
     ".input_scale", ".input_zero_point", "activation_scale", ".act_scale",  ".output_scale", ".kv_scale",
     ".q_scale",     ".k_scale",          ".v_scale",         ".prob_scale", ".k_bias",       ".v_bias"};
@@ -46,6 +47,10 @@ class Matcher {
     }
     for (const Vector& vector : parameters_.vectors) {
       for (const Source& source : vector.sources) matches_.of_source[&source] = match(source);
+    }
+    for (const Float8Cache& cache : parameters_.float8_caches) {
+      matches_.cache_scales[&cache] =
+          read_cache_scales(cache.prefix, [this](const std::string& name) { return find(name); });
     }
     check_unread();
     return std::move(matches_);
@@ -196,10 +201,9 @@ class Matcher {
       strays.push_back(name);
     }
     if (!calibration.empty()) {
-      log_message(
-          LogLevel::kInfo,
-          "Not using {} static scales, such as {}: FP8 activations and caches are scaled for each token",
-          calibration.size(), calibration.front());
+      log_message(LogLevel::kInfo,
+                  "Not using {} static scales, such as {}: FP8 activations are scaled for each token",
+                  calibration.size(), calibration.front());
     }
     if (!strays.empty()) {
       log_message(LogLevel::kWarning,

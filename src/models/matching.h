@@ -16,6 +16,7 @@ struct Match {
 struct Matches {
   std::map<const Source*, Match> of_source;
   std::map<const StoredTensor*, StoredMatrices> stored;  // owns the scales that the matches point to
+  std::map<const Float8Cache*, CacheScales> cache_scales;
 };
 
 // Finds the tensor of every source. Fails when one is missing or has the wrong shape or type, and when the

@@ -94,10 +94,6 @@ Model::Model(const Config& config, const Quantization& quantization, const Pooli
   parameters_->quantization = quantization;
   parameters_->config_source = config.source();
   decoder_ = std::make_unique<Decoder>(family.build(config, Loader(*parameters_, facts_)));
-  if (quantization.float8_cache && !facts_.latent_shape) {
-    fail("--kv-cache-dtype fp8_e4m3 is only for models with latent attention, and {} has none",
-         family.architecture);
-  }
   facts_.architecture = family.architecture;
   facts_.vocabulary = decoder_->vocabulary;
   facts_.context_limit = decoder_->context_limit;

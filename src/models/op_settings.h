@@ -33,7 +33,7 @@ inline void note_settings(std::vector<double>& list, const MixtureOfExperts& op)
 
 inline void note_settings(std::vector<double>& list, const Attention& op) {
   note(list, op.shape.query_heads, op.shape.key_value_heads, op.norm_epsilon, op.rotary_size, op.scale,
-       op.window, op.bidirectional);
+       op.window, op.bidirectional, op.shape.float8_cache);
 }
 
 inline void note_settings(std::vector<double>& list, const LatentAttention& op) {

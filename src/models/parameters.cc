@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "models/matching.h"
+#include "ops/quantization_math.h"
 
 namespace katydid {
 namespace {
@@ -50,6 +51,22 @@ HostMatrix dummy_matrix(const Source& source, float gain) {
   whole.amplitude =
       gain * (source.columns ? std::sqrt(3.0F / static_cast<float>(whole.columns)) : kDummyVectorAmplitude);
   return whole;
+}
+
+// Has each part stored as a checkpoint's would be, with a scale for the whole or for each row. The parts then
+// point into the result.
+std::vector<float> scale_dummy(HostWeight& weight, ScaleLayout layout) {
+  std::vector<float> scales;
+  scales.reserve(weight.parts.size());
+  for (HostMatrix& part : weight.parts) {
+    const BlockScale whole(part.amplitude);
+    const ScaleGrid grid(layout, part.rows, part.columns);
+    part.type = DType::kFloat8;
+    part.amplitude *= whole.multiplier;
+    part.scales = {&scales.emplace_back(whole.scale), grid.block_rows, grid.block_columns, 0};
+  }
+  weight.quantize = false;
+  return scales;
 }
 
 // Random attention draws all the tokens of a sequence towards one vector, and so to the same few experts.
@@ -203,16 +220,21 @@ void Parameters::fill(const std::optional<Matches>& matches, Backend& backend) {
     load_vector(vector, matches, backend);
     release(vector.sources, matches);
   }
+  for (Float8Cache& cache : float8_caches) {
+    cache.scales = matches ? matches->cache_scales.at(&cache) : CacheScales{};
+  }
   const float residual_gain = dummy_residual_gain(matrices);
   for (Matrix& matrix : matrices) {
     Widener widener;
-    const HostWeight weight{
-        .parts = matrix.never_float8
-                     ? wide_parts(matrix, matches, widener)
-                     : kept_parts(matrix.sources, matches, matrix.feeds_residual ? residual_gain : 1),
-        .gated = matrix.gated,
-        .experts = matrix.experts,
-        .quantize = matrix.float8 && (!matches || quantization.at_load)};
+    HostWeight weight{.parts = matrix.never_float8 ? wide_parts(matrix, matches, widener)
+                                                   : kept_parts(matrix.sources, matches,
+                                                                matrix.feeds_residual ? residual_gain : 1),
+                      .gated = matrix.gated,
+                      .experts = matrix.experts,
+                      .quantize = matrix.float8 && (!matches || quantization.at_load)};
+    std::vector<float> dummy_scales;
+    if (!matches && matrix.float8 && matrix.float8 != ScaleLayout::kBlock)
+      dummy_scales = scale_dummy(weight, *matrix.float8);
     if (weight.float8()) check_float8_stacking(matrix);
     if (matrix.packed) {
       backend.repack(weight, *matrix.packed);

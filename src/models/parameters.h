@@ -88,6 +88,17 @@ struct RotaryTable : Floats {
   Rope rope;
 };
 
+// What the keys and values in an FP8 cache are multiplied by.
+struct CacheScales {
+  float key = 1;
+  float value = 1;
+};
+
+struct Float8Cache {
+  std::string prefix;  // of the names in its attention module
+  CacheScales scales;
+};
+
 // Tensors named "<prefix><index>.", as many as a setting says.
 struct LayerStack {
   std::string prefix;
@@ -108,12 +119,13 @@ struct Parameters {
   std::deque<Matrix> matrices;
   std::deque<Vector> vectors;
   std::deque<RotaryTable> rotary_tables;
+  std::deque<Float8Cache> float8_caches;
 
   bool awaits_float8() const;  // whether a matrix that is not yet packed will be FP8
   size_t bytes(int32_t context) const;
   // With no tensors, the weights are dummies that keep activations near 1.
   void load(Safetensors* tensors, Backend& backend, int32_t context);
-  // The vectors' and matrices' part of `load`. A second time, it writes where the first did.
+  // All of `load` but the rotary tables. A second time, it writes where the first did.
   void fill(const std::optional<Matches>& matches, Backend& backend);
   // Throws unless every matrix would take the form that it has now.
   void check_same_formats(const Matches& matches) const;

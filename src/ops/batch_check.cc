@@ -85,6 +85,9 @@ void check_capacity(const Capacity& capacity) {
     if (shape.head_size < 8 || shape.head_size > 256 || shape.head_size % 8 != 0) {
       fail("the attention head size must be a multiple of 8 and at most 256, not {}", shape.head_size);
     }
+    if (shape.float8_cache && shape.head_size % 16 != 0) {
+      fail("an FP8 cache needs a head size that is a multiple of 16, not {}", shape.head_size);
+    }
     if (shape.query_heads < 1 || shape.key_value_heads < 1 ||
         shape.query_heads % shape.key_value_heads != 0) {
       fail("{} query heads cannot share {} key-value heads evenly", shape.query_heads, shape.key_value_heads);

@@ -1,6 +1,7 @@
 #include "ops/op_check.h"
 
 #include <bit>
+#include <cmath>
 
 #include "base/error.h"
 
@@ -70,6 +71,7 @@ void check_weight(const HostWeight& weight) {
     KATYDID_CHECK(part.columns > 0 && part.columns == weight.columns());
     KATYDID_CHECK((part.type == DType::kFloat8) == (parts[0].type == DType::kFloat8));
     KATYDID_CHECK(part.type != DType::kFloat8 || part.data == nullptr || part.scales.values != nullptr);
+    KATYDID_CHECK(part.type == DType::kFloat8 || part.scales.values == nullptr);
   }
 }
 
@@ -147,6 +149,9 @@ void check_op(const Attention& op, DType activations) {
                shape.query_heads * shape.head_size);
   KATYDID_CHECK(op.rotary_size % 2 == 0 && op.rotary_size <= shape.head_size);
   KATYDID_CHECK(!op.bidirectional || op.window == 0);
+  KATYDID_CHECK(op.key_scale > 0 && std::isfinite(op.key_scale));
+  KATYDID_CHECK(op.value_scale > 0 && std::isfinite(op.value_scale));
+  KATYDID_CHECK(shape.float8_cache || (op.key_scale == 1 && op.value_scale == 1));
 }
 
 void check_op(const LatentAttention& op, DType activations) {

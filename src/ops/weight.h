@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "base/dtype.h"
+#include "base/mapping.h"
 #include "base/random.h"
 
 namespace katydid {
@@ -33,7 +34,9 @@ struct HostMatrix {
   uint64_t seed = 0;
   float amplitude = 0;
   int64_t first_index = 0;  // of a dummy weight's slice within the whole
-  HostScales scales;        // for stored FP8 elements
+  // For FP8 elements. Those of a dummy weight that has scales are dummy_element, rounded.
+  HostScales scales;
+  Mapping mapping;  // of `data`
 
   KATYDID_SHARED float dummy_element(int64_t row, int64_t column) const {
     const int64_t index = first_index + row * row_stride + column * column_stride;
@@ -41,7 +44,11 @@ struct HostMatrix {
   }
 
   float element(int64_t row, int64_t column) const {
-    if (data == nullptr) return dummy_element(row, column);
+    if (data == nullptr) {
+      const float drawn = dummy_element(row, column);
+      return scales.values != nullptr ? widen_float8(narrow_to_float8(drawn)) * scales.at(row, column)
+                                      : drawn;
+    }
     const float stored = load_element(data, type, row * row_stride + column * column_stride);
     return type == DType::kFloat8 ? stored * scales.at(row, column) : stored;
   }

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
 
 #include "tests/backends/conformance.h"
@@ -23,11 +24,11 @@ struct Arrangement {
 };
 
 // The logits of every token of one long sequence.
-Matrix logits_under(const Arrangement& arrangement, CpuOptions options, int32_t window) {
+Matrix logits_under(const Arrangement& arrangement, CpuOptions options, int32_t window, bool float8) {
   constexpr int32_t kLength = 300;
   options.threads = arrangement.threads;
   const std::unique_ptr<Backend> backend = make_cpu_backend(options);
-  SmallModel model(*backend, arrangement.page_size, window);
+  SmallModel model(*backend, arrangement.page_size, window, float8);
   const auto tables = SmallModel::shuffled_tables(arrangement.page_size, arrangement.threads);
   const std::vector<int32_t> text = random_indices(kLength, SmallModel::kVocabulary, 1);
 
@@ -58,8 +59,8 @@ using CpuKernels = Conformance;
 KATYDID_ON_BACKENDS(CpuKernels, cpu_backends());
 
 TEST_P(CpuKernels, LogitsAreTheSameHoweverTheWorkIsArranged) {
-  for (const int32_t window : {0, 77}) {
-    const Matrix whole = logits_under({.chunks = {300}}, *GetParam().cpu, window);
+  for (const auto& [window, float8] : {std::pair(0, false), std::pair(77, false), std::pair(150, true)}) {
+    const Matrix whole = logits_under({.chunks = {300}}, *GetParam().cpu, window, float8);
     for (const Arrangement& arrangement : std::vector<Arrangement>{
              {.name = "token by token", .chunks = {1}},
              {.name = "uneven chunks on many threads", .threads = 7, .chunks = {2, 127, 1, 5, 13, 1, 31}},
@@ -69,7 +70,7 @@ TEST_P(CpuKernels, LogitsAreTheSameHoweverTheWorkIsArranged) {
               .page_size = 64,
               .chunks = {1, 50, 7},
               .batch_mates = 15}}) {
-      EXPECT_TRUE(agrees(logits_under(arrangement, *GetParam().cpu, window), whole))
+      EXPECT_TRUE(agrees(logits_under(arrangement, *GetParam().cpu, window, float8), whole))
           << arrangement.name << ", window " << window;
     }
   }
@@ -129,6 +130,24 @@ TEST_P(CpuKernels, TheCacheKeepsElevenBitsAndSaturates) {
                      .out = rig.output(1, 8)};
   rig.run(plain_batch(1), op);
   EXPECT_TRUE(agrees(rig, op.out, {1, 8, {65504, -65504, 65504, 65504, 1 + 0x1p-10F, 0x1p-24F, 0, -3}}));
+}
+
+TEST_P(CpuKernels, AnFp8CacheDoesNotLoseANan) {
+  const AttentionShape shape{1, 1, 16, true};
+  Capacity capacity = plain_capacity(1);
+  capacity.attention_shapes = {shape};
+  reserve(capacity);
+  Rig rig(*backend_);
+  Matrix qkv{1, 48, std::vector<float>(48, 1)};
+  qkv.values[32] = NAN;
+  const Attention op{.qkv = rig.input(qkv),
+                     .shape = shape,
+                     .scale = 1,
+                     .cache = rig.poisoned(capacity.page_size * shape.cache_bytes_per_token()),
+                     .out = rig.output(1, 16)};
+  rig.run(plain_batch(1), op);
+  EXPECT_TRUE(std::isnan(rig.read(op.out).values[0]));
+  EXPECT_EQ(rig.read(op.out).values[1], 1);
 }
 
 TEST_P(CpuKernels, Float8TablesEmbedAndANanWeightIsNotLost) {
@@ -227,6 +246,8 @@ TEST(CpuBackend, RefusesABatchThatBreaksItsCapacityAndCarriesOn) {
   Capacity capacity = plain_capacity(32);
   capacity.attention_shapes[0].head_size = 100;
   EXPECT_FAILS_WITH(backend->reserve(capacity), "head size");
+  capacity.attention_shapes[0] = {1, 1, 24, true};
+  EXPECT_FAILS_WITH(backend->reserve(capacity), "multiple of 16");
   capacity.page_size = 24;
   EXPECT_FAILS_WITH(backend->reserve(capacity), "power of two");
 }

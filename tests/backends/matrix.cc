@@ -148,6 +148,10 @@ RandomWeight::RandomWeight(const WeightRecipe& recipe, uint64_t seed, float ampl
       part.seed = seed;
       part.amplitude = amplitude;
       part.first_index = sliced ? 1005 : 0;
+      if (recipe.type == DType::kFloat8 && recipe.scaling != Scaling::kBlock) {
+        part.amplitude = kLargestFloat8;
+        part.scales = random_scales(recipe, part, seed + 2);
+      }
       continue;
     }
 

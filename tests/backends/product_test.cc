@@ -116,6 +116,12 @@ TEST_P(Float8LinearConformance, WaysOfStoringAWeight) {
   }
 }
 
+TEST_P(Float8LinearConformance, DummiesWithScalesOfTheirOwn) {
+  check({{"tensor", {{144, 16, 41}, 299, false, DType::kFloat8, Storage::kDummy, Scaling::kTensor}},
+         {"row", {{144, 144}, 256, true, DType::kFloat8, Storage::kDummySlice, Scaling::kRow}, false, kSilu}},
+        {19});
+}
+
 // Random weights have almost no subnormals, and nothing else shows one of those going wrong.
 TEST_P(Float8LinearConformance, EveryValueIsExact) {
   reserve(plain_capacity(1));

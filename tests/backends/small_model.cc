@@ -11,7 +11,7 @@ constexpr float kAmplitude = 0.0625;
 
 }  // namespace
 
-SmallModel::SmallModel(Backend& backend, int32_t page_size, int32_t window)
+SmallModel::SmallModel(Backend& backend, int32_t page_size, int32_t window, bool float8_cache_and_sinks)
     : rig_(backend),
       embedding_(rig_.pack(RandomWeight({{kVocabulary}, kHidden}, 1, 4 * kAmplitude))),
       qkv_(rig_.pack(RandomWeight({{kHidden, 128, 128}, kHidden}, 2, kAmplitude))),
@@ -33,7 +33,13 @@ SmallModel::SmallModel(Backend& backend, int32_t page_size, int32_t window)
       gathered_(rig_.output(kTokens, kHidden)),
       logits_(rig_.output(kTokens, kVocabulary, DType::kFloat32)),
       kept_logits_(rig_.output(kTokens, kVocabulary, DType::kFloat32)) {
-  backend.reserve({kTokens, kSlots, kTokens, kContext, page_size, kVocabulary, {kShape}});
+  if (float8_cache_and_sinks) {
+    attention_.shape.float8_cache = true;
+    attention_.sinks = rig_.vector(random_matrix(1, kShape.query_heads, 6, 2, 2));
+    attention_.key_scale = 0.37F;
+    attention_.value_scale = 0.023F;
+  }
+  backend.reserve({kTokens, kSlots, kTokens, kContext, page_size, kVocabulary, {attention_.shape}});
 }
 
 std::vector<std::vector<int32_t>> SmallModel::shuffled_tables(int32_t page_size, uint64_t seed) {

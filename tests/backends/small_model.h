@@ -15,7 +15,7 @@ class SmallModel {
   static constexpr int32_t kContext = 320;
 
   // Reserves the backend. The cache has room for kSlots whole contexts.
-  SmallModel(Backend& backend, int32_t page_size, int32_t window = 0);
+  SmallModel(Backend& backend, int32_t page_size, int32_t window = 0, bool float8_cache_and_sinks = false);
   SmallModel(const SmallModel&) = delete;
   SmallModel& operator=(const SmallModel&) = delete;
 

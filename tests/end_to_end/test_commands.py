@@ -210,7 +210,7 @@ def test_bench_fails_when_a_server_stops_early(katydid):
     [
         (["--tp", "2"], "--tp"),
         (["--dtype", "float16"], "--dtype"),
-        (["--kv_cache_dtype=fp8"], "--kv-cache-dtype"),
+        (["--kv_cache_dtype=fp8_e5m2"], "--kv-cache-dtype"),
         (["--quantization", "awq"], "--quantization"),
         (["--tool-call-parser", "pythonic"], "--tool-call-parser"),
         (["--enable-lora"], "--enable-lora"),

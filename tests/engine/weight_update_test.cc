@@ -79,6 +79,27 @@ TEST_P(WeightUpdateOnDevice, GivesTheRepliesOfAFreshStart) {
   }
 }
 
+TEST_P(WeightUpdateOnDevice, BringsTheScalesOfAnFp8Cache) {
+  Checkpoints checkpoints("llama_defaults");
+  checkpoints.recipe.write(checkpoints.before.path());
+  // So small that many values saturate.
+  checkpoints.recipe.tensors.push_back({"model.layers.0.self_attn.kv_scale", {}, 0, 0.001F, 0});
+  checkpoints.recipe.write(checkpoints.after.path());
+  const auto options = [&](const TemporaryFolder& folder) {
+    EngineOptions chosen = Checkpoints::options(folder, device());
+    chosen.kv_cache_type = CacheType::kFloat8;
+    return chosen;
+  };
+  Engine engine(options(checkpoints.before));
+  const std::vector<PositionLogprobs> old_reply = reply_of(engine);
+  engine.update_weights(checkpoints.update());
+  const std::vector<PositionLogprobs> new_reply = reply_of(engine);
+  EXPECT_NE(new_reply, old_reply);
+  EXPECT_EQ(new_reply, fresh_reply(options(checkpoints.after)));
+  engine.update_weights({checkpoints.before.path().string()});
+  EXPECT_EQ(reply_of(engine), old_reply);
+}
+
 TEST(WeightUpdates, AFailureLeavesTheOldWeightsAndRequestsAlone) {
   Checkpoints checkpoints;
   Engine engine(Checkpoints::options(checkpoints.before));

@@ -18,7 +18,8 @@ namespace katydid::testing {
 namespace {
 
 struct Observations {
-  std::string packed;  // a letter for each matrix in turn: 8 for FP8, and w for wider
+  std::string packed;   // a letter for each matrix in turn: 8 for FP8, and w for wider
+  std::string scaling;  // likewise: t for a scale for each tensor, c for each channel, and - for neither
   int32_t quantize_ops = 0;
   std::vector<std::vector<int32_t>> favourites;  // for each layer, how many tokens liked each expert best
 };
@@ -32,6 +33,8 @@ class ObservedBackend final : public ForwardingBackend {
 
   std::unique_ptr<Weight> pack(const HostWeight& weight) override {
     seen_.packed += weight.float8() ? '8' : 'w';
+    const HostScales& scales = weight.parts.front().scales;
+    seen_.scaling += scales.values == nullptr ? '-' : scales.block_rows == 1 ? 'c' : 't';
     return ForwardingBackend::pack(weight);
   }
 
@@ -94,6 +97,29 @@ TEST(Float8Models, DummyWeightsAreFloat8WhereTheCheckpointsWouldBe) {
   EXPECT_EQ(observe(config_of("fp8_compressed_groups")).packed, "w888w88888");
   EXPECT_EQ(observe(config_of("fp8_at_load_qwen2_moe"), "fp8").packed, "ww88w8888w88w8888w");
   EXPECT_EQ(observe(config_of("fp8_block_fused"), "fp8").packed, "ww8ww888ww88");
+}
+
+TEST(Float8Models, DummyWeightsShareScalesAsTheCheckpointsWould) {
+  const auto config = [](const char* algorithm) {
+    return config_of(
+        "llama_defaults",
+        formatted(R"({{"quantization_config": {{"quant_algo": "{}", "ignore": ["lm_head"]}}}})", algorithm));
+  };
+  EXPECT_EQ(observe(config("FP8")).scaling, "--tttttttt");
+  EXPECT_EQ(observe(config("FP8_PER_CHANNEL_PER_TOKEN")).scaling, "--cccccccc");
+  EXPECT_EQ(observe(config("FP8_PB_WO")).scaling, "----------");
+
+  // They are the 16-bit dummies, rounded.
+  const std::vector<float> wide = logits_with(config_of("llama_defaults"), nullptr);
+  const std::vector<float> narrow = logits_with(config("FP8"), nullptr);
+  double errors = 0;
+  double squares = 0;
+  for (size_t i = 0; i < wide.size(); ++i) {
+    errors += (narrow[i] - wide[i]) * (narrow[i] - wide[i]);
+    squares += wide[i] * wide[i];
+  }
+  EXPECT_GT(errors, 0);
+  EXPECT_LT(errors, 0.2 * 0.2 * squares);
 }
 
 TEST(Float8Models, QuantizeRunsOnlyWhereNoProducerCan) {

@@ -73,8 +73,6 @@ TEST(LatentConfig, RefusesWhatItCannotHonourByName) {
                     "norm_topk_prob must be false");
   EXPECT_FAILS_WITH(const Model model(config_of("deepseek_v3_yarn"), {.float8_cache = true}),
                     "kv_lora_rank must be 512 for --kv-cache-dtype");
-  EXPECT_FAILS_WITH(const Model model(config_of("llama_defaults"), {.float8_cache = true}),
-                    "--kv-cache-dtype fp8_e4m3 is only for models with latent attention");
 }
 
 // The sizes are those of transformers' own default models, at two bytes an element in a matrix and four in a

@@ -46,8 +46,7 @@ __global__ __launch_bounds__(kThreads) void pack_kernel(const __grid_constant__ 
   const int end_row = min(source.rows, static_cast<int>(blockIdx.x + 1) * kScaleBlock);
   const int column = blockIdx.y * kScaleBlock + threadIdx.x % (kScaleBlock / kChunk) * kChunk;
   const int slab = (arguments.first_column + column) / destination.slab_columns();
-  const bool quantizing =
-      destination.type == DType::kFloat8 && (source.type != DType::kFloat8 || !source.data);
+  const bool quantizing = destination.type == DType::kFloat8 && source.scales.values == nullptr;
 
   float largest = 0;
   if (quantizing) {
@@ -110,7 +109,7 @@ void pack_piece(const Device& device, void* staging, Arguments piece) {
          piece);
 }
 
-bool has_scales(const HostMatrix& part) { return part.data != nullptr && part.type == DType::kFloat8; }
+bool has_scales(const HostMatrix& part) { return part.scales.values != nullptr; }
 
 bool has_channel_scales(const HostWeight& weight) {
   return std::any_of(weight.parts.begin(), weight.parts.end(),

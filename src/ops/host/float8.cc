@@ -73,6 +73,15 @@ Float8Band::Float8Band(const HostMatrix& part, int32_t first_row)
   bits_ = made_bits_.data();
   row_stride_ = part.columns;
   column_stride_ = 1;
+  if (scales_.values != nullptr) {
+    for (int64_t row = 0; row < rows_; ++row) {
+      for (int32_t column = 0; column < part.columns; ++column) {
+        made_bits_[row * row_stride_ + column] =
+            narrow_to_float8(part.dummy_element(first_row + row, column));
+      }
+    }
+    return;
+  }
   std::vector<float> values(size_t{kScaleBlock} * kScaleBlock);
   for (int32_t column = 0; column < part.columns; column += kScaleBlock) {
     const int32_t width = std::min(kScaleBlock, part.columns - column);

@@ -20,7 +20,7 @@ void quantize_row(const float* values, const Tensor& tensor, int32_t row);
 void dequantize_row(const Tensor& tensor, int32_t row, float* values);
 
 // Up to kScaleBlock rows of a part of an FP8 weight, from a multiple of kScaleBlock, as stored FP8 elements:
-// the part's own if it has them, and otherwise made as HostWeight::quantize says.
+// the part's own if it has scales, and otherwise made as HostWeight::quantize says.
 class Float8Band {
  public:
   Float8Band(const HostMatrix& part, int32_t first_row);

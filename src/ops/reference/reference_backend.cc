@@ -24,6 +24,11 @@ void normalise_and_rotate(const Attention& op, const float* gain, int64_t positi
   }
 }
 
+// Of an element of a token's place in an FP8 cache.
+float cache_scale(const Attention& op, size_t index) {
+  return index < size_t{1} * op.shape.key_value_heads * op.shape.head_size ? op.key_scale : op.value_scale;
+}
+
 // Writes the values of up to kScaleBlock rows of a part.
 void unpack_band(const HostMatrix& part, int32_t first_row, bool float8, float* out) {
   if (float8) {
@@ -150,10 +155,24 @@ class ReferenceBackend final : public HostBackend {
   }
 
   // A token's place in the cache holds its key heads and then its value heads, as its row of qkv does.
-  uint16_t* cached(const Attention& op, const TokenRow& token, int32_t position) const {
+  std::byte* cached(const Attention& op, const TokenRow& token, int32_t position) const {
     const int32_t page_size = capacity().page_size;
     const int64_t place = int64_t{token.pages[position / page_size]} * page_size + position % page_size;
-    return static_cast<uint16_t*>(op.cache) + place * 2 * op.shape.key_value_heads * op.shape.head_size;
+    return static_cast<std::byte*>(op.cache) + place * op.shape.cache_bytes_per_token();
+  }
+
+  void store_cached(const Attention& op, std::byte* place, size_t index, float value) const {
+    if (op.shape.float8_cache) {
+      place[index] = std::byte{narrow_to_float8(value * (1 / cache_scale(op, index)))};
+    } else {
+      reinterpret_cast<uint16_t*>(place)[index] = narrow_for_cache(options_.cache_type, value);
+    }
+  }
+
+  double load_cached(const Attention& op, const std::byte* place, size_t index) const {
+    if (!op.shape.float8_cache)
+      return widen_from_cache(options_.cache_type, reinterpret_cast<const uint16_t*>(place)[index]);
+    return double{widen_float8(static_cast<uint8_t>(place[index]))} * cache_scale(op, index);
   }
 
   void compute(const Attention& op) override {
@@ -165,8 +184,9 @@ class ReferenceBackend final : public HostBackend {
         const float* gain = head < op.shape.query_heads ? op.query_gain : op.key_gain;
         normalise_and_rotate(op, gain, token.position, qkv.subspan(head * size, size));
       }
-      std::ranges::transform(qkv.subspan(op.shape.query_heads * size), cached(op, token, token.position),
-                             [this](float value) { return narrow_for_cache(options_.cache_type, value); });
+      const std::span<const float> fresh = qkv.subspan(op.shape.query_heads * size);
+      std::byte* place = cached(op, token, token.position);
+      for (size_t i = 0; i < fresh.size(); ++i) store_cached(op, place, i, fresh[i]);
     }
     for (int32_t row = 0; row < op.qkv.rows; ++row) {
       for (int32_t head = 0; head < op.shape.query_heads; ++head) attend(op, row, head);
@@ -184,20 +204,20 @@ class ReferenceBackend final : public HostBackend {
 
     std::vector<double> scores;
     for (int32_t position = first; position <= last; ++position) {
-      const uint16_t* key = cached(op, token, position) + key_offset;
+      const std::byte* place = cached(op, token, position);
       double product = 0;
-      for (size_t i = 0; i < size; ++i)
-        product += static_cast<double>(query[i]) * widen_from_cache(options_.cache_type, key[i]);
+      for (size_t i = 0; i < size; ++i) product += query[i] * load_cached(op, place, key_offset + i);
       scores.push_back(product * op.scale);
     }
-    const double largest = std::ranges::max(scores);
-    double total = 0;
+    const double sink = op.sinks != nullptr ? op.sinks[head] : -INFINITY;
+    const double largest = std::max(std::ranges::max(scores), sink);
+    double total = std::exp(sink - largest);
     std::vector<double> sums(size);
     for (int32_t position = first; position <= last; ++position) {
-      const uint16_t* value = cached(op, token, position) + value_offset;
+      const std::byte* place = cached(op, token, position);
       const double weight = std::exp(scores[position - first] - largest);
       total += weight;
-      for (size_t i = 0; i < size; ++i) sums[i] += weight * widen_from_cache(options_.cache_type, value[i]);
+      for (size_t i = 0; i < size; ++i) sums[i] += weight * load_cached(op, place, value_offset + i);
     }
     for (size_t i = 0; i < size; ++i)
       row_of(op.out, row)[head * size + i] = static_cast<float>(sums[i] / total);

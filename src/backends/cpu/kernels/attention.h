@@ -31,19 +31,23 @@ struct Span {
 };
 
 // Where a block's keys and values are. Decoding waits on memory, so scoring fetches the block's values, and
-// adding those up fetches the next block's keys.
+// adding those up fetches the next block's keys, or in FP8 its whole tiles, which are as long.
 struct Block {
   const uint16_t* key_tiles[kBlockTiles];  // each can be read, even beyond the positions asked for
   const uint16_t* values[kBlockPositions];
   const uint16_t* next_keys[kBlockPositions];  // in pieces as long as a value
   alignas(kCacheLine) uint16_t gathered_keys[kBlockPositions * kMaxHeadSize];
+  // FP8 tiles are widened once, for all the queries of a task.
+  alignas(kCacheLine) uint16_t widened_tiles[2 * kBlockPositions * kMaxHeadSize];
 
   void locate(const CacheView& cache, int32_t head_size, int32_t start, Span wanted) {
     const int32_t places = cache.tile_places();
     const Span here = wanted.within({start, start + kBlockPositions});
     for (int32_t position = here.begin & -places; position < here.end; position += places) {
-      const uint16_t* value = cache.value(position);
-      const uint16_t* next = cache.tile(std::min(position + kBlockPositions, wanted.end - 1));
+      uint16_t* tile = tile_at(cache, head_size, position);
+      if (cache.float8()) widen_float8_tile(cache.tile<uint8_t>(position), 2 * places * head_size, tile);
+      const uint16_t* value = tile + cache.value_offset(position);
+      const uint16_t* next = cache.tile<uint16_t>(std::min(position + kBlockPositions, wanted.end - 1));
       for (int32_t place = position - start; place < position - start + places;
            ++place, value += head_size, next += head_size) {
         values[place] = value;
@@ -52,8 +56,14 @@ struct Block {
     }
     if (places < kTilePlaces) return gather_keys(cache, head_size, start, here);
     for (int32_t tile = 0; tile < kBlockTiles; ++tile) {
-      key_tiles[tile] = cache.tile(std::clamp(start + tile * kTilePlaces, here.begin, here.end - 1));
+      key_tiles[tile] =
+          tile_at(cache, head_size, std::clamp(start + tile * kTilePlaces, here.begin, here.end - 1));
     }
+  }
+
+  uint16_t* tile_at(const CacheView& cache, int32_t head_size, int32_t position) {
+    if (!cache.float8()) return cache.tile<uint16_t>(position);
+    return widened_tiles + (position & (kBlockPositions - cache.tile_places())) * 2 * head_size;
   }
 
   // Small pages are first copied into whole tiles.
@@ -67,7 +77,7 @@ struct Block {
     }
     const int32_t stride = cache.tile_places();
     for (int32_t place = here.begin - start; place < here.end - start; ++place) {
-      const uint16_t* key = cache.key(start + place);
+      const uint16_t* key = tile_at(cache, head_size, start + place) + cache.key_offset(place);
       uint16_t* out = gathered_keys + place / kTilePlaces * kTilePlaces * head_size + place % kTilePlaces;
       for (int32_t i = 0; i < head_size; ++i) out[i * kTilePlaces] = key[i * stride];
     }
@@ -196,10 +206,10 @@ inline void attend_block(const float* tile, Running* queries, int32_t rows, int3
   });
 }
 
-inline void write_result(const Running& query, int32_t head_size, float* out) {
+inline void write_result(const Running& query, int32_t head_size, float value_scale, float* out) {
   const float total = sum_of_lanes(query.total);
   for (int32_t i = 0; i < head_size; i += kLanes)
-    store_up_to(out + i, query.sums[i / kLanes] / total, head_size - i);
+    store_up_to(out + i, query.sums[i / kLanes] / total * value_scale, head_size - i);
 }
 
 inline void attend(const AttentionTask& task) {
@@ -213,6 +223,9 @@ inline void attend(const AttentionTask& task) {
            (task.key_value_head * group + query % group) * size;
   };
 
+  const float shortfall = op.shape.float8_cache ? kFloat8Shortfall : 1;
+  const float query_scale = op.scale * op.key_scale * shortfall;
+
   Running queries[kMaxTaskQueries];
   float tiles[kMaxTaskQueries * kMaxHeadSize];
   for (int32_t index = 0; index < task.queries; ++index) {
@@ -222,6 +235,11 @@ inline void attend(const AttentionTask& task) {
     query.visible = {op.window > 0 && end > op.window ? end - op.window : 0, end};
     query.largest = -FLT_MAX;  // finite, so that a block with nothing visible gives zeros and not NaN
     query.total = Floats{};
+    if (op.sinks != nullptr) {
+      const float sink = op.sinks[task.key_value_head * group + (task.first_query + index) % group];
+      query.largest = std::max(sink, query.largest);
+      query.total[0] = 1;
+    }
     std::memset(query.sums, 0, sizeof(float) * round_up(size, 2 * kLanes));
 
     const int32_t tile_start = index - index % tile_rows;
@@ -229,8 +247,8 @@ inline void attend(const AttentionTask& task) {
     const float* head = head_in(op.qkv, index);
     float* out = tiles + tile_start * size + 2 * (index - tile_start);
     for (int32_t channel = 0; channel < size; channel += 2) {
-      out[channel * rows] = head[channel] * op.scale;
-      out[channel * rows + 1] = head[channel + 1] * op.scale;
+      out[channel * rows] = head[channel] * query_scale;
+      out[channel * rows + 1] = head[channel + 1] * query_scale;
     }
   }
 
@@ -245,7 +263,7 @@ inline void attend(const AttentionTask& task) {
     }
   }
   for (int32_t index = 0; index < task.queries; ++index)
-    write_result(queries[index], size, head_in(op.out, index));
+    write_result(queries[index], size, op.value_scale * shortfall, head_in(op.out, index));
 }
 
 }  // namespace katydid::KATYDID_SIMD
