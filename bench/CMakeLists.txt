@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cc dsa/*.cc gpu/*.cc)
+file(GLOB sources CONFIGURE_DEPENDS *.cc dsa/*.cc gpu/*.cc profile/*.cc)
 if(KATYDID_CUDA)
   list(FILTER sources EXCLUDE REGEX "/gpu/absent\\.cc$")
 else()

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "bench/gpu/benchmarks.h"
 #include "bench/gpu/call_timers.h"
+#include "bench/profile/tracer.h"
 
 namespace katydid::bench {
 namespace {
@@ -15,5 +16,6 @@ void benchmark_kernels(const KernelOptions& /*options*/) { refuse(); }
 void benchmark_mixture(const KernelOptions& /*options*/) { refuse(); }
 CallTimer replay_timer(const Backend& /*backend*/) { refuse(); }
 CallTimer eager_timer(const Backend& /*backend*/) { refuse(); }
+std::unique_ptr<Tracer> make_gpu_tracer(Backend& /*backend*/, bool /*events*/) { refuse(); }
 
 }  // namespace katydid::bench

@@ -5,17 +5,16 @@
 
 #include <cstdint>
 
-#include "checkpoint/descriptor.h"
-
 namespace katydid {
 
-MappedFile::MappedFile(const std::filesystem::path& path) {
-  const Descriptor file(path, O_RDONLY | O_NONBLOCK);  // a named pipe must not hang the start
+// A named pipe must not hang the start.
+MappedFile::MappedFile(const std::filesystem::path& path) : file_(path, O_RDONLY | O_NONBLOCK) {
   struct stat status = {};
-  if (fstat(file.number(), &status) != 0 || !S_ISREG(status.st_mode)) fail("{} is not a file", path.string());
+  if (fstat(file_.number(), &status) != 0 || !S_ISREG(status.st_mode))
+    fail("{} is not a file", path.string());
   size_ = static_cast<size_t>(status.st_size);
   if (size_ == 0) return;
-  address_ = mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, file.number(), 0);
+  address_ = mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, file_.number(), 0);
   if (address_ == MAP_FAILED) fail("cannot map {} into memory: {}", path.string(), std::strerror(errno));
 }
 

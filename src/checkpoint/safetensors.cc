@@ -189,7 +189,8 @@ Safetensors::~Safetensors() = default;
 
 void Safetensors::add_file(const fs::path& path) {
   files_.push_back(std::make_unique<MappedFile>(path));
-  for (const StoredTensor& tensor : parse_file(files_.back()->bytes(), path)) {
+  for (StoredTensor& tensor : parse_file(files_.back()->bytes(), path)) {
+    tensor.mapping = files_.back()->mapping();
     const auto [entry, added] = entries_.try_emplace(tensor.name, Entry{tensor});
     if (!added) fail("tensor {} is in both {} and {}", tensor.name, entry->second.tensor.file, tensor.file);
   }

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "base/dtype.h"
+#include "base/mapping.h"
 
 namespace katydid {
 
@@ -26,6 +27,7 @@ struct StoredTensor {
   std::vector<int64_t> shape;
   const std::byte* data = nullptr;  // not always aligned
   size_t bytes = 0;
+  Mapping mapping;
 
   // Fails, naming the file and the tensor, unless dtype is BF16, F16 or F32.
   DType float_type() const;

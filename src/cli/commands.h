@@ -11,7 +11,9 @@ void add_generate(Command parent);
 void add_batch(Command parent);
 void add_check_env(Command parent);
 void add_bench_throughput(Command parent);
+void add_bench_profile(Command parent);
 void add_bench_kernels(Command parent);
 void add_bench_dsa(Command parent);
+void add_eval_perplexity(Command parent);
 
 }  // namespace katydid::cli

@@ -10,7 +10,9 @@ int main(int count, char** arguments) {
     add_check_env(program);
     const Command bench = program.add_command("bench", "Measure speed");
     add_bench_throughput(bench);
+    add_bench_profile(bench);
     add_bench_kernels(bench);
     add_bench_dsa(bench);
+    add_eval_perplexity(program.add_command("eval", "Measure quality"));
   });
 }

@@ -1,6 +1,7 @@
 #include "engine/loaded_model.h"
 
 #include <algorithm>
+#include <chrono>
 #include <future>
 #include <utility>
 
@@ -156,6 +157,28 @@ void log_plan(const EngineInfo& info, const MemoryPlan& plan) {
   }
 }
 
+// Says where the seconds of a start went.
+class StageTimer {
+ public:
+  void end(const char* stage) {
+    const Clock::time_point now = Clock::now();
+    stages_ += formatted("{}{} {:.2f}", stages_.empty() ? "" : ", ", stage, Seconds(now - last_).count());
+    last_ = now;
+  }
+
+  void log() const {
+    log_message(LogLevel::kInfo, "loaded in {:.2f} s: {}", Seconds(last_ - start_).count(), stages_);
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  using Seconds = std::chrono::duration<double>;
+
+  Clock::time_point start_ = Clock::now();
+  Clock::time_point last_ = start_;
+  std::string stages_;
+};
+
 }  // namespace
 
 LoadedModel::LoadedModel(const EngineOptions& settings, const EngineSeam::WrapBackend& wrap)
@@ -163,7 +186,9 @@ LoadedModel::LoadedModel(const EngineOptions& settings, const EngineSeam::WrapBa
   // What fails quickly comes before what takes long.
   check_options(options);
   check_requested_quantization(options.quantization);
+  StageTimer timer;
   backend = choose_backend(options);
+  timer.end("device");
   if (wrap) backend = wrap(std::move(backend));
   const std::filesystem::path folder =
       resolve_checkpoint({.model = options.model,
@@ -185,15 +210,21 @@ LoadedModel::LoadedModel(const EngineOptions& settings, const EngineSeam::WrapBa
     chat_template = ChatTemplate::load(source, options.chat_template, model->facts().architecture);
     text = std::async(std::launch::async, [this, source] { tokenizer.emplace(source); });
   }
+  timer.end("files");
   load_weights(options, folder, *this);
+  timer.end("weights");
   if (text.valid()) text.get();
+  timer.end("rest of the tokenizer");
   info = describe(*this, generation);
   log_plan(info, plan);
 
   backend->reserve(plan.capacity);
   runner.emplace(*model, *backend, plan.capacity, plan.pages);
   forward = [&model_runner = *runner](const StepShape& shape) { model_runner.forward(shape); };
+  timer.end("cache");
   if (info.task == Task::kGenerate) backend->warm_up(forward);
+  if (backend->is_gpu()) timer.end("graphs");
+  timer.log();
 }
 
 std::function<void()> LoadedModel::prepare_update(const std::string& name) {

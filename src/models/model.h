@@ -91,6 +91,9 @@ class ModelRunner {
   // the next step.
   Tensor forward_to_logits(const StepShape& shape) const;
 
+  // The pages of one of ModelFacts::states.
+  void* state(size_t index) const { return states_[index].get(); }
+
  private:
   const Model& model_;
   Backend& backend_;

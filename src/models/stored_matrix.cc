@@ -35,7 +35,8 @@ StoredMatrices::StoredMatrices(const StoredTensor& tensor, int32_t count, int32_
              .type = is_float8(tensor) ? DType::kFloat8 : tensor.float_type(),
              .rows = rows,
              .columns = columns,
-             .row_stride = columns} {}
+             .row_stride = columns,
+             .mapping = tensor.mapping} {}
 
 void StoredMatrices::read_scales(Safetensors& tensors, ScaleLayout layout) {
   // Under either name they multiply the elements.

@@ -1,13 +1,25 @@
 import json
 import os
+import subprocess
 
 import pytest
-from running_server import PATIENCE, serving
+from running_server import OFFLINE, PATIENCE, serving
 
 
 @pytest.fixture(scope="session")
 def binary(build_dir):
     return build_dir / "katydid"
+
+
+@pytest.fixture
+def katydid(binary):
+    def run(*arguments, stdin=""):
+        command = [binary, *map(str, arguments)]
+        return subprocess.run(
+            command, input=stdin, capture_output=True, text=True, env=OFFLINE, timeout=PATIENCE
+        )
+
+    return run
 
 
 @pytest.fixture(scope="session")

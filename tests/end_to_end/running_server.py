@@ -78,3 +78,11 @@ def serving(binary, *arguments):
                 assert process.wait(PATIENCE) == 0, server.log()
             finally:
                 process.kill()
+
+
+def assert_fails_naming(result, name):
+    assert result.returncode in (1, 2), result
+    assert result.stdout == "", result
+    (message,) = [line for line in result.stderr.splitlines() if line.startswith("katydid: ")]
+    assert name in message, message
+    assert result.stderr.endswith(message + "\n"), result

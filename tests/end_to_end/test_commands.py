@@ -9,7 +9,7 @@ import subprocess
 import threading
 
 import pytest
-from running_server import OFFLINE, PATIENCE, serving
+from running_server import OFFLINE, PATIENCE, assert_fails_naming, serving
 
 GREEDY = ["--temperature", "0", "--max-tokens", "12", "--device", "cpu"]
 FIGURES = [
@@ -24,28 +24,9 @@ WORKLOAD = ["--input-len", "20", "--output-len", "5", "--num-prompts", "3", "--c
 
 
 @pytest.fixture
-def katydid(binary):
-    def run(*arguments, stdin=""):
-        command = [binary, *map(str, arguments)]
-        return subprocess.run(
-            command, input=stdin, capture_output=True, text=True, env=OFFLINE, timeout=PATIENCE
-        )
-
-    return run
-
-
-@pytest.fixture
 def config_only(smol, tmp_path):
     shutil.copy(smol / "config.json", tmp_path)
     return [tmp_path, "--load-format", "dummy", "--json-model-override-args", '{"num_hidden_layers": 2}']
-
-
-def assert_fails_naming(result, name):
-    assert result.returncode in (1, 2)
-    assert result.stdout == ""
-    (message,) = [line for line in result.stderr.splitlines() if line.startswith("katydid: ")]
-    assert name in message
-    assert result.stderr.endswith(message + "\n")
 
 
 def test_version_and_help(katydid):
@@ -58,8 +39,8 @@ def test_version_and_help(katydid):
 
 def test_the_documentation_has_every_flag_in_the_help(katydid, repository):
     documented = (repository / "docs/flags.md").read_text()
-    for command in (["serve"], ["chat"], ["generate"], ["batch"], ["bench", "throughput"]):
-        flags = set(re.findall(r"--[a-z-]+", katydid(*command, "--help").stdout))
+    for command in ("serve", "chat", "generate", "batch", "bench throughput", "bench profile", "eval perplexity"):
+        flags = set(re.findall(r"--[a-z-]+", katydid(*command.split(), "--help").stdout))
         assert {flag for flag in flags if f"`{flag}`" not in documented} == set()
 
 

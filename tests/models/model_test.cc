@@ -3,11 +3,13 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <cstring>
 #include <numeric>
 
 #include "base/format.h"
 #include "checkpoint/safetensors.h"
 #include "models/loader.h"
+#include "ops/forwarding_backend.h"
 #include "ops/reference/reference_backend.h"
 #include "tests/models/model_driver.h"
 #include "tests/models/seeded_models.h"
@@ -168,6 +170,38 @@ TEST(ModelLoading, TakesTiedEmbeddingsUnderEitherNameOrBoth) {
 
   checkpoint.tensors.erase(checkpoint.tensors.begin());
   EXPECT_EQ(logits_of(checkpoint), expected);
+}
+
+// A GPU reads weights from their files, and not through the mapping.
+TEST(ModelLoading, EveryStoredPartKnowsItsPlaceInItsFile) {
+  class Reader final : public ForwardingBackend {
+   public:
+    using ForwardingBackend::ForwardingBackend;
+
+    std::unique_ptr<Weight> pack(const HostWeight& weight) override {
+      for (const HostMatrix& part : weight.parts) {
+        uint64_t read = 0;
+        part.mapping.copy(&read, part.data, sizeof read);
+        EXPECT_EQ(std::memcmp(&read, part.data, sizeof read), 0);
+        ++(part.mapping.descriptor >= 0 ? from_files : from_memory);
+      }
+      return ForwardingBackend::pack(weight);
+    }
+
+    int32_t from_files = 0;
+    int32_t from_memory = 0;
+  };
+  for (const std::string_view name : {"gpt2_original", "fp8_block_fused", "fp8_block_glm"}) {
+    SeededCheckpoint checkpoint = seeded(name);
+    checkpoint.shards = 3;
+    const TemporaryFolder folder;
+    checkpoint.write(folder.path());
+    Safetensors tensors(folder.path());
+    Reader backend(make_reference_backend());
+    Model(config_of(name)).load(&tensors, backend, 8);
+    EXPECT_GT(backend.from_files, 0);
+    EXPECT_EQ(backend.from_memory > 0, name == "fp8_block_glm") << "only widened weights are copies";
+  }
 }
 
 TEST(ModelLoading, DummyWeightsAreRepeatableAndKeepLogitsNearOne) {

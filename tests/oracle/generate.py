@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import transformers
 from float8 import quantize_inputs, write_widened
+from perplexity import TEXT, perplexity
 from pooling import SEEDED, seeded_values, trained_values
 from recipes import DEVICE, random_tokens, write_config, write_weights
 from routing import decisive_tokens, differently_routed, has_experts, routing
@@ -216,6 +217,9 @@ def generate_trained() -> None:
             name, allow_patterns=["*.json", "model.safetensors"], ignore_patterns=["*/*"]
         )
         generate_for_folder(Path(folder), EXPECTED / "trained" / f"{name.partition('/')[2]}.json")
+        if name == TRAINED_MODELS[0]:
+            values = perplexity(Path(folder), TEXT, 512, "bfloat16")
+            write_expected(EXPECTED / "trained" / "perplexity.json", values)
 
 
 def generate_pooled() -> None:

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <utility>
 
+#include "backends/cuda/launch_observer.h"
 #include "base/error.h"
 
 namespace katydid::cuda {
@@ -118,6 +119,7 @@ void launch_kernel(const Device& device, const void* kernel, const LaunchShape& 
   }
   if (shape.cluster > 1) attributes[config.numAttrs++] = cluster_attribute(shape.cluster);
   check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
+  if (LaunchObserver::current != nullptr) LaunchObserver::current->launched(kernel);
 }
 
 }  // namespace katydid::cuda

@@ -1,9 +1,12 @@
 #include "backends/cuda/graph.h"
 
+#include "backends/cuda/launch_observer.h"
+
 namespace katydid::cuda {
 
 Graph::Graph(const Device& device, const std::function<void()>& work) {
   check(cudaStreamBeginCapture(device.stream(), cudaStreamCaptureModeRelaxed), "starting a graph");
+  if (LaunchObserver::current != nullptr) LaunchObserver::current->began_graph();
   cudaGraph_t graph = nullptr;
   try {
     work();
@@ -18,11 +21,13 @@ Graph::Graph(const Device& device, const std::function<void()>& work) {
   cudaGraphDestroy(graph);
   check(status, "building a graph");
   executable_.reset(executable);
+  if (LaunchObserver::current != nullptr) LaunchObserver::current->ended_graph(executable);
   check(cudaGraphUpload(executable, device.stream()), "uploading a graph");
 }
 
 void Graph::replay(const Device& device) const {
   check(cudaGraphLaunch(executable_.get(), device.stream()), "replaying a graph");
+  if (LaunchObserver::current != nullptr) LaunchObserver::current->replayed(executable_.get());
 }
 
 Event::Event(bool timed) {

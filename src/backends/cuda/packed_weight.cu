@@ -4,6 +4,7 @@
 
 #include "backends/cuda/packed_weight.h"
 #include "backends/cuda/primitives.cuh"
+#include "backends/cuda/uploader.h"
 
 namespace katydid::cuda {
 namespace {
@@ -80,7 +81,7 @@ __global__ __launch_bounds__(kThreads) void pack_kernel(const __grid_constant__ 
 }
 
 // Halves the piece until the host memory that it spans fits the staging buffer.
-void pack_piece(const Device& device, void* staging, Arguments piece) {
+void pack_piece(const Device& device, Uploader& uploader, void* staging, Arguments piece) {
   HostMatrix& source = piece.source;
   if (source.data != nullptr) {
     const int64_t row_span = (source.rows - 1) * source.row_stride;
@@ -97,11 +98,11 @@ void pack_piece(const Device& device, void* staging, Arguments piece) {
       (by_rows ? second.first_row : second.first_column) += half;
       second.source.data = static_cast<const std::byte*>(source.data) +
                            half * (by_rows ? source.row_stride : source.column_stride) * size_of(source.type);
-      pack_piece(device, staging, piece);
-      pack_piece(device, staging, second);
+      pack_piece(device, uploader, staging, piece);
+      pack_piece(device, uploader, staging, second);
       return;
     }
-    device.copy(staging, source.data, bytes);
+    uploader.copy(staging, source.data, bytes, source.mapping);
     source.data = staging;
   }
   launch(device, pack_kernel,
@@ -134,7 +135,11 @@ void spread_scales(const HostMatrix& part, const PackedMatrices& tables, int32_t
 }  // namespace
 
 WeightPacker::WeightPacker(const Device& device)
-    : device_(device), staging_(allocate_device(kStagingBytes)) {}
+    : device_(device),
+      staging_(allocate_device(kStagingBytes)),
+      uploader_(std::make_unique<Uploader>(device)) {}
+
+WeightPacker::~WeightPacker() = default;
 
 std::unique_ptr<PackedWeight> WeightPacker::pack(const HostWeight& weight) {
   auto packed = std::make_unique<PackedWeight>();
@@ -188,7 +193,7 @@ void WeightPacker::fill(const HostWeight& weight, PackedWeight& packed) {
     require(has_scales(part) != host_scales.empty(),
             "weights that are multiplied together must all be FP8, or none");
     matrices.equal_scale_rows = std::gcd(matrices.equal_scale_rows, first_row);
-    pack_piece(device_, staging_.get(), {part, matrices, matrix, first_row, 0});
+    pack_piece(device_, *uploader_, staging_.get(), {part, matrices, matrix, first_row, 0});
     if (has_scales(part)) {
       PackedMatrices tables = matrices;
       tables.channel_scales = host_scales.data();
@@ -197,9 +202,9 @@ void WeightPacker::fill(const HostWeight& weight, PackedWeight& packed) {
     }
     rows_done += part.rows;
   }
-  device_.copy(scales, host_scales.data(), host_scales.size() * sizeof(float));
-  // GEMMs read weights without waiting for earlier kernels.
-  device_.synchronize();
+  uploader_->copy(scales, host_scales.data(), host_scales.size() * sizeof(float));
+  // GEMMs read weights without waiting for the kernel before them, but nothing starts early past a memset.
+  check(cudaMemsetAsync(staging_.get(), 0, 1, device_.stream()), "packing a weight");
 }
 
 }  // namespace katydid::cuda

@@ -49,10 +49,14 @@ struct PackedWeight final : Weight {
   }
 };
 
-// Brings weights from the host into the packed form, a piece at a time through one buffer on the device.
+class Uploader;
+
+// Brings weights from the host into the packed form, a piece at a time through one buffer on the device. It
+// only queues that work, so that the next weight is read while the last one travels.
 class WeightPacker {
  public:
   explicit WeightPacker(const Device& device);
+  ~WeightPacker();
 
   std::unique_ptr<PackedWeight> pack(const HostWeight& weight);
   // Writes the values of a weight that was packed from a source of the same form.
@@ -61,6 +65,7 @@ class WeightPacker {
  private:
   const Device& device_;
   Buffer staging_;
+  std::unique_ptr<Uploader> uploader_;
 };
 
 }  // namespace katydid::cuda

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "ops/backend.h"
+
+namespace katydid::bench {
+
+// The least that an op must move and compute. Zero where that depends on its data.
+struct Work {
+  double bytes = 0;
+  double operations = 0;  // a product and its sum count as two
+};
+
+// What a profile knows of one op of a step.
+struct OpCall {
+  std::string name;
+  std::string shape;
+  Work fixed;
+
+  // Attention's work depends on the batch, which differs from one replay of a graph to the next.
+  double bytes_per_key = 0;
+  double operations_per_pair = 0;  // of a query and a key
+  int32_t window = 0;
+
+  Work work_in(const Batch& batch) const;
+};
+
+OpCall describe(const Embed& op);
+OpCall describe(const AddNorm& op);
+OpCall describe(const Quantize& op);
+OpCall describe(const Linear& op);
+OpCall describe(const GroupedLinear& op);
+OpCall describe(const MixtureOfExperts& op);
+OpCall describe(const Attention& op);
+OpCall describe(const LatentAttention& op);
+OpCall describe(const GatherLogitRows& op);
+OpCall describe(const Sample& op);
+
+}  // namespace katydid::bench
