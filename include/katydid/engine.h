@@ -37,6 +37,7 @@ enum class Task : uint8_t { kGenerate, kEmbed, kScore };
 // What was loaded, and the limits that were settled at start.
 struct EngineInfo {
   std::string architecture;  // "LlamaForCausalLM"
+  std::string model_type;    // "llama"
   std::string device;        // "NVIDIA H200"
   bool on_gpu = false;
   bool has_tokenizer = false;
@@ -60,6 +61,7 @@ struct EngineInfo {
 struct Statistics {
   int64_t running = 0;
   int64_t queued = 0;
+  int64_t preempted = 0;         // of those queued, the ones that have already run
   int64_t queued_tokens = 0;     // in the prompts of those queued
   int64_t used_tokens = 0;       // of the KV cache, held by running sequences
   int64_t evictable_tokens = 0;  // of the KV cache, kept only in case a prefix comes again

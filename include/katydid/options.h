@@ -22,6 +22,12 @@ enum class CacheType : uint8_t {
   kFloat8,  // E4M3; only for models with latent attention
 };
 
+// The order in which waiting requests of one priority start.
+enum class SchedulePolicy : uint8_t {
+  kLongestPrefix,  // the longest cached prefix first, but no request is passed by many
+  kArrival,
+};
+
 // How to start an Engine. Only `model` is required: whatever is left unset is chosen to suit the model and
 // the device.
 struct EngineOptions {
@@ -70,9 +76,13 @@ struct EngineOptions {
   // Decoding steps of up to this many sequences replay a CUDA graph; 0 turns graphs off.
   std::optional<int32_t> max_graph_batch;
   bool prefix_cache = true;
+  SchedulePolicy schedule_policy = SchedulePolicy::kLongestPrefix;
   // On a GPU, launches each step before the tokens of the one before it have been read.
   bool overlap = true;
 
+  // Makes a seeded request's tokens and log-probabilities on a GPU independent of other requests and of the
+  // cache, as they always are on a CPU. Refused on a GPU for models with latent attention.
+  bool deterministic = false;
   // Makes repeatable the seeds given to requests that bring none.
   std::optional<uint64_t> seed;
   // The engine reports itself unhealthy while work waits and no step has completed for this long.

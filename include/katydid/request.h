@@ -40,8 +40,11 @@ struct SamplingParameters {
   std::shared_ptr<const Constraint> constraint;
 
   std::vector<std::string> stop;
+  // Regular expressions in PCRE2's dialect, searched for in the reply so far after each token. A match is
+  // treated as a stop string is. One that needs too much work ends the request with an error.
+  std::vector<std::string> stop_regex;
   std::vector<int32_t> stop_token_ids;
-  // Generates on past the model's end-of-sequence tokens. `stop` and `stop_token_ids` still apply.
+  // Generates on past the model's end-of-sequence tokens. The stops above still apply.
   bool ignore_eos = false;
   // Keeps the stop string, or the stop token's text, at the end of the text.
   bool keep_stop_text = false;
@@ -113,7 +116,7 @@ struct Event {
   std::vector<float> pooled;
 
   FinishReason finish_reason = FinishReason::kNone;
-  // With kStop, the token or the string.
+  // With kStop, the token, the string or the regular expression.
   std::variant<std::monostate, int32_t, std::string> matched_stop;
   // With kError, the cause.
   std::string error;
@@ -124,6 +127,7 @@ struct Event {
   int32_t prompt_tokens = 0;
   int32_t cached_tokens = 0;  // of the prompt, taken from the prefix cache
   int32_t completion_tokens = 0;
+  int32_t preemptions = 0;  // how often it had to give up its part of the KV cache
   // How long it waited for its first step.
   double queue_seconds = 0;
   // Of the weights in use; see Engine::update_weights.

@@ -137,7 +137,9 @@ void EngineFlags::add_device_flags(Command command) {
                     "The largest batch to replay as a CUDA graph", options_.max_graph_batch, 0);
   command.add_switch("--disable-cuda-graph,--enforce-eager", "Use no CUDA graphs",
                      [this] { options_.max_graph_batch = 0; });
-  command.add_switch("--enable-deterministic-inference", "", deterministic_);
+  command.add_switch("--enable-deterministic-inference",
+                     "Make a seeded reply independent of other requests on a GPU too",
+                     options_.deterministic);
 }
 
 void EngineFlags::add_scheduling_flags(Command command) {
@@ -173,13 +175,7 @@ EngineOptions EngineFlags::options() const {
   return options;
 }
 
-Engine EngineFlags::start() const {
-  Engine engine(options());
-  if (deterministic_ && engine.info().on_gpu) {
-    fail("--enable-deterministic-inference is not supported on a GPU; the CPU is always deterministic");
-  }
-  return engine;
-}
+Engine EngineFlags::start() const { return Engine(options()); }
 
 void add_template_variables_flag(Command command, std::string& target) {
   command.add_value("--default-chat-template-kwargs", "JSON",

@@ -27,7 +27,6 @@ class EngineFlags {
 
   EngineOptions options_;
   std::optional<std::string> positional_model_;
-  bool deterministic_ = false;
 };
 
 // For the commands that apply a chat template. `target` gets a JSON object.

@@ -22,6 +22,7 @@ bool finish_pooling(const Job& job, std::vector<float>& values) {
 
 Event ChoiceOutput::next(SequenceUpdate update) {
   cached_tokens_ = update.cached_tokens;
+  preemptions_ = update.preemptions;
   queue_seconds_ = update.queue_seconds;
   if (update.finish_reason == FinishReason::kError) {
     if (!update.error.empty()) return end(FinishReason::kError, std::move(update.error));
@@ -56,7 +57,7 @@ void ChoiceOutput::add_text(int32_t token, Event& event) {
   if (!text_) {
     text_ = std::make_unique<Text>(
         Text{Detokenizer(*tokenizer_, sampling.skip_special_tokens, job_->request.prompt),
-             StopMatcher(sampling.stop, sampling.keep_stop_text)});
+             StopMatcher(sampling.stop, sampling.keep_stop_text, job_->stop_patterns)});
   }
   const std::vector<int32_t>& kept = sampling.kept_special_tokens;
   const bool keep = std::find(kept.begin(), kept.end(), token) != kept.end();
@@ -71,13 +72,14 @@ void ChoiceOutput::add_text(int32_t token, Event& event) {
 Event ChoiceOutput::complete(Event event) {
   finished_ = event.finish_reason != FinishReason::kNone;
   if (finished_ && text_ && !text_->stops.stopped()) {
-    event.text += text_->stops.push(text_->detokenizer.finish(), /*may_stop=*/false);
     event.text += text_->stops.finish();
+    event.text += text_->detokenizer.finish();
   }
   event.choice = choice_;
   event.prompt_tokens = job_->prompt_length();
   event.cached_tokens = cached_tokens_;
   event.completion_tokens = completion_tokens_;
+  event.preemptions = preemptions_;
   event.queue_seconds = queue_seconds_;
   return event;
 }

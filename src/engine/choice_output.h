@@ -38,6 +38,7 @@ class ChoiceOutput {
   std::unique_ptr<Text> text_;  // made at the first token, so that queued choices stay small
   int32_t cached_tokens_ = 0;
   int32_t completion_tokens_ = 0;
+  int32_t preemptions_ = 0;
   double queue_seconds_ = 0;
   bool finished_ = false;
 };

@@ -98,16 +98,28 @@ void check_distribution(const SamplingParameters& sampling) {
           sampling.presence_penalty);
 }
 
-void check_stop_strings(const std::vector<std::string>& stops, const EngineInfo& limits) {
+void check_stop_strings(const char* field, const std::vector<std::string>& stops, const EngineInfo& limits) {
   size_t bytes = 0;
   for (const std::string& stop : stops) bytes += stop.size();
   if (bytes > 0 && !limits.has_tokenizer) {
-    reject("stop", "stop needs a tokenizer, and none was loaded; use stop_token_ids");
+    reject(field, "{} needs a tokenizer, and none was loaded; use stop_token_ids", field);
   }
   if (stops.size() > kMaxStopStrings || bytes > kMaxStopBytes) {
-    reject("stop", "stop may hold {} strings and {} bytes in all, but has {} and {}", kMaxStopStrings,
+    reject(field, "{} may hold {} strings and {} bytes in all, but has {} and {}", field, kMaxStopStrings,
            kMaxStopBytes, stops.size(), bytes);
   }
+}
+
+std::vector<StopPattern> compile_stop_patterns(const SamplingParameters& sampling) {
+  std::vector<StopPattern> patterns;
+  for (const std::string& source : sampling.stop_regex) {
+    try {
+      if (!source.empty()) patterns.emplace_back(source);
+    } catch (const Error& error) {
+      reject("stop_regex", "stop_regex {} is not a valid regular expression: {}", source, error.what());
+    }
+  }
+  return patterns;
 }
 
 void check_edits(const Request& request, const EngineInfo& limits) {
@@ -181,7 +193,9 @@ void validate_request(const Request& request, const EngineInfo& limits) {
   }
   for (const int32_t token : request.prompt) check_token("prompt", token, limits);
   check_distribution(request.sampling);
-  check_stop_strings(request.sampling.stop, limits);
+  check_stop_strings("stop", request.sampling.stop, limits);
+  check_stop_strings("stop_regex", request.sampling.stop_regex, limits);
+  compile_stop_patterns(request.sampling);
   check_edits(request, limits);
   check_constraint(request.sampling, limits);
   check_logprobs("logprobs", request.logprobs, limits);
@@ -203,6 +217,7 @@ Job make_job(RequestId id, Request request, const EngineInfo& limits, uint64_t s
   job.edits = logit_edits(job.request, limits);
   const std::set<int32_t> stops = stop_tokens(sampling, limits);
   job.stop_tokens.assign(stops.begin(), stops.end());
+  job.stop_patterns = compile_stop_patterns(sampling);
   if (grammar) {
     std::vector<int32_t>& kept = job.request.sampling.kept_special_tokens;
     kept.insert(kept.end(), grammar->special_tokens().begin(), grammar->special_tokens().end());

@@ -7,6 +7,7 @@
 #include "katydid/engine.h"
 #include "ops/batch.h"
 #include "text/grammar/grammar.h"
+#include "text/stop_pattern.h"
 
 namespace katydid {
 
@@ -28,6 +29,7 @@ struct Job {
   SamplingRow sampling;      // but for the fields that say where the row is
   std::vector<LogitEdit> edits;
   std::vector<int32_t> stop_tokens;  // sorted
+  std::vector<StopPattern> stop_patterns;
   // For a request with a constraint. The end tokens can finish its reply even under ignore_eos.
   std::shared_ptr<const Grammar> grammar;
   std::vector<int32_t> end_tokens;

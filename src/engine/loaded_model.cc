@@ -22,7 +22,7 @@ std::unique_ptr<Backend> choose_backend(const EngineOptions& options) {
   if (options.device != Device::kCpu) {
     const std::optional<std::string> obstacle = cuda_obstacle(options.gpu_index);
     if (!obstacle) {
-      CudaOptions cuda{.device_index = options.gpu_index};
+      CudaOptions cuda{.device_index = options.gpu_index, .deterministic = options.deterministic};
       cuda.max_graph_batch = options.max_graph_batch.value_or(cuda.max_graph_batch);
       return make_cuda_backend(cuda);
     }
@@ -78,10 +78,19 @@ void build_model(const EngineOptions& options, const std::filesystem::path& fold
   }
 }
 
+void check_determinism(const EngineOptions& options, const ModelFacts& facts, const Backend& backend) {
+  if (!options.deterministic || !backend.is_gpu() || !facts.latent_shape) return;
+  fail(
+      "--enable-deterministic-inference is not supported on a GPU for {}, whose latent attention divides its "
+      "sums differently for different batches; --device cpu is always deterministic",
+      facts.architecture);
+}
+
 // Throws unless the model that a folder's config describes is supported and fits.
 void check_can_run(const EngineOptions& options, const std::filesystem::path& folder, Backend& backend) {
   std::optional<Model> model;
   build_model(options, folder, model);
+  check_determinism(options, model->facts(), backend);
   plan_memory(options, model->facts(), situation_before_loading(options, *model, backend));
 }
 
@@ -128,6 +137,7 @@ std::vector<int32_t> end_tokens(const GenerationConfig& generation, const Loaded
 EngineInfo describe(const LoadedModel& loaded, const GenerationConfig& generation) {
   const MemoryPlan& plan = loaded.plan;
   return {.architecture = loaded.model->facts().architecture,
+          .model_type = loaded.model->facts().model_type,
           .device = loaded.backend->description(),
           .on_gpu = loaded.backend->is_gpu(),
           .has_tokenizer = loaded.tokenizer.has_value(),
@@ -202,6 +212,7 @@ LoadedModel::LoadedModel(const EngineOptions& settings, const EngineSeam::WrapBa
   const GenerationConfig generation = read_generation_config(folder, config);
   build_model(options, folder, model);
   build_model(options, folder, outline_);
+  check_determinism(options, model->facts(), *backend);
 
   // Should the weights fail, this future's destructor waits for the thread.
   std::future<void> text;

@@ -58,12 +58,7 @@ void Scheduler::cancel(SequenceId id) {
 
 void Scheduler::retract_all() {
   KATYDID_CHECK(in_flight_.empty());
-  while (!running_.empty()) {
-    Sequence& sequence = *running_.back();
-    ++counters_.preemptions;
-    stop(sequence);
-    enqueue(sequence);
-  }
+  while (!running_.empty()) preempt(*running_.back());
 }
 
 const Batch* Scheduler::schedule(double now_seconds) {
@@ -114,10 +109,7 @@ bool Scheduler::schedule_decoding() {
     if (sequence.backlog() != 1) continue;
     // The last in rank give way, so the first always gets to finish.
     while (sequence.running() && !cache_.grow(sequence.table(), sequence.length())) {
-      Sequence& victim = *running_.back();
-      if (victim.backlog() > 0) ++counters_.preemptions;
-      stop(victim);
-      enqueue(victim);
+      preempt(*running_.back());
       preempted = true;
     }
     if (!sequence.running()) break;
@@ -223,9 +215,9 @@ Scheduler::Admission Scheduler::admit(Sequence& sequence) {
     counters_.prompt_tokens += sequence.length();
     counters_.cached_tokens += cached_tokens;
   }
+  dequeue(sequence);
   sequence.start(free_slots_.back(), std::move(table), cached_tokens, now_seconds_, batch_);
   free_slots_.pop_back();
-  dequeue(sequence);
   running_.insert(std::upper_bound(running_.begin(), running_.end(), &sequence, ahead), &sequence);
   prefilling_.push_back(&sequence);
   return Admission::kStarted;
@@ -254,10 +246,13 @@ int32_t Scheduler::expected_growth(const Sequence& sequence) const {
 void Scheduler::enqueue(Sequence& sequence) {
   waiting_.emplace(sequence.rank(), &sequence);
   counters_.queued_tokens += sequence.job().prompt_length();
+  if (sequence.ever_started()) ++counters_.preempted;
 }
 
 void Scheduler::dequeue(const Sequence& sequence) {
-  if (waiting_.erase(sequence.rank()) > 0) counters_.queued_tokens -= sequence.job().prompt_length();
+  if (waiting_.erase(sequence.rank()) == 0) return;
+  counters_.queued_tokens -= sequence.job().prompt_length();
+  if (sequence.ever_started()) --counters_.preempted;
 }
 
 void Scheduler::publish(Sequence& sequence) {
@@ -269,6 +264,16 @@ void Scheduler::stop(Sequence& sequence) {
   cache_.release(sequence.table());
   free_slots_.push_back(sequence.stop());
   running_.erase(std::lower_bound(running_.begin(), running_.end(), &sequence, ahead));
+}
+
+void Scheduler::preempt(Sequence& sequence) {
+  // One that only awaits its last token loses nothing.
+  if (sequence.backlog() > 0) {
+    ++counters_.preemptions;
+    sequence.count_preemption();
+  }
+  stop(sequence);
+  enqueue(sequence);
 }
 
 std::vector<SequenceUpdate> Scheduler::complete(const StepResult& result) {

@@ -89,6 +89,8 @@ class Scheduler {
   void publish(Sequence& sequence);
   // Takes back a running sequence's pages and slot.
   void stop(Sequence& sequence);
+  // Returns it to the queue.
+  void preempt(Sequence& sequence);
 
   SchedulerOptions options_;
   PagedCache cache_;

@@ -152,6 +152,7 @@ SequenceUpdate Sequence::update(FinishReason finish_reason) {
           .finish_reason = finish_reason,
           .error = error_,
           .cached_tokens = cached_tokens_,
+          .preemptions = preemptions_,
           .queue_seconds = queue_seconds_.value_or(0)};
 }
 

@@ -22,6 +22,7 @@ struct SequenceUpdate {
   FinishReason finish_reason = FinishReason::kNone;
   std::string error;  // with kError, if the cause is known
   int32_t cached_tokens = 0;
+  int32_t preemptions = 0;
   double queue_seconds = 0;
 };
 
@@ -70,6 +71,7 @@ class Sequence {
   void start(int32_t slot, PageTable table, int32_t cached_tokens, double now_seconds, Batch& batch);
   // Forgets its progress and returns its slot. The pages are the caller's to release.
   int32_t stop();
+  void count_preemption() { ++preemptions_; }
   bool running() const { return slot_ >= 0; }
   PageTable& table() { return table_; }
   const PageTable& table() const { return table_; }
@@ -99,6 +101,7 @@ class Sequence {
   int32_t scored_;  // the prompt positions whose logits are not, or no longer, needed for scoring
   std::vector<PositionLogprobs> prompt_logprobs_;
   int32_t cached_tokens_ = 0;
+  int32_t preemptions_ = 0;
   std::optional<double> queue_seconds_;
   std::unique_ptr<GrammarState> grammar_state_;  // follows the tokens, and so outlasts a preemption
   std::string error_;

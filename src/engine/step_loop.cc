@@ -127,7 +127,8 @@ void StepLoop::run() {
     const std::lock_guard lock(mutex_);
     failure_ = message;
     inbox_ = {};
-    statistics_.running = statistics_.queued = statistics_.queued_tokens = statistics_.used_tokens = 0;
+    statistics_.running = statistics_.queued = statistics_.preempted = 0;
+    statistics_.queued_tokens = statistics_.used_tokens = 0;
     output_.fail(message);
     weights_changed_.notify_all();
   }

@@ -87,6 +87,7 @@ void read_expert_groups(const Config& config, int32_t default_groups, int32_t de
 
 MixtureParts routed_experts(const Loader& module, const ExpertSettings& settings, const Extent& hidden,
                             Activation activation, const ExpertNames& names) {
+  module.route_to(settings.routing.experts_per_token);
   return {.router = module.linear({{"gate", settings.count}}, hidden, {.role = Role::kRouter}),
           .routing = settings.routing,
           .experts = module.experts("experts", settings.count, settings.intermediate, hidden, names),

@@ -104,6 +104,8 @@ class Loader {
   // As attention_state, for a latent layer's cache, and for its indexer's.
   int32_t latent_state(const LatentShape& shape) const;
   int32_t index_state(const LatentShape& shape) const;
+  // Declares how many of a layer's experts a token uses.
+  void route_to(int32_t experts_per_token) const { facts_->experts_per_token = experts_per_token; }
   // Whether a language model needs its head.
   bool generates() const { return facts_->task == Task::kGenerate; }
   bool float8_cache() const { return parameters_->quantization.float8_cache; }

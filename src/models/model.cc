@@ -74,6 +74,18 @@ void settle_pooling(ModelFacts& facts, Decoder& decoder) {
   facts.sigmoid_scores = decoder.sigmoid_scores;
 }
 
+// The embedding is only looked up, and the head sees few of a step's tokens.
+void count_active_weights(const Parameters& parameters, ModelFacts& facts) {
+  for (const Matrix& matrix : parameters.matrices) {
+    if (matrix.rows() == facts.vocabulary) continue;
+    const bool routed = matrix.experts > 1 && !matrix.head_rows && facts.experts_per_token > 0;
+    const int64_t weights =
+        int64_t{routed ? facts.experts_per_token : matrix.experts} * matrix.rows() * matrix.columns();
+    facts.active_weights += weights;
+    if (matrix.float8) facts.active_float8_weights += weights;
+  }
+}
+
 }  // namespace
 
 size_t ModelFacts::state_bytes_per_token() const {
@@ -95,7 +107,9 @@ Model::Model(const Config& config, const Quantization& quantization, const Pooli
   parameters_->config_source = config.source();
   decoder_ = std::make_unique<Decoder>(family.build(config, Loader(*parameters_, facts_)));
   facts_.architecture = family.architecture;
+  facts_.model_type = config.get<std::string>("model_type", std::string(family.model_type));
   facts_.vocabulary = decoder_->vocabulary;
+  count_active_weights(*parameters_, facts_);
   facts_.context_limit = decoder_->context_limit;
   facts_.context_is_fixed = decoder_->position_embedding != nullptr;
   facts_.bidirectional = decoder_->bidirectional;

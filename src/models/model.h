@@ -24,12 +24,18 @@ struct Quantization;
 // What the config alone says of a model.
 struct ModelFacts {
   std::string architecture;  // "LlamaForCausalLM"
+  std::string model_type;    // "llama"
   int32_t vocabulary = 0;
   int32_t context_limit = 0;                     // the longest sequence that the config promises
   bool context_is_fixed = false;                 // positions are learned, so `load` refuses a longer context
   std::vector<AttentionShape> attention_shapes;  // each distinct one
   std::optional<LatentShape> latent_shape;
   std::vector<LayerState> states;  // in the order of the layers, each of which may keep several
+
+  int32_t experts_per_token = 0;
+  // The weights that each token of a step is multiplied by, and the part of those that is to be FP8.
+  int64_t active_weights = 0;
+  int64_t active_float8_weights = 0;
 
   Task task = Task::kGenerate;
   // The rest is for models that do not generate.

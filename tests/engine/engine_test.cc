@@ -67,6 +67,29 @@ TEST_F(EngineTest, AStopStringEndsTheReplyAtTheTokenThatCompletesIt) {
   EXPECT_EQ(forced(reply, {.min_tokens = 5, .stop = {" "}}).text, "red green");
 }
 
+TEST_F(EngineTest, AStopPatternEndsTheReplyAsAStringDoes) {
+  const std::vector<int32_t> reply = byte_tokens("red 1 green 鱻 42; blue");
+  const Event stopped = forced(reply, {.stop_regex = {"", R"(\w \d+;)"}});
+  EXPECT_EQ(stopped.text, "red 1 green ");
+  EXPECT_EQ(stopped.tokens, byte_tokens("red 1 green 鱻 42;"));
+  EXPECT_EQ(stopped.finish_reason, FinishReason::kStop);
+  EXPECT_TRUE(stopped.matched_stop == Stop(R"(\w \d+;)"));
+  EXPECT_EQ(forced(reply, {.stop_regex = {R"(\d)"}, .keep_stop_text = true}).text, "red 1");
+  EXPECT_EQ(forced(reply, {.min_tokens = 5, .stop_regex = {R"(\d)"}}).text, "red 1 green 鱻 ");
+  EXPECT_EQ(forced(reply, {.stop_regex = {"blue."}}).text, "red 1 green 鱻 42; blue");
+}
+
+TEST_F(EngineTest, AStopPatternThatExplodesFailsItsOwnRequestAlone) {
+  Engine engine = script_.start(options_);
+  script_.force_reply(1, std::vector<int32_t>(60, 'a'));
+  const std::vector<Event> replies = generate_together(
+      engine,
+      {{{kBos}, {.max_tokens = 60, .stop_regex = {"(a|aa|aaa)+[bc]"}}}, {{kBos}, {.max_tokens = 60}}});
+  EXPECT_THAT(replies[0].error, HasSubstr("stop_regex (a|aa|aaa)+[bc] is too costly"));
+  EXPECT_EQ(replies[1].text, std::string(60, 'a'));
+  EXPECT_TRUE(drains(engine));
+}
+
 TEST_F(EngineTest, StopTokensAndTheEndOfSequence) {
   const std::vector<int32_t> reply{'a', kEos, 'b', 'c', 'd'};
   const Event ended = forced(reply, {});
@@ -93,6 +116,8 @@ TEST_F(EngineTest, AStopStringFreesTheRequestHoweverFarTheStepsRanAhead) {
   EXPECT_EQ(tokens, byte_tokens("ab"));
   EXPECT_EQ(engine.statistics().generated_tokens, 2);
 }
+
+TEST_F(EngineTest, ReportsTheCheckpointsModelType) { EXPECT_EQ(Engine(options_).info().model_type, "llama"); }
 
 TEST_F(EngineTest, ChatAndPlainPromptsEachHaveOneBos) {
   const Engine engine(options_);
@@ -310,6 +335,8 @@ TEST_F(EngineTest, BadRequestsNameTheirFieldWhileOthersCarryOn) {
       {"logit_bias", {{1}, {.logit_bias = {{kVocabulary, 1}}}}},
       {"logit_bias", {{1}, {.logit_bias = {{1, NAN}}}}},
       {"stop", {{1}, {.stop = {std::string(100'000, 'x')}}}},
+      {"stop_regex", {{1}, {.stop_regex = {"^([a-c$"}}}},
+      {"stop_regex", {{1}, {.stop_regex = {std::string(100'000, 'x')}}}},
       {"stop_token_ids", {{1}, {.stop_token_ids = {-1}}}},
       {"stop_token_ids", {{1}, {.stop_token_ids = std::vector<int32_t>(100'000)}}},
       {"cache_salt", {.prompt = {1}, .cache_salt = std::string(100'000, 'x')}},

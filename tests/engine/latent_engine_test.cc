@@ -1,4 +1,6 @@
 #include "base/format.h"
+#include "engine/seam.h"
+#include "ops/forwarding_backend.h"
 #include "tests/engine/tiny_engine.h"
 #include "tests/support/errors.h"
 
@@ -46,6 +48,25 @@ TEST_F(LatentEngineTest, RepliesDoNotDependOnChunksPagesOrCachedPrefixes) {
     }
   }
   EXPECT_FALSE(first_replies[0].logprobs == first_replies[1].logprobs) << "the cache's type took effect";
+}
+
+TEST_F(LatentEngineTest, OtherModelsRefuseAnFp8Cache) {
+  options_.kv_cache_type = CacheType::kFloat8;
+  EXPECT_FAILS_WITH(const Engine engine(options_), "--kv-cache-dtype");
+}
+
+TEST_F(LatentEngineTest, DeterminismIsRefusedOnAGpuAlone) {
+  struct ClaimsToBeAGpu final : ForwardingBackend {
+    using ForwardingBackend::ForwardingBackend;
+    bool is_gpu() const override { return true; }
+  };
+  options_.json_model_override_args = kSparseModel;
+  options_.deterministic = true;
+  EXPECT_NO_THROW(const Engine engine(options_));
+  const auto wrap = [](std::unique_ptr<Backend> cpu) -> std::unique_ptr<Backend> {
+    return std::make_unique<ClaimsToBeAGpu>(std::move(cpu));
+  };
+  EXPECT_FAILS_WITH(EngineSeam::start(options_, wrap), "--enable-deterministic-inference is not supported");
 }
 
 TEST_F(LatentEngineTest, DeepseekV32ChatsWithNoTemplateOfItsOwn) {

@@ -42,6 +42,7 @@ struct Outcome {
   std::vector<PositionLogprobs> scores;
   FinishReason finish_reason = FinishReason::kNone;
   int32_t cached_tokens = 0;
+  int32_t preemptions = 0;
   int32_t last_step = 0;
 };
 
@@ -150,6 +151,7 @@ class Simulation {
     scheduler.check();
     EXPECT_EQ(scheduler.statistics().used_tokens, 0);
     EXPECT_EQ(scheduler.statistics().queued_tokens, 0);
+    EXPECT_EQ(scheduler.statistics().preempted, 0);
     for (const auto& [id, outcome] : outcomes) {
       Outcome expected = expected_outcome(*jobs_[request_of(id)], choice_of(id));
       if (outcome.finish_reason == FinishReason::kAbort) {
@@ -178,6 +180,7 @@ class Simulation {
     if (update.drawn) outcome.drawn.push_back(*update.drawn);
     outcome.finish_reason = update.finish_reason;
     outcome.cached_tokens = update.cached_tokens;
+    outcome.preemptions = update.preemptions;
     outcome.last_step = launches;
   }
 
@@ -350,7 +353,13 @@ TEST(SchedulerTest, AFullPoolPreemptsWithoutThrashing) {
   Simulation simulation(
       {.pool_tokens = 1024, .page_size = 16, .chunk = 256, .slots = 32, .prefix_cache = false});
   for (int32_t index = 0; index < 32; ++index) simulation.add(themed(index, 100, 300));
+  while (simulation.scheduler.statistics().preemptions == 0 && !simulation.scheduler.idle())
+    simulation.step();
+  EXPECT_EQ(simulation.scheduler.statistics().preempted, 1);
   simulation.finish();
+  int64_t reported = 0;
+  for (const auto& entry : simulation.outcomes) reported += entry.second.preemptions;
+  EXPECT_EQ(reported, simulation.scheduler.statistics().preemptions);
   EXPECT_GT(simulation.scheduler.statistics().preemptions, 0);
   EXPECT_LE(simulation.scheduler.statistics().preemptions, 32);
   EXPECT_LT(simulation.computed_tokens, 32 * 400 * 3 / 2);

@@ -3,6 +3,9 @@
 #include <gtest/gtest.h>
 
 #include <random>
+#include <regex>
+
+#include "tests/support/errors.h"
 
 namespace katydid {
 namespace {
@@ -83,6 +86,72 @@ TEST(StopMatcher, PassesStopsUntilItMayStop) {
   EXPECT_FALSE(matcher.stopped());
   EXPECT_EQ(matcher.push("ND more"), "");
   EXPECT_TRUE(matcher.stopped());
+}
+
+StopMatcher with_pattern(const std::string& source) { return StopMatcher({}, false, {StopPattern(source)}); }
+
+TEST(StopMatcher, APatternAgreesWithASearchOfTheWholeTextAfterEachPiece) {
+  std::mt19937 random(2);
+  int matches = 0;
+  for (const char* source : {"ab+c", "(a|bc){3}", "a.*cc", "^ab", "c c$", R"(\bab\b)", "ab(?=ca)", "(?=abc)",
+                             "aa(?!b)", R"((ab|c)\1a)", R"(cb\B)", "ca{2,3}?b|bbb"}) {
+    const std::regex oracle(source);
+    for (int round = 0; round < 100; ++round) {
+      StopMatcher matcher = with_pattern(source);
+      std::string text;
+      std::string sent;
+      std::smatch match;
+      bool found = false;
+      while (text.size() < 30 && !found) {
+        std::string piece(1 + random() % 3, ' ');
+        for (char& letter : piece) letter = "abc abc"[random() % 7];
+        sent += matcher.push(piece);
+        found = std::regex_search(text += piece, match, oracle);
+        ASSERT_EQ(matcher.stopped(), found) << source << " in " << text;
+      }
+      ASSERT_EQ(sent + matcher.finish(), found ? match.prefix().str() : text) << source << " in " << text;
+      matches += found ? 1 : 0;
+    }
+  }
+  EXPECT_GT(matches, 300);
+}
+
+TEST(StopMatcher, HoldsBackOnlyWhatMayBeginAPatternAndLooksBehindThat) {
+  StopMatcher matcher = with_pattern(R"((?<=red )\d+!)");
+  EXPECT_EQ(matcher.push("blue 1! red "), "blue 1! red ");
+  EXPECT_EQ(matcher.push("12"), "");
+  EXPECT_EQ(matcher.push(" red 3"), "12 red ");
+  EXPECT_EQ(matcher.push("4! more"), "");
+  EXPECT_TRUE(matcher.stopped());
+}
+
+TEST(StopMatcher, OfStringsAndPatternsInOnePieceTheFirstWins) {
+  for (const auto& [text, winner] : {std::pair{"x 1 END", "[0-9]"}, {"x END 1", "END"}}) {
+    StopMatcher matcher({"END"}, false, {StopPattern("[0-9]")});
+    EXPECT_EQ(matcher.push(text), "x ");
+    EXPECT_EQ(matcher.matched_stop(), winner);
+  }
+}
+
+TEST(StopMatcher, PassesEmptyMatchesUntilItMayStop) {
+  StopMatcher matcher = with_pattern("(?<=[.])");
+  EXPECT_EQ(matcher.push("One. Two.", false), "One. Two.");
+  EXPECT_EQ(matcher.push(" Three. Four"), " Three.");
+}
+
+TEST(StopMatcher, APatternMayHoldALongTextButNotWorkWithoutBound) {
+  const auto push_many = [](StopMatcher& matcher, int count) {
+    for (int index = 0; index < count; ++index) matcher.push("word");
+  };
+  StopMatcher block = with_pattern(R"(<a>[\s\S]*</a>)");
+  block.push("<a>");
+  push_many(block, 1000);
+  EXPECT_EQ(block.push("</a>"), "");
+  EXPECT_TRUE(block.stopped());
+  for (const char* source : {R"((\w+)+[!?])", R"(\w*\w*\w*[!?])", R"(\w{60000})"}) {
+    StopMatcher matcher = with_pattern(source);
+    EXPECT_FAILS_WITH(push_many(matcher, 10'000), "is too costly");
+  }
 }
 
 }  // namespace

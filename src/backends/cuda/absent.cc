@@ -1,6 +1,7 @@
 // Stands in for the backend in a build without CUDA.
 
 #include "backends/cuda/cuda_backend.h"
+#include "backends/cuda/peak_rate.h"
 #include "base/error.h"
 
 namespace katydid {
@@ -10,5 +11,7 @@ constexpr const char* kNotCompiled = "this binary was built without CUDA";
 std::optional<std::string> cuda_obstacle(int32_t /*device_index*/) { return kNotCompiled; }
 
 std::unique_ptr<Backend> make_cuda_backend(const CudaOptions& /*options*/) { fail("{}", kNotCompiled); }
+
+PeakRate cuda_peak_rate(int32_t /*device_index*/) { return {}; }
 
 }  // namespace katydid

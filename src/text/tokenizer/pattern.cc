@@ -1,27 +1,15 @@
 #include "text/tokenizer/pattern.h"
 
-#define PCRE2_CODE_UNIT_WIDTH 8
-#include <pcre2.h>
-
 #include <algorithm>
-#include <array>
 #include <new>
 
 #include "base/error.h"
+#include "text/pcre2_support.h"
 #include "text/tokenizer/regex_dialect.h"
 #include "text/unicode.h"
 
 namespace katydid {
 namespace {
-
-template <typename Object>
-using Owned = std::unique_ptr<Object, void (*)(Object*)>;
-
-std::string error_text(int code) {
-  std::array<PCRE2_UCHAR, 256> message{};
-  pcre2_get_error_message(code, message.data(), message.size());
-  return reinterpret_cast<const char*>(message.data());
-}
 
 // Enough to go over a long run many times, and a quick end to backtracking that grows exponentially.
 uint32_t step_limit(std::string_view text) {
@@ -42,7 +30,8 @@ class Matcher {
     const int status = pcre2_match(code, reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), from,
                                    PCRE2_NO_UTF_CHECK, data_.get(), context_.get());
     if (status == PCRE2_ERROR_NOMATCH) return false;
-    if (status < 0) fail("a regular expression in tokenizer.json fails on this text: {}", error_text(status));
+    if (status < 0)
+      fail("a regular expression in tokenizer.json fails on this text: {}", pcre2_error_text(status));
     const PCRE2_SIZE* offsets = pcre2_get_ovector_pointer(data_.get());
     begin = offsets[0];
     end = offsets[1];
@@ -50,10 +39,11 @@ class Matcher {
   }
 
  private:
-  Owned<pcre2_match_data> data_{pcre2_match_data_create(1, nullptr), pcre2_match_data_free};
-  Owned<pcre2_match_context> context_{pcre2_match_context_create(nullptr), pcre2_match_context_free};
+  Pcre2Owned<pcre2_match_data> data_{pcre2_match_data_create(1, nullptr), pcre2_match_data_free};
+  Pcre2Owned<pcre2_match_context> context_{pcre2_match_context_create(nullptr), pcre2_match_context_free};
   // Address space only, until a repeated group needs it.
-  Owned<pcre2_jit_stack> stack_{pcre2_jit_stack_create(32 << 10, 64 << 20, nullptr), pcre2_jit_stack_free};
+  Pcre2Owned<pcre2_jit_stack> stack_{pcre2_jit_stack_create(32 << 10, 64 << 20, nullptr),
+                                     pcre2_jit_stack_free};
 };
 
 }  // namespace
@@ -79,18 +69,13 @@ Pattern Pattern::literal(std::string text) {
 }
 
 Pattern Pattern::regex(std::string_view expression) {
-  const std::string translated = oniguruma_to_pcre2(expression);
-  int error = 0;
-  PCRE2_SIZE offset = 0;
   // \C matches one byte, and everything after this takes a match to be whole characters.
   constexpr uint32_t kOptions = PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C;
-  pcre2_code* code = pcre2_compile(reinterpret_cast<PCRE2_SPTR>(translated.data()), translated.size(),
-                                   kOptions, &error, &offset, nullptr);
-  if (code == nullptr) throw Error(error_text(error));
+  pcre2_code* code = compile_pcre2(oniguruma_to_pcre2(expression), kOptions);
   // Where this fails, as it does without executable memory, matching is interpreted.
   pcre2_jit_compile(code, PCRE2_JIT_COMPLETE);
   Pattern pattern;
-  pattern.code_ = Owned<pcre2_code>(code, pcre2_code_free);
+  pattern.code_ = Pcre2Owned<pcre2_code>(code, pcre2_code_free);
   return pattern;
 }
 
