@@ -27,6 +27,20 @@ PrefixMatch PagedCache::match(std::string_view space, std::span<const int32_t> t
   return found;
 }
 
+int32_t PagedCache::follow(PrefixCursor& cursor, std::string_view space, std::span<const int32_t> tokens,
+                           int32_t limit) const {
+  if (cursor.pages > 0 && tree_.serial(cursor.last_page) != cursor.serial) cursor = {};
+  int32_t passed = 0;
+  for (; passed < limit && cursor.pages < std::ssize(tokens) / page_size_; ++passed) {
+    const int32_t page =
+        tree_.find({space, cursor.last_page,
+                    tokens.subspan(static_cast<size_t>(cursor.pages) * page_size_, page_size_)});
+    if (page == kNoPage) break;
+    cursor = {cursor.pages + 1, page, tree_.serial(page)};
+  }
+  return passed;
+}
+
 PageTable PagedCache::take(PrefixMatch match) {
   for (const int32_t page : match.pages) tree_.hold(page);
   const auto shared = static_cast<int32_t>(match.pages.size());

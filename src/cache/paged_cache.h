@@ -23,6 +23,14 @@ struct PrefixMatch {
   int32_t idle = 0;  // how many of them nobody holds, and so count as available
 };
 
+// How far some tokens were last found to be cached. It holds no page, and stays safe to use whatever the
+// cache does.
+struct PrefixCursor {
+  int32_t pages = 0;
+  int32_t last_page = kNoPage;
+  uint64_t serial = 0;  // of that page
+};
+
 // Who has which page. A page number stands for the same tokens in the state of every layer; a sliding window
 // keeps all its pages, as full attention does. A page is free, private to one table, or in the prefix tree.
 class PagedCache {
@@ -37,6 +45,10 @@ class PagedCache {
 
   // The longest run of cached pages that `tokens` begin with.
   PrefixMatch match(std::string_view space, std::span<const int32_t> tokens) const;
+  // Moves a cursor on by up to `limit` pages towards the end of that run, from the start if its page has been
+  // evicted. Returns how many pages it passed.
+  int32_t follow(PrefixCursor& cursor, std::string_view space, std::span<const int32_t> tokens,
+                 int32_t limit) const;
   PageTable take(PrefixMatch match);
   // Adds private pages until the table has room for `tokens`. Changes nothing when too few are available.
   [[nodiscard]] bool grow(PageTable& table, int32_t tokens);

@@ -28,7 +28,7 @@ int32_t PrefixTree::find(const PrefixKey& key) const {
 void PrefixTree::insert(const PrefixKey& key, int32_t page) {
   KATYDID_CHECK(!contains(page) && key.tokens.size() == page_size_);
   int32_t& bucket = buckets_[bucket_of(key)];
-  nodes_[page] = {.present = true, .parent = key.parent, .holders = 1, .next_in_bucket = bucket};
+  nodes_[page] = {.serial = ++insertions_, .parent = key.parent, .holders = 1, .next_in_bucket = bucket};
   bucket = page;
   std::copy(key.tokens.begin(), key.tokens.end(), &tokens_[page * page_size_]);
   if (key.parent == kNoPage) {
@@ -74,7 +74,7 @@ void PrefixTree::check() const {
   int32_t unheld = 0;
   for (int32_t page = 0; page < std::ssize(nodes_); ++page) {
     const Node& node = nodes_[page];
-    if (!node.present) continue;
+    if (!contains(page)) continue;
     KATYDID_CHECK(find(key_of(page)) == page);
     unheld += node.holders == 0 ? 1 : 0;
     if (node.parent == kNoPage) continue;

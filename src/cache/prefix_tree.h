@@ -36,9 +36,11 @@ class PrefixTree {
   // Removes the least recently used idle page, of which there must be one, and returns it.
   int32_t evict();
 
-  bool contains(int32_t page) const { return nodes_[page].present; }
+  bool contains(int32_t page) const { return serial(page) != 0; }
   int32_t holders(int32_t page) const { return nodes_[page].holders; }
   int32_t parent(int32_t page) const { return nodes_[page].parent; }
+  // Differs each time that a page enters the tree, and is 0 while it is out.
+  uint64_t serial(int32_t page) const { return nodes_[page].serial; }
   int32_t idle_pages() const { return idle_pages_; }
 
   // Throws if the tree is not sound. Visits every page.
@@ -46,7 +48,7 @@ class PrefixTree {
 
  private:
   struct Node {
-    bool present = false;
+    uint64_t serial = 0;
     int32_t parent = kNoPage;
     int32_t children = 0;
     int32_t holders = 0;
@@ -68,6 +70,7 @@ class PrefixTree {
   int32_t oldest_idle_ = kNoPage;
   int32_t newest_idle_ = kNoPage;
   int32_t idle_pages_ = 0;
+  uint64_t insertions_ = 0;
 };
 
 }  // namespace katydid

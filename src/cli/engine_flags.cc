@@ -22,7 +22,7 @@ constexpr const char* kHarmlessSwitches =
     "--no-enable-chunked-prefill";
 constexpr const char* kHarmlessValues =
     "--attention-backend,--prefill-attention-backend,--decode-attention-backend,--sampling-backend,"
-    "--grammar-backend,--moe-runner-backend,--schedule-policy,--schedule-conservativeness,"
+    "--grammar-backend,--moe-runner-backend,--schedule-conservativeness,"
     "--max-prefill-tokens,--stream-interval,--tokenizer-worker-num,--swap-space,--log-level-http,"
     "--uvicorn-log-level,--decode-log-interval,--log-requests-level,--max-log-len,--nccl-port,"
     "--distributed-executor-backend,--max-seq-len-to-capture,--torch-compile-max-bs";
@@ -57,6 +57,17 @@ Command::Reader count_or_automatic(std::optional<int32_t>& target) {
     target.reset();
     if (value.text != "-1" && value.text != "auto") target = value.integer(1);
   };
+}
+
+// SGLang's other orders change no answer, so the nearest one stands in for each.
+SchedulePolicy schedule_policy(const Argument& value) {
+  value.require_one_of({"lpm", "fcfs", "dfs-weight", "routing-key", "lof", "random", "priority"});
+  const bool by_prefix = value.text == "lpm" || value.text == "dfs-weight" || value.text == "routing-key";
+  const char* used = by_prefix ? "lpm" : "fcfs";
+  if (value.text != used) {
+    log_message(LogLevel::kWarning, "{} {} is not implemented; using {}", value.flag, value.text, used);
+  }
+  return by_prefix ? SchedulePolicy::kLongestPrefix : SchedulePolicy::kArrival;
 }
 
 }  // namespace
@@ -148,6 +159,9 @@ void EngineFlags::add_scheduling_flags(Command command) {
                     options_.max_running_requests);
   command.add_value("--chunked-prefill-size,--max-num-batched-tokens", "N",
                     "The most prompt tokens in a step", count_or_automatic(options_.chunked_prefill_size));
+  command.add_value("--schedule-policy", "POLICY",
+                    "lpm (default) starts the longest cached prefix first, fcfs the oldest",
+                    [this](const Argument& value) { options_.schedule_policy = schedule_policy(value); });
   command.add_switch("--disable-radix-cache,--no-enable-prefix-caching", "Reuse no prefixes",
                      options_.prefix_cache, false);
   command.add_switch("--disable-overlap-schedule,--no-async-scheduling",

@@ -52,7 +52,8 @@ struct Engine::Implementation {
         output(loaded.tokenizer, [this](SequenceId id) { loop.cancel(id); }),
         // A CPU computes a step as it is launched, so launching early would only hold tokens back.
         loop({loaded.plan.capacity, loaded.plan.pages, loaded.plan.prefill_tokens,
-              options.prefix_cache && !facts().bidirectional, facts().bidirectional},
+              options.prefix_cache && !facts().bidirectional, facts().bidirectional, options.schedule_policy,
+              loaded.plan.row_multiple},
              options.overlap && (loaded.backend->is_gpu() || wrap), *loaded.backend, loaded.forward, output) {
     output.set_weight_version(*weights.version);
     if (loaded.tokenizer && loaded.info.task == Task::kGenerate)

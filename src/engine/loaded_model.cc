@@ -7,6 +7,7 @@
 
 #include "backends/cpu/cpu_backend.h"
 #include "backends/cuda/cuda_backend.h"
+#include "backends/cuda/peak_rate.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "checkpoint/config.h"
@@ -48,6 +49,12 @@ std::filesystem::path text_folder(const EngineOptions& options, const std::files
       {.model = options.tokenizer_path, .weights = false, .download_dir = options.download_dir});
 }
 
+double token_seconds(const ModelFacts& facts, const PeakRate& rate) {
+  if (rate.bfloat16 == 0) return 0;
+  return static_cast<double>(facts.active_weights - facts.active_float8_weights) / rate.bfloat16 +
+         static_cast<double>(facts.active_float8_weights) / rate.float8;
+}
+
 MemorySituation situation_before_loading(const EngineOptions& options, const Model& model, Backend& backend) {
   const MemoryInfo memory = backend.memory();
   return {
@@ -55,6 +62,7 @@ MemorySituation situation_before_loading(const EngineOptions& options, const Mod
       .total_bytes = memory.total_bytes,
       .usable_bytes = memory.free_bytes,
       .weight_bytes = model.weight_bytes(choose_context_length(options, model.facts())),
+      .token_seconds = backend.is_gpu() ? token_seconds(model.facts(), cuda_peak_rate(options.gpu_index)) : 0,
       .activation_bytes = [&](const Capacity& capacity) { return model.activation_bytes(capacity, backend); },
       .scratch_bytes = [&](const Capacity& capacity) { return backend.scratch_bytes(capacity); },
   };

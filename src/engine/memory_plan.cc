@@ -14,14 +14,27 @@ constexpr size_t kGibibyte = size_t{1} << 30;
 struct DeviceDefaults {
   int32_t page_size;
   int32_t prefill_tokens;
+  int32_t row_multiple;
   int32_t slots;
   int32_t logit_rows;  // at least, so that prompts are scored at a fair pace
   size_t spare_bytes;  // left for the driver and the allocator's rounding, or for the rest of the process
 };
-constexpr DeviceDefaults kGpuDefaults{64, 8192, 512, 256, 512 * kMebibyte};
-constexpr DeviceDefaults kCpuDefaults{16, 256, 64, 64, 64 * kMebibyte};
+// On a GPU the tokens and the slots are the most that any model gets; more would gain no throughput.
+constexpr DeviceDefaults kGpuDefaults{64, 8192, 256, 2048, 256, 512 * kMebibyte};
+constexpr DeviceDefaults kCpuDefaults{16, 256, 1, 64, 64, 64 * kMebibyte};
 constexpr int32_t kEncoderPageSize = 16;  // its prompts are short
-constexpr double kDefaultFraction = 0.9;
+
+// Running replies wait for a whole step, so a costly model gets smaller ones. Below the least, reading the
+// weights would take too large a part of each.
+constexpr double kGpuStepSeconds = 0.125;
+constexpr int32_t kLeastGpuStepTokens = 2048;
+// Slots are of use only as far as the cache can hold a short request for each.
+constexpr int32_t kTokensPerSlot = 256;
+constexpr int32_t kLeastGpuSlots = 64;
+// Each takes rows as long as the vocabulary, and together they may take one part in this many of the room.
+constexpr int32_t kRoomPerSlotMemory = 16;
+// Of a GPU's memory, left to whatever else uses it unless the options say otherwise.
+constexpr double kCourtesyShare = 0.01;
 
 // A CPU's memory is shared with everything else on the machine, and the prefix cache fills whatever it is
 // given. So it gets one full context, within these bounds and half of what is free.
@@ -43,9 +56,33 @@ void check_range(const char* flag, std::optional<Integer> value, int64_t least, 
   }
 }
 
+// What an explicit --mem-fraction-static leaves for the cache.
+size_t cache_share(const EngineOptions& options, const MemorySituation& situation) {
+  if (!options.mem_fraction) return SIZE_MAX;
+  return remainder(static_cast<size_t>(*options.mem_fraction * static_cast<double>(situation.total_bytes)),
+                   situation.weight_bytes);
+}
+
+DeviceDefaults gpu_defaults(const EngineOptions& options, const MemorySituation& situation, size_t room,
+                            size_t token_bytes) {
+  DeviceDefaults defaults = kGpuDefaults;
+  if (situation.token_seconds > 0) {
+    const double tokens = std::clamp<double>(kGpuStepSeconds / situation.token_seconds, kLeastGpuStepTokens,
+                                             defaults.prefill_tokens);
+    defaults.prefill_tokens = static_cast<int32_t>(std::bit_floor(static_cast<uint32_t>(tokens)));
+  }
+  const int64_t cache_tokens = options.max_total_tokens.value_or(
+      static_cast<int64_t>(std::min(room, cache_share(options, situation)) / token_bytes));
+  // Decoding leaves at least half of a step to prompts.
+  const int32_t most = std::min(defaults.slots, defaults.prefill_tokens / 2);
+  defaults.slots = static_cast<int32_t>(std::clamp<int64_t>(
+      cache_tokens / kTokensPerSlot / kLeastGpuSlots * kLeastGpuSlots, kLeastGpuSlots, most));
+  return defaults;
+}
+
 // Sizes the steps. Limits that were left open shrink until their memory leaves most of `room` to the cache.
 MemoryPlan plan_steps(const EngineOptions& options, const ModelFacts& facts, const MemorySituation& situation,
-                      const DeviceDefaults& defaults, size_t room) {
+                      DeviceDefaults defaults, size_t room) {
   MemoryPlan plan{.capacity = {.context = choose_context_length(options, facts),
                                .page_size = options.page_size.value_or(
                                    facts.bidirectional ? kEncoderPageSize : defaults.page_size),
@@ -53,21 +90,33 @@ MemoryPlan plan_steps(const EngineOptions& options, const ModelFacts& facts, con
                                .attention_shapes = facts.attention_shapes,
                                .latent_shape = facts.latent_shape,
                                .delivered_size = facts.pooled_size},
+                  .row_multiple = defaults.row_multiple,
                   .weight_bytes = situation.weight_bytes};
-  Capacity& capacity = plan.capacity;
-  for (int32_t divisor = 1;; divisor *= 2) {
+  // Returns the memory that such steps take.
+  const auto resize = [&](int32_t slots, int32_t divisor) {
+    Capacity& capacity = plan.capacity;
     plan.prefill_tokens = options.chunked_prefill_size.value_or(defaults.prefill_tokens / divisor);
     if (facts.bidirectional) plan.prefill_tokens = std::max(plan.prefill_tokens, capacity.context);
-    capacity.slots = options.max_running_requests.value_or(defaults.slots / divisor);
+    capacity.slots = options.max_running_requests.value_or(std::max(slots / divisor, 1));
     capacity.tokens = std::max(plan.prefill_tokens, capacity.slots);
     capacity.logit_rows = std::clamp(defaults.logit_rows / divisor, capacity.slots, capacity.tokens);
     plan.activation_bytes = situation.activation_bytes(capacity);
     plan.scratch_bytes = situation.scratch_bytes(capacity);
-    if (plan.activation_bytes + plan.scratch_bytes <= room / 4 ||
-        defaults.prefill_tokens / divisor <= kLeastDefaultPrefillTokens) {
-      return plan;
+    return plan.activation_bytes + plan.scratch_bytes;
+  };
+
+  if (defaults.slots > kLeastGpuSlots) {
+    const size_t most_bytes = resize(kLeastGpuSlots, 1) + room / kRoomPerSlotMemory;
+    while (defaults.slots > kLeastGpuSlots && resize(defaults.slots, 1) > most_bytes) {
+      defaults.slots = std::max(defaults.slots / 2, kLeastGpuSlots);
     }
   }
+  int32_t divisor = 1;
+  while (resize(defaults.slots, divisor) > room / 4 &&
+         defaults.prefill_tokens / divisor > kLeastDefaultPrefillTokens) {
+    divisor *= 2;
+  }
+  return plan;
 }
 
 // The size of a cache that the options leave open, before it is cut to what fits.
@@ -132,21 +181,19 @@ MemoryPlan plan_memory(const EngineOptions& options, const ModelFacts& facts,
         formatted_bytes(situation.weight_bytes), formatted_bytes(defaults.spare_bytes),
         formatted_bytes(situation.usable_bytes), situation.on_gpu ? "GPU" : "CPU");
   }
-  MemoryPlan plan = plan_steps(options, facts, situation, defaults, room);
-  const int32_t page_size = plan.capacity.page_size;
   const size_t token_bytes = std::max<size_t>(facts.state_bytes_per_token(), 1);
+  MemoryPlan plan =
+      plan_steps(options, facts, situation,
+                 situation.on_gpu ? gpu_defaults(options, situation, room, token_bytes) : defaults, room);
+  const int32_t page_size = plan.capacity.page_size;
   const size_t step_bytes = plan.activation_bytes + plan.scratch_bytes;
 
-  const double fraction = options.mem_fraction.value_or(kDefaultFraction);
-  const auto share = static_cast<size_t>(fraction * static_cast<double>(situation.total_bytes));
-  const size_t left_by_steps = remainder(room, step_bytes);
-  size_t left_by_fraction = remainder(share, situation.weight_bytes);
-  // The default share is only a courtesy, and gives way to a size that was asked for and to weights that
-  // nearly fill the device.
-  if (!options.mem_fraction) {
-    left_by_fraction =
-        options.max_total_tokens ? left_by_steps : std::max(left_by_fraction, left_by_steps / 2);
+  const auto total_bytes = static_cast<double>(situation.total_bytes);
+  size_t left_by_steps = remainder(room, step_bytes);
+  if (situation.on_gpu && !options.mem_fraction && !options.max_total_tokens) {
+    left_by_steps -= std::min(static_cast<size_t>(kCourtesyShare * total_bytes), left_by_steps / 2);
   }
+  const size_t left_by_fraction = cache_share(options, situation);
   const int64_t fitting = static_cast<int64_t>(std::min(left_by_fraction, left_by_steps) / token_bytes);
   const int64_t fitting_pages = fitting / page_size;
 
@@ -157,8 +204,8 @@ MemoryPlan plan_memory(const EngineOptions& options, const ModelFacts& facts,
       fail(
           "too little memory: --mem-fraction-static {} allows {} of {}, and the weights' {} leave too little "
           "of that for a KV cache; raise it",
-          fraction, formatted_bytes(share), formatted_bytes(situation.total_bytes),
-          formatted_bytes(situation.weight_bytes));
+          *options.mem_fraction, formatted_bytes(static_cast<size_t>(*options.mem_fraction * total_bytes)),
+          formatted_bytes(situation.total_bytes), formatted_bytes(situation.weight_bytes));
     }
     fail(
         "too little memory: the weights leave {}, and steps need {}, which leaves too little for a KV cache; "

@@ -22,6 +22,7 @@ struct MemorySituation {
   size_t total_bytes = 0;
   size_t usable_bytes = 0;  // free before the weights were loaded
   size_t weight_bytes = 0;
+  double token_seconds = 0;  // that a token's products take at the GPU's peak rate; 0 if that is unknown
   std::function<size_t(const Capacity&)> activation_bytes;
   std::function<size_t(const Capacity&)> scratch_bytes;
 };
@@ -30,6 +31,7 @@ struct MemorySituation {
 struct MemoryPlan {
   Capacity capacity;
   int32_t prefill_tokens = 0;
+  int32_t row_multiple = 1;  // the tokens of a step that the device multiplies together
   int32_t pages = 0;
   size_t weight_bytes = 0;
   size_t cache_bytes = 0;

@@ -9,12 +9,7 @@
 namespace katydid {
 namespace {
 
-// How many waiting sequences one step looks past, which keeps its cost apart from the length of the queue.
-constexpr int32_t kLookAhead = 256;
-// Admission leaves room for half of what each reply may yet add, counting no more than this many tokens.
-// Leaving room for all of it would idle the cache, as most replies stop early and they do not peak together;
-// leaving none would preempt at once.
-constexpr int32_t kGrowthHorizon = 1024;
+constexpr int32_t kLookAhead = WaitingQueue::kLookAhead;
 
 bool ahead(const Sequence* left, const Sequence* right) { return left->rank() < right->rank(); }
 
@@ -33,7 +28,8 @@ PositionLogprobs read_row(const StepResult& result, size_t row, const Request& r
 Scheduler::Scheduler(const SchedulerOptions& options)
     : options_(options),
       cache_(options.pages, options.capacity.page_size, options.prefix_cache),
-      free_slots_(options.capacity.slots) {
+      free_slots_(options.capacity.slots),
+      waiting_(options.policy) {
   KATYDID_CHECK(!options.whole_prompts ||
                 (!options.prefix_cache && options.prefill_tokens >= options.capacity.context));
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
@@ -44,7 +40,7 @@ void Scheduler::add(const std::shared_ptr<const Job>& job) {
   for (int32_t choice = 0; choice < job->request.n; ++choice) {
     const auto [entry, added] = sequences_.try_emplace(sequence_id(job->id, choice), job, choice);
     KATYDID_CHECK(added);
-    enqueue(entry->second);
+    waiting_.add(entry->second);
   }
 }
 
@@ -52,7 +48,7 @@ void Scheduler::cancel(SequenceId id) {
   const auto entry = sequences_.find(id);
   if (entry == sequences_.end()) return;
   if (entry->second.running()) stop(entry->second);
-  dequeue(entry->second);
+  waiting_.remove(entry->second);
   sequences_.erase(entry);
 }
 
@@ -73,13 +69,13 @@ const Batch* Scheduler::schedule(double now_seconds) {
   masked_.clear();
   granted_.clear();
   prefilling_.clear();
-  growth_pages_.reset();
+  forecast_.reset();
 
   const bool may_admit = schedule_decoding();
   const auto decoding = static_cast<int32_t>(granted_.size());
-  schedule_prefill({.tokens = std::min(options_.prefill_tokens, options_.capacity.tokens - decoding),
-                    .logit_rows = options_.capacity.logit_rows - decoding},
-                   may_admit);
+  schedule_prefill(
+      {.tokens = prefill_allowance(decoding), .logit_rows = options_.capacity.logit_rows - decoding},
+      may_admit);
   if (granted_.empty()) return nullptr;
 
   // Not sooner, as no sequence may read a page in the step in which another writes it.
@@ -119,50 +115,55 @@ bool Scheduler::schedule_decoding() {
   return !preempted;
 }
 
-// In order of rank, except that a prompt too long for one step shares it with shorter ones.
+int32_t Scheduler::prefill_allowance(int32_t decoding) const {
+  const int32_t most = std::min(options_.prefill_tokens, options_.capacity.tokens - decoding);
+  // A part-filled tile of rows takes as long as a full one.
+  const int32_t excess = decoding > 0 ? (decoding + most) % options_.row_multiple : 0;
+  return excess <= most / 2 ? most - excess : most;
+}
+
+// In turn, except that a prompt too long for one step shares it with shorter ones.
 void Scheduler::schedule_prefill(Budget budget, bool may_admit) {
+  if (budget.spent()) return;
+  const int32_t openings = may_admit ? std::min(static_cast<int32_t>(free_slots_.size()), budget.tokens) : 0;
+  const std::vector<Sequence*> waiting =
+      waiting_.front(openings > 0 ? openings + kLookAhead : 0, cache_, static_cast<int32_t>(running_.size()));
   bool first = true;
-  // Returns whether to go on. Never after sharing, which changes both of the lists being walked.
+  // Returns whether to go on. Never after sharing, which outdates both of the lists being walked.
   const auto serve = [&](Sequence& sequence) {
     const bool too_long = budget.allowance(sequence) < sequence.backlog();
-    if (std::exchange(first, false) && too_long) schedule_shorter_than(sequence, budget, may_admit);
+    if (std::exchange(first, false) && too_long) schedule_shorter_than(sequence, waiting, budget);
     grant(sequence, budget);
     return !too_long && !budget.spent();
   };
 
-  if (budget.spent()) return;
   for (Sequence* sequence : prefilling_) {
     if (!serve(*sequence)) return;
   }
   int32_t deferred = 0;
-  for (auto next = waiting_.begin(); may_admit && next != waiting_.end() && deferred < kLookAhead;) {
-    Sequence& sequence = *(next++)->second;
-    if (options_.whole_prompts && budget.allowance(sequence) < sequence.backlog()) return;
-    const Admission admission = admit(sequence);
+  for (Sequence* sequence : waiting) {
+    if (options_.whole_prompts && budget.allowance(*sequence) < sequence->backlog()) return;
+    const Admission admission = admit(*sequence);
     if (admission == Admission::kDeferred) {
-      ++deferred;
-    } else if (admission == Admission::kBlocked || !serve(sequence)) {
+      if (++deferred == kLookAhead) return;
+    } else if (admission == Admission::kBlocked || !serve(*sequence)) {
       return;
     }
   }
 }
 
 // Spends up to half of the budget, on the shortest first.
-void Scheduler::schedule_shorter_than(const Sequence& longer, Budget& budget, bool may_admit) {
+void Scheduler::schedule_shorter_than(const Sequence& longer, std::span<Sequence* const> waiting,
+                                      Budget& budget) {
   std::vector<std::pair<int32_t, SequenceId>> candidates;
   const auto consider = [&](const Sequence& sequence, int32_t backlog) {
     if (sequence.job().request.priority < longer.job().request.priority) return;
     if (backlog < longer.backlog()) candidates.emplace_back(backlog, sequence.id());
   };
   for (const Sequence* sequence : prefilling_) consider(*sequence, sequence->backlog());
-  if (may_admit && !free_slots_.empty()) {
-    int32_t seen = 0;
-    for (auto next = waiting_.begin(); next != waiting_.end() && seen < kLookAhead; ++next, ++seen) {
-      const Sequence& sequence = *next->second;
-      const size_t cached_pages = cache_.match(sequence.space(), sequence.reusable_tokens()).pages.size();
-      consider(sequence,
-               sequence.length() - static_cast<int32_t>(cached_pages) * options_.capacity.page_size);
-    }
+  for (const Sequence* sequence : waiting.first(std::min<size_t>(waiting.size(), kLookAhead))) {
+    if (sequence->running()) continue;  // since the list was made
+    consider(*sequence, sequence->length() - sequence->cached_prefix().pages * options_.capacity.page_size);
   }
   std::sort(candidates.begin(), candidates.end());
 
@@ -193,29 +194,24 @@ void Scheduler::grant(Sequence& sequence, Budget& budget) {
 Scheduler::Admission Scheduler::admit(Sequence& sequence) {
   if (holding_ && !sequence.ever_started()) return Admission::kDeferred;
   if (free_slots_.empty() || sequence.awaits_draw()) return Admission::kBlocked;
-  PrefixMatch match = cache_.match(sequence.space(), sequence.reusable_tokens());
-  if (next_page_is_coming(sequence, match)) return Admission::kDeferred;
+  sequence.follow_cache(cache_);
+  if (next_page_is_coming(sequence)) return Admission::kDeferred;
 
-  if (!growth_pages_) {
-    growth_pages_ = 0;
-    for (const Sequence* other : running_) *growth_pages_ += expected_growth(*other);
-  }
+  PrefixMatch match = cache_.match(sequence.space(), sequence.reusable_tokens());
   const auto cached_pages = static_cast<int32_t>(match.pages.size());
+  const int32_t cached_tokens = cached_pages * options_.capacity.page_size;
   const int32_t needed = cache_.pages_for(sequence.length()) - cached_pages + match.idle;
-  const int32_t growth = expected_growth(sequence);
-  if (needed + growth + *growth_pages_ > cache_.available_pages()) return Admission::kBlocked;
-  *growth_pages_ += growth;
+  if (!reserve_growth(sequence, cached_tokens, needed)) return Admission::kBlocked;
 
   // Pages for the whole prompt are taken now, so that no prefill can run out of room half way.
   PageTable table = cache_.take(std::move(match));
   const bool grown = cache_.grow(table, sequence.length());
   KATYDID_CHECK(grown);
-  const int32_t cached_tokens = cached_pages * options_.capacity.page_size;
   if (!sequence.ever_started()) {
     counters_.prompt_tokens += sequence.length();
     counters_.cached_tokens += cached_tokens;
   }
-  dequeue(sequence);
+  waiting_.remove(sequence);
   sequence.start(free_slots_.back(), std::move(table), cached_tokens, now_seconds_, batch_);
   free_slots_.pop_back();
   running_.insert(std::upper_bound(running_.begin(), running_.end(), &sequence, ahead), &sequence);
@@ -224,35 +220,31 @@ Scheduler::Admission Scheduler::admit(Sequence& sequence) {
 }
 
 // Whether a running prompt is about to compute the first page that the cache lacks for this sequence.
-bool Scheduler::next_page_is_coming(const Sequence& sequence, const PrefixMatch& match) const {
+bool Scheduler::next_page_is_coming(const Sequence& sequence) const {
+  const PrefixCursor& cached = sequence.cached_prefix();
   const size_t page_size = options_.capacity.page_size;
-  const size_t begin = match.pages.size() * page_size;
+  const size_t begin = cached.pages * page_size;
   if (!options_.prefix_cache || sequence.reusable_tokens().size() < begin + page_size) return false;
   const std::span<const int32_t> wanted = sequence.tokens().subspan(begin, page_size);
   return std::any_of(prefilling_.begin(), prefilling_.end(), [&](const Sequence* other) {
     const PageTable& table = other->table();
-    return table.shared == std::ssize(match.pages) && other->tokens().size() >= begin + page_size &&
+    return table.shared == cached.pages && other->tokens().size() >= begin + page_size &&
            (begin == 0 ? other->space() == sequence.space()
-                       : table.pages[table.shared - 1] == match.pages.back()) &&
+                       : table.pages[table.shared - 1] == cached.last_page) &&
            std::equal(wanted.begin(), wanted.end(), other->tokens().subspan(begin).begin());
   });
 }
 
-int32_t Scheduler::expected_growth(const Sequence& sequence) const {
-  const int32_t tokens = std::min(sequence.job().final_length - sequence.length(), kGrowthHorizon) / 2;
-  return cache_.pages_for(sequence.length() + tokens) - cache_.pages_for(sequence.length());
-}
-
-void Scheduler::enqueue(Sequence& sequence) {
-  waiting_.emplace(sequence.rank(), &sequence);
-  counters_.queued_tokens += sequence.job().prompt_length();
-  if (sequence.ever_started()) ++counters_.preempted;
-}
-
-void Scheduler::dequeue(const Sequence& sequence) {
-  if (waiting_.erase(sequence.rank()) == 0) return;
-  counters_.queued_tokens -= sequence.job().prompt_length();
-  if (sequence.ever_started()) --counters_.preempted;
+bool Scheduler::reserve_growth(const Sequence& sequence, int32_t cached_tokens, int32_t pages) {
+  if (pages > cache_.available_pages()) return false;
+  if (!forecast_) {
+    forecast_.emplace(options_.pages, options_.capacity.page_size, options_.prefill_tokens);
+    for (const Sequence* other : running_) forecast_->add(*other, other->cached_tokens(), other->backlog());
+  }
+  forecast_->add(sequence, cached_tokens, sequence.length() - cached_tokens);
+  if (forecast_->fits(cache_.available_pages() - pages)) return true;
+  forecast_->undo();
+  return false;
 }
 
 void Scheduler::publish(Sequence& sequence) {
@@ -273,7 +265,7 @@ void Scheduler::preempt(Sequence& sequence) {
     sequence.count_preemption();
   }
   stop(sequence);
-  enqueue(sequence);
+  waiting_.add(sequence);
 }
 
 std::vector<SequenceUpdate> Scheduler::complete(const StepResult& result) {
@@ -313,7 +305,9 @@ Statistics Scheduler::statistics() const {
   const int64_t page_size = options_.capacity.page_size;
   Statistics statistics = counters_;
   statistics.running = std::ssize(running_);
-  statistics.queued = std::ssize(waiting_);
+  statistics.queued = waiting_.size();
+  statistics.preempted = waiting_.preempted();
+  statistics.queued_tokens = waiting_.prompt_tokens();
   statistics.used_tokens = (cache_.total_pages() - cache_.available_pages()) * page_size;
   statistics.evictable_tokens = cache_.idle_pages() * page_size;
   statistics.total_tokens = cache_.total_pages() * page_size;
@@ -321,7 +315,7 @@ Statistics Scheduler::statistics() const {
 }
 
 void Scheduler::check() const {
-  KATYDID_CHECK(running_.size() + waiting_.size() == sequences_.size());
+  KATYDID_CHECK(std::ssize(running_) + waiting_.size() == std::ssize(sequences_));
   KATYDID_CHECK(std::ssize(running_) + std::ssize(free_slots_) == options_.capacity.slots);
   std::vector<const PageTable*> tables;
   tables.reserve(running_.size());

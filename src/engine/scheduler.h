@@ -2,14 +2,16 @@
 
 #include <cstdint>
 #include <deque>
-#include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <unordered_map>
 #include <vector>
 
 #include "cache/paged_cache.h"
+#include "engine/growth_forecast.h"
 #include "engine/sequence.h"
+#include "engine/waiting_queue.h"
 #include "ops/backend.h"
 
 namespace katydid {
@@ -21,6 +23,9 @@ struct SchedulerOptions {
   bool prefix_cache = true;
   // Each prompt goes through in one step, and so is never preempted. It must fit, and nothing may be cached.
   bool whole_prompts = false;
+  SchedulePolicy policy = SchedulePolicy::kLongestPrefix;
+  // A step that decodes, and has more prompt tokens than fit, has a multiple of this many tokens in all.
+  int32_t row_multiple = 1;
 };
 
 // Decides what each step does. It has no device, clock or thread: jobs and results go in, batches come out.
@@ -77,15 +82,15 @@ class Scheduler {
 
   // Returns false if it had to preempt.
   bool schedule_decoding();
+  int32_t prefill_allowance(int32_t decoding) const;
   void schedule_prefill(Budget budget, bool may_admit);
-  void schedule_shorter_than(const Sequence& longer, Budget& budget, bool may_admit);
+  void schedule_shorter_than(const Sequence& longer, std::span<Sequence* const> waiting, Budget& budget);
   void grant(Sequence& sequence, Budget& budget);
 
   Admission admit(Sequence& sequence);
-  bool next_page_is_coming(const Sequence& sequence, const PrefixMatch& match) const;
-  int32_t expected_growth(const Sequence& sequence) const;
-  void enqueue(Sequence& sequence);
-  void dequeue(const Sequence& sequence);
+  bool next_page_is_coming(const Sequence& sequence) const;
+  // Counts it in the forecast, if there is room for `pages` now and for everybody's growth later.
+  bool reserve_growth(const Sequence& sequence, int32_t cached_tokens, int32_t pages);
   void publish(Sequence& sequence);
   // Takes back a running sequence's pages and slot.
   void stop(Sequence& sequence);
@@ -96,9 +101,8 @@ class Scheduler {
   PagedCache cache_;
   std::vector<int32_t> free_slots_;
   std::unordered_map<SequenceId, Sequence> sequences_;
-  // Both in order of rank.
-  std::vector<Sequence*> running_;
-  std::map<Sequence::Rank, Sequence*> waiting_;
+  std::vector<Sequence*> running_;  // in order of rank
+  WaitingQueue waiting_;
   std::deque<std::vector<Expectation>> in_flight_;
   Statistics counters_;
   bool holding_ = false;
@@ -108,8 +112,8 @@ class Scheduler {
   std::vector<Expectation> expectations_;
   std::vector<SequenceId> masked_;  // by SamplingRow::mask
   std::vector<Sequence*> granted_;
-  std::vector<Sequence*> prefilling_;    // the running sequences that have more to do than decode
-  std::optional<int64_t> growth_pages_;  // that the running sequences are expected to need
+  std::vector<Sequence*> prefilling_;       // the running sequences that have more to do than decode
+  std::optional<GrowthForecast> forecast_;  // made when first needed
   double now_seconds_ = 0;
 };
 

@@ -67,6 +67,14 @@ class Sequence {
   bool scoring() const { return scored_ < job_->prompt_length() - 1; }
   bool ever_started() const { return queue_seconds_.has_value(); }
 
+  // While it waits: how much of it was cached when it last looked, and another look; see PagedCache::follow.
+  const PrefixCursor& cached_prefix() const { return cached_prefix_; }
+  int32_t follow_cache(const PagedCache& cache, int32_t limit = INT32_MAX) {
+    return cache.follow(cached_prefix_, space(), reusable_tokens(), limit);
+  }
+  // Of its prompt, when it first started.
+  int32_t cached_tokens() const { return cached_tokens_; }
+
   // Starts, or resumes after `stop`, with the first `cached_tokens` already in `table`.
   void start(int32_t slot, PageTable table, int32_t cached_tokens, double now_seconds, Batch& batch);
   // Forgets its progress and returns its slot. The pages are the caller's to release.
@@ -105,6 +113,7 @@ class Sequence {
   std::optional<double> queue_seconds_;
   std::unique_ptr<GrammarState> grammar_state_;  // follows the tokens, and so outlasts a preemption
   std::string error_;
+  PrefixCursor cached_prefix_;
 
   // While running.
   int32_t slot_ = -1;

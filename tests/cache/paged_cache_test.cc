@@ -40,6 +40,18 @@ TEST_F(PagedCacheTest, MatchesWholePagesFromTheStart) {
   cache_.check({});
 }
 
+TEST_F(PagedCacheTest, ACursorGoesOnWhereItStoppedUnlessItsPageWasEvicted) {
+  const Tokens tokens{1, 2, 3, 4, 5, 6, 7};
+  visit(tokens);
+  PrefixCursor cursor;
+  EXPECT_EQ(cache_.follow(cursor, "", tokens, 2), 2);
+  EXPECT_EQ(cache_.follow(cursor, "", tokens, 9), 1);
+  EXPECT_EQ(cursor.last_page, cache_.match("", tokens).pages.back());
+  visit({8, 8, 8, 8, 8, 8, 8, 8});  // its last page now holds other tokens
+  EXPECT_EQ(cache_.follow(cursor, "", tokens, 9), 2);
+  EXPECT_EQ(cursor.pages, 2);
+}
+
 TEST_F(PagedCacheTest, KeepsNamespacesApart) {
   visit({1, 2, 3, 4}, "a");
   visit({1, 2}, "b");

@@ -20,8 +20,10 @@ class MemoryPlanTest : public ::testing::Test {
          .total_bytes = device_bytes,
          .usable_bytes = device_bytes - taken_bytes,
          .weight_bytes = weight_bytes_,
+         .token_seconds = token_seconds_,
          .activation_bytes = [](const Capacity& size) { return size.tokens * size_t{100'000}; },
-         .scratch_bytes = [](const Capacity& size) { return size.logit_rows * size_t{1'000'000}; }});
+         .scratch_bytes =
+             [](const Capacity& size) { return size.logit_rows * size_t{12} * size.vocabulary; }});
     EXPECT_LT(plan.weight_bytes + plan.cache_bytes + plan.activation_bytes + plan.scratch_bytes,
               device_bytes - taken_bytes);
     return plan;
@@ -30,14 +32,58 @@ class MemoryPlanTest : public ::testing::Test {
   EngineOptions options_;
   ModelFacts facts_{.vocabulary = 128256, .context_limit = 131072, .states = {{.bytes_per_token = 131072}}};
   size_t weight_bytes_ = 15 * kGibibyte;
+  double token_seconds_ = 13e-6;  // on an H200
 };
 
-TEST_F(MemoryPlanTest, OnALargeGpuTheCacheTakesWhatTheFractionLeaves) {
+TEST_F(MemoryPlanTest, AnH200HoldsAThousandRequestsOfTwoThousandTokensInFp8) {
+  facts_.states = {{.bytes_per_token = 65536}};
+  weight_bytes_ = 17 * kGibibyte / 2;
+  token_seconds_ /= 2;
+  const MemoryPlan plan = plan_for(true, 139 * kGibibyte);
+  EXPECT_EQ(plan.capacity.slots, 2048);
+  EXPECT_EQ(plan.capacity.tokens, 8192);
+  EXPECT_EQ(plan.row_multiple, 256);
+  EXPECT_GT(plan.cache_tokens(), 2'000'000);
+}
+
+TEST_F(MemoryPlanTest, ACostlyModelWithASmallCacheGetsSmallStepsAndFewSlots) {
+  facts_.states = {{.bytes_per_token = 327680}};
+  weight_bytes_ = 132 * kGibibyte;
+  token_seconds_ *= 10;
+  const MemoryPlan plan = plan_for(true, 140 * kGibibyte);
+  EXPECT_EQ(plan.capacity.tokens, 2048);
+  EXPECT_EQ(plan.capacity.slots, 64);
+  EXPECT_LT(plan.activation_bytes + plan.scratch_bytes, plan.cache_bytes / 8);
+}
+
+TEST_F(MemoryPlanTest, SlotsFollowTheCacheAndTheirOwnCost) {
+  options_.max_total_tokens = 65536;
+  EXPECT_EQ(plan_for(true, 140 * kGibibyte).capacity.slots, 256);
+
+  options_ = {};
+  facts_ = {.vocabulary = 262144, .context_limit = 32768, .states = {{.bytes_per_token = 26624}}};
+  weight_bytes_ = 2 * kGibibyte;
+  token_seconds_ = 1e-6;
+  const MemoryPlan plan = plan_for(true, 16 * kGibibyte);
+  EXPECT_EQ(plan.capacity.tokens, 8192);
+  EXPECT_EQ(plan.capacity.slots, 512);
+}
+
+TEST_F(MemoryPlanTest, ATokenCostsItsOwnExpertsAndNotTheVocabulary) {
+  const Config config = Config::from_text(R"({"model_type": "mixtral"})");
+  const ModelFacts facts = Model(config, {.at_load = true}).facts();
+  const int64_t attention = int64_t{4096} * (2 * 4096 + 2 * 1024);
+  const int64_t expert = int64_t{3} * 4096 * 14336;
+  EXPECT_EQ(facts.active_float8_weights, 32 * (attention + 2 * expert));
+  EXPECT_EQ(facts.active_weights - facts.active_float8_weights, 32 * 8 * 4096) << "the routers";
+}
+
+TEST_F(MemoryPlanTest, OnALargeGpuTheCacheTakesWhatIsFreeOrWhatTheFractionLeaves) {
   const MemoryPlan plan = plan_for(true, 140 * kGibibyte);
   EXPECT_EQ(plan.capacity.page_size, 64);
   EXPECT_EQ(plan.capacity.tokens, 8192);
-  EXPECT_EQ(plan.capacity.slots, 512);
-  EXPECT_EQ(plan.cache_bytes, (126 - 15) * kGibibyte);
+  EXPECT_GT(plan.cache_bytes, 119 * kGibibyte);
+  EXPECT_LT(plan.cache_bytes, 120 * kGibibyte);
   options_.mem_fraction = 0.5;
   EXPECT_EQ(plan_for(true, 140 * kGibibyte).cache_bytes, (70 - 15) * kGibibyte);
   options_.mem_fraction = 1;
@@ -72,7 +118,7 @@ TEST_F(MemoryPlanTest, FitsCommonGpusAndOnesPartlyInUse) {
   EXPECT_GT(plan_for(true, 80 * kGibibyte, 60 * kGibibyte).cache_tokens(), 16384);
 }
 
-TEST_F(MemoryPlanTest, TheDefaultFractionNeverStopsAStartThatFits) {
+TEST_F(MemoryPlanTest, TheDefaultMarginNeverStopsAStartThatFits) {
   weight_bytes_ = 132 * kGibibyte;  // 70 billion parameters
   EXPECT_GT(plan_for(true, 140 * kGibibyte).cache_bytes, 2 * kGibibyte);
   options_.max_total_tokens = 40960;

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <deque>
+#include <tuple>
 
 #include "tests/engine/fake_device.h"
 
@@ -43,6 +44,7 @@ struct Outcome {
   FinishReason finish_reason = FinishReason::kNone;
   int32_t cached_tokens = 0;
   int32_t preemptions = 0;
+  double first_step = 0;
   int32_t last_step = 0;
 };
 
@@ -86,6 +88,8 @@ struct Limits {
   int32_t extra_logit_rows = 0;
   bool prefix_cache = true;
   bool overlap = true;
+  SchedulePolicy policy = SchedulePolicy::kLongestPrefix;
+  int32_t row_multiple = 1;
 };
 
 // Drives a scheduler and a fake device as the engine does, checking both after every move.
@@ -101,7 +105,10 @@ class Simulation {
                   .vocabulary = FakeDevice::kVocabulary},
                  limits.pool_tokens / limits.page_size,
                  limits.chunk,
-                 limits.prefix_cache} {}
+                 limits.prefix_cache,
+                 false,
+                 limits.policy,
+                 limits.row_multiple} {}
 
   // Returns the id of its first choice.
   SequenceId add(Request request, const std::shared_ptr<const Grammar>& grammar = nullptr) {
@@ -123,7 +130,7 @@ class Simulation {
   }
 
   void step() {
-    const Batch* batch = scheduler.schedule(0);
+    const Batch* batch = scheduler.schedule(launches);
     scheduler.check();
     if (batch != nullptr) {
       StepResult result = device_.run(*batch, [&] {
@@ -136,7 +143,8 @@ class Simulation {
       });
       results_.push_back(std::move(result));
       ++launches;
-      computed_tokens += std::ssize(batch->tokens);
+      step_tokens = std::ssize(batch->tokens);
+      computed_tokens += step_tokens;
     }
     KATYDID_CHECK(!results_.empty() || scheduler.idle());
     read_all_but(overlap_ && batch != nullptr ? 1 : 0);
@@ -181,6 +189,7 @@ class Simulation {
     outcome.finish_reason = update.finish_reason;
     outcome.cached_tokens = update.cached_tokens;
     outcome.preemptions = update.preemptions;
+    outcome.first_step = update.queue_seconds;  // every job arrives at 0, and a step takes a second
     outcome.last_step = launches;
   }
 
@@ -194,6 +203,7 @@ class Simulation {
   Scheduler scheduler{options_};
   std::map<SequenceId, Outcome> outcomes;
   int32_t launches = 0;
+  int64_t step_tokens = 0;
   int64_t computed_tokens = 0;
 };
 
@@ -248,7 +258,9 @@ TEST(SchedulerTest, RandomWorkloadsGiveTheRightAnswersAndLeakNothing) {
                         .slots = dice.between(1, 12),
                         .extra_logit_rows = dice.between(0, 8),
                         .prefix_cache = !dice.one_in(5),
-                        .overlap = !dice.one_in(3)};
+                        .overlap = !dice.one_in(3),
+                        .policy = seed % 4 == 1 ? SchedulePolicy::kArrival : SchedulePolicy::kLongestPrefix,
+                        .row_multiple = 1 << seed % 5};
     Simulation simulation(limits);
     std::vector<SequenceId> ids;
     while (ids.size() < 30) {
@@ -294,6 +306,104 @@ TEST(SchedulerTest, ServesByPriorityAndThenByAge) {
   for (const size_t index : {2, 4, 0, 3, 1}) {
     EXPECT_GT(simulation.outcomes[ids[index]].last_step, step) << index;
     step = simulation.outcomes[ids[index]].last_step;
+  }
+}
+
+TEST(SchedulerTest, StartsTheLongestCachedPrefixFirstWithinAPriority) {
+  for (const SchedulePolicy policy : {SchedulePolicy::kLongestPrefix, SchedulePolicy::kArrival}) {
+    Simulation simulation({.slots = 1, .policy = policy});
+    simulation.add(themed(1, 30, 1));
+    simulation.finish();
+    std::vector<SequenceId> ids;
+    for (const auto& [theme, length, priority] :
+         {std::tuple{2, 20, 0}, {1, 10, 0}, {1, 29, -1}, {1, 20, 0}, {3, 20, 1}, {4, 20, 0}}) {
+      Request request = themed(theme, length, 2);
+      request.priority = priority;
+      ids.push_back(simulation.add(request));
+    }
+    simulation.finish();
+    std::vector<size_t> order{0, 1, 2, 3, 4, 5};
+    std::ranges::sort(order, {}, [&](size_t index) { return simulation.outcomes[ids[index]].first_step; });
+    EXPECT_EQ(order, policy == SchedulePolicy::kArrival ? (std::vector<size_t>{4, 0, 1, 3, 5, 2})
+                                                        : (std::vector<size_t>{4, 3, 1, 0, 5, 2}));
+  }
+}
+
+TEST(SchedulerTest, CachedPrefixesFirstComputesLessWhereTheyDoNotAllFit) {
+  const auto computed_under = [](SchedulePolicy policy) {
+    Simulation simulation({.pool_tokens = 256, .chunk = 128, .slots = 2, .policy = policy});
+    Dice dice(1);
+    for (int32_t index = 0; index < 200; ++index) simulation.add(themed(dice.between(1, 6), 101, 4));
+    simulation.finish();
+    return simulation.computed_tokens;
+  };
+  EXPECT_LT(computed_under(SchedulePolicy::kLongestPrefix), computed_under(SchedulePolicy::kArrival) / 2);
+}
+
+// Cached requests never stop coming, so by its prefix alone an uncached one would never start.
+TEST(SchedulerTest, FewRequestsEverPassOneThatIsNotCached) {
+  int32_t all_passes = 0;
+  for (uint64_t seed = 0; seed < 20; ++seed) {
+    SCOPED_TRACE(seed);
+    Dice dice(seed);
+    const Limits limits{.pool_tokens = 64 * dice.between(2, 8),
+                        .chunk = 64,
+                        .slots = dice.between(1, 10),
+                        .overlap = seed % 2 == 0};
+    Simulation simulation(limits);
+    std::vector<SequenceId> ids;
+    while (ids.size() < 200) {
+      while (simulation.scheduler.statistics().queued < 60) {
+        const uint64_t theme = dice.one_in(10) ? 100 + ids.size() : dice.between(0, 1);
+        ids.push_back(simulation.add(themed(theme, dice.between(9, 40), dice.between(1, 6))));
+      }
+      simulation.step();
+    }
+    simulation.finish();
+    for (auto id = ids.begin(); id != ids.end(); ++id) {
+      const auto passes = std::count_if(id, ids.end(), [&](SequenceId later) {
+        return simulation.outcomes[later].first_step < simulation.outcomes[*id].first_step;
+      });
+      ASSERT_LT(passes, WaitingQueue::passing_window(limits.slots));
+      all_passes += static_cast<int32_t>(passes);
+    }
+  }
+  EXPECT_GT(all_passes, 10'000);
+}
+
+TEST(SchedulerTest, AFullStepIsAWholeNumberOfTiles) {
+  Simulation simulation({.chunk = 50, .slots = 64, .overlap = false, .row_multiple = 16});
+  simulation.add(themed(0, 4, 100));
+  simulation.step();
+  for (int32_t index = 1; index <= 40; ++index) simulation.add(themed(index, 21, 50));
+  while (simulation.scheduler.statistics().queued > 3) {
+    simulation.step();
+    EXPECT_GE(simulation.step_tokens, 48);
+    EXPECT_EQ(simulation.step_tokens % 16, 0);
+  }
+  simulation.finish();
+}
+
+TEST(SchedulerTest, RepliesOfKnownLengthFillTheCacheAndAreNeverPreempted) {
+  for (uint64_t seed = 0; seed < 6; ++seed) {
+    SCOPED_TRACE(seed);
+    Dice dice(seed);
+    const Limits limits{
+        .pool_tokens = 1024, .page_size = 1 << seed % 3, .chunk = 64, .slots = 64, .overlap = seed < 3};
+    Simulation simulation(limits);
+    for (int32_t index = 0; index < 150; ++index)
+      simulation.add(themed(index, dice.between(5, 14), dice.between(25, 50)));
+    int64_t most_used = 0;
+    int64_t most_running = 0;
+    while (!simulation.scheduler.idle()) {
+      simulation.step();
+      most_used = std::max(most_used, simulation.scheduler.statistics().used_tokens);
+      most_running = std::max(most_running, simulation.scheduler.statistics().running);
+    }
+    simulation.finish();
+    EXPECT_EQ(simulation.scheduler.statistics().preemptions, 0);
+    EXPECT_GT(most_used, 900);
+    EXPECT_GT(most_running, 1024 / 47) << "more than if each had room for its whole length from the start";
   }
 }
 

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "engine/sequence.h"
+
+namespace katydid {
+
+// How many pages the running sequences will come to need beyond those that they have, which is the room that
+// admission must leave.
+class GrowthForecast {
+ public:
+  GrowthForecast(int32_t pages, int32_t page_size, int32_t prefill_tokens)
+      : cache_tokens_(int64_t{pages} * page_size), page_size_(page_size), prefill_tokens_(prefill_tokens) {}
+
+  // The sequence has, or is about to have, pages for its whole length. Its first `cached_tokens` came from
+  // the prefix cache, and `backlog` tokens are yet to be computed.
+  void add(const Sequence& sequence, int32_t cached_tokens, int32_t backlog);
+  // Takes back the last `add`.
+  void undo();
+  bool fits(int64_t pages);
+
+ private:
+  // Of a sequence that nothing but its limit can end.
+  struct Course {
+    int32_t steps = 0;   // until it ends
+    int32_t filled = 0;  // how far into its last page it is
+    int32_t freed_pages = 0;
+  };
+
+  struct Totals {
+    int64_t open_ended_pages = 0;
+    int64_t known_pages = 0;  // if none of them ended before the others
+    size_t courses = 0;
+  };
+
+  int64_t known_peak();
+
+  int64_t cache_tokens_;
+  int32_t page_size_;
+  int32_t prefill_tokens_;
+  Totals totals_;
+  Totals before_last_;
+  std::vector<Course> courses_;
+  std::vector<Course> sorted_;  // the first so many of those, longest first
+};
+
+}  // namespace katydid
