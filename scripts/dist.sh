@@ -16,4 +16,5 @@ mkdir -p dist
 for program in katydid katydid-tests; do
   install --strip "build/dist/$program" dist/
 done
+scripts/notices.sh "$nvcc" >dist/NOTICES
 du -h dist/katydid dist/katydid-tests

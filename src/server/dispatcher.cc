@@ -186,6 +186,13 @@ class Dispatcher::Generation : public std::enable_shared_from_this<Generation> {
     if (event.finish_reason == FinishReason::kError) return write_failure({500, event.error});
     const bool first = !choices_[event.choice].started;
     account(event, time);
+    if (const int64_t most = dispatcher_.options_.max_unstreamed_alternatives;
+        !stream_ && alternatives_ > most) {
+      return write_failure(
+          {400, formatted("an answer that is not streamed may hold {} alternative tokens in its "
+                          "log-probabilities; stream it, or ask for fewer",
+                          most)});
+    }
     if (stream_) {
       const std::string events = responder_->stream(event, usage_);
       if (!events.empty()) reply_->stream(events);
@@ -220,6 +227,7 @@ class Dispatcher::Generation : public std::enable_shared_from_this<Generation> {
     choice.started = true;
     choice.last_tokens = time;
     usage_.completion_tokens += count;
+    for (const PositionLogprobs& position : event.logprobs) alternatives_ += std::ssize(position.top);
     if (event.finish_reason != FinishReason::kNone) --unfinished_;
   }
 
@@ -274,6 +282,7 @@ class Dispatcher::Generation : public std::enable_shared_from_this<Generation> {
   std::vector<Choice> choices_;
   std::vector<Event> wholes_;
   size_t unfinished_ = 0;
+  int64_t alternatives_ = 0;
   Usage usage_;
 };
 

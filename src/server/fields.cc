@@ -10,6 +10,8 @@ namespace katydid::server {
 namespace {
 
 constexpr size_t kLongestQuote = 40;
+// With its name, an element takes some forty times the memory of the shortest JSON text for one.
+constexpr size_t kMaxElements = size_t{1} << 18;
 
 std::string described(const Json* value) {
   if (value == nullptr) return "null";
@@ -56,6 +58,7 @@ Field Field::first_of(std::initializer_list<std::string_view> keys) const {
 std::vector<Field> Field::elements() const {
   std::vector<Field> fields;
   if (array() == nullptr) return fields;
+  if (value_->size() > kMaxElements) reject(name_, "{} may hold at most {} entries", name_, kMaxElements);
   for (const Json& element : *value_) fields.push_back({&element, formatted("{}[{}]", name_, fields.size())});
   return fields;
 }

@@ -297,7 +297,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   void refuse(int status, const std::string& message) {
     begin_answer({});
-    outbox_->send(site_.handler.refusal(status, message));
+    outbox_->send(site_.handler.refusal(decoded_path(to_string(parser_->get().target())), status, message));
   }
 
   void begin_answer(Framing framing) {

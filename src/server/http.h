@@ -60,8 +60,9 @@ class HttpHandler {
   virtual ~HttpHandler() = default;
   virtual void handle(HttpRequest request, std::shared_ptr<HttpReply> reply) = 0;
 
-  // The response to a request that is malformed, too large or too slow to reach `handle`.
-  virtual HttpResponse refusal(int status, const std::string& message) = 0;
+  // The response to a request that is malformed, too large or too slow to reach `handle`. `path` is empty
+  // unless that much of it was read.
+  virtual HttpResponse refusal(const std::string& path, int status, const std::string& message) = 0;
 };
 
 struct HttpOptions {

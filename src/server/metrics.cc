@@ -116,6 +116,7 @@ std::string Metrics::prometheus_text(const std::string& model_name, const Engine
   const std::lock_guard lock(mutex_);
   gauge("num_running_reqs", statistics.running, "Sequences being computed.");
   gauge("num_queue_reqs", statistics.queued, "Sequences waiting.");
+  gauge("num_retracted_reqs", statistics.preempted, "Sequences waiting that have been preempted.");
   gauge("num_used_tokens", statistics.used_tokens, "KV cache tokens that running sequences hold.");
   gauge("token_usage", ratio(statistics.used_tokens, statistics.total_tokens),
         "The share of the KV cache that running sequences hold.");

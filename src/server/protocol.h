@@ -72,6 +72,8 @@ struct ServingOptions {
   bool low_priority_values_first = false;
   // Whether /generate streams only what is new.
   bool incremental_streaming = false;
+  // Counted as they come, since most replies end long before their limit.
+  int64_t max_unstreamed_alternatives = int64_t{1} << 24;
   // Copies of the options share it.
   std::shared_ptr<responses::Store> response_store = std::make_shared<responses::Store>();
 };

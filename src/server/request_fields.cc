@@ -14,13 +14,15 @@ namespace katydid::server {
 namespace {
 
 constexpr size_t kMaxLabelBytes = 1024;
+// Objects keep their order, so finding a member is a linear search and merging two of them is quadratic.
+constexpr size_t kMaxMembers = 16384;
 // Far above any real text's average, so that a hopeless prompt is refused without the cost of tokenizing it.
 constexpr size_t kMaxBytesPerToken = 256;
 
 constexpr std::string_view kUnsupportedFields[] = {
     // Other servers' constraints.
     "grammar", "structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar",
-    "bad_words", "allowed_token_ids", "stop_regex",
+    "bad_words", "allowed_token_ids",
     // Other ways to decode.
     "use_beam_search", "custom_logit_processor", "logits_processors", "thinking_token_budget",
     "max_thinking_tokens", "lora_path", "repetition_detection",
@@ -46,14 +48,32 @@ std::map<int32_t, float> read_logit_bias(const Field& field) {
   return biases;
 }
 
+bool has_wide_object(const Json& value) {
+  if (value.is_object() && value.size() > kMaxMembers) return true;
+  return value.is_structured() && std::any_of(value.begin(), value.end(), has_wide_object);
+}
+
+void refuse_wide_objects(const Json& body) {
+  if (!body.is_object()) return;
+  if (body.size() > kMaxMembers) reject("", "the request's body may have at most {} members", kMaxMembers);
+  for (const auto& [key, value] : body.get_ref<const Json::object_t&>()) {
+    if (!has_wide_object(value)) continue;
+    const std::string name = key.substr(0, 64);
+    reject(name, "an object in {} has more than {} members", name, kMaxMembers);
+  }
+}
+
 }  // namespace
 
 Json parse_body(const std::string& body) {
+  Json json;
   try {
-    return parse_json(body, "the request's body");
+    json = parse_json(body, "the request's body");
   } catch (const Error& error) {
     throw InvalidRequest("", error.what());
   }
+  refuse_wide_objects(json);
+  return json;
 }
 
 void refuse_unsupported_fields(const Field& fields, std::string_view supported) {
@@ -109,6 +129,7 @@ SamplingParameters read_sampling_fields(const Field& fields, SamplingParameters 
   sampling.constraint = read_constraint(fields);
   sampling.stop = fields["stop"].strings();
   std::erase(sampling.stop, "");
+  sampling.stop_regex = fields["stop_regex"].strings();
   sampling.stop_token_ids = fields["stop_token_ids"].integers();
   sampling.ignore_eos = fields["ignore_eos"].boolean().value_or(false);
   sampling.keep_stop_text = fields["no_stop_trim"].boolean().value_or(false) ||

@@ -198,8 +198,9 @@ void Server::handle(HttpRequest request, std::shared_ptr<HttpReply> reply) {
   }
 }
 
-HttpResponse Server::refusal(int status, const std::string& message) {
-  return openai::error_response({status, message});
+HttpResponse Server::refusal(const std::string& path, int status, const std::string& message) {
+  const Protocol* protocol = protocol_at(path);
+  return (protocol != nullptr ? protocol->refuse : openai::error_response)({status, message});
 }
 
 // The response to a request that is not to reach its route.

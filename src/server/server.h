@@ -55,7 +55,7 @@ class Server final : private HttpHandler {
   struct Route;
 
   void handle(HttpRequest request, std::shared_ptr<HttpReply> reply) override;
-  HttpResponse refusal(int status, const std::string& message) override;
+  HttpResponse refusal(const std::string& path, int status, const std::string& message) override;
 
   static const Route* find_route(const std::string& path);
   std::optional<HttpResponse> screen(const HttpRequest& request, const Route* route) const;

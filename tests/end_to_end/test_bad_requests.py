@@ -11,6 +11,8 @@ VALID = {CHAT: {"messages": [{"role": "user", "content": "hi"}]}, COMPLETIONS: {
 VOCABULARY = 49152
 TOOL = {"type": "function", "function": {"name": "look_up", "parameters": {"type": "object"}}}
 
+WIDE = dict.fromkeys(map(str, range(16385)), 0)
+
 # The first field of each is the one at fault.
 BAD_ON_BOTH = [
     {"n": 1_000_000},
@@ -34,6 +36,7 @@ BAD_ON_BOTH = [
     {"seed": "x"},
     {"stop": [1]},
     {"stop": {}},
+    {"stop": [""] * (2**18 + 1)},
     {"stop_token_ids": [-1]},
     {"stop_token_ids": [VOCABULARY]},
     {"logit_bias": {"-1": 1}},
@@ -49,7 +52,9 @@ BAD_ON_BOTH = [
     {"ebnf": 7},
     {"json_schema": "{"},
     {"guided_json": {}},
-    {"stop_regex": "a+"},
+    {"stop_regex": "(a"},
+    {"stop_regex": [7]},
+    {"stop_regex": ["a"] * 257},
     {"lora_path": "adapter"},
     {"model": "tests/smol:adapter"},
     {"best_of": 2},
@@ -105,6 +110,8 @@ BAD += [
         {"tool_choice": {"type": "function", "function": {"name": "absent"}}, "tools": [TOOL]},
         {"tools": [{"function": {"name": "f", "parameters": {"type": "word"}}}], "tool_choice": "required"},
         {"chat_template_kwargs": []},
+        {"chat_template_kwargs": WIDE},
+        {"documents": [{"text": WIDE}]},
         {"reasoning_effort": "utmost"},
     ]
 ]
@@ -154,6 +161,7 @@ def test_a_bad_field_is_named(server, bystander, route, fields):
         b'{"prompt": "\xff"}',
         b'{"prompt": "\\ud800"}',
         b'{"top_p": NaN}',
+        json.dumps(VALID[COMPLETIONS] | WIDE).encode(),
     ],
     ids=lambda body: str(body[:20]),
 )

@@ -70,15 +70,26 @@ def test_a_pause_changes_no_reply(narrow, mode):
     wait_until(lambda: load(narrow)["num_running_reqs"] == 1)
     narrow.json("/pause_generation", {"mode": mode})
     assert load(narrow)["num_running_reqs"] == (mode == "in_place")
+    assert narrow.metric("num_retracted_reqs") == (mode == "retract")
     assert narrow.request("/flush_cache").status == (400 if mode == "in_place" else 200)
     generated = narrow.metric("generation_tokens_total")
     narrow.json("/continue_generation", {})
     wait_until(lambda: narrow.metric("generation_tokens_total") > generated + 60)
+    assert narrow.metric("num_retracted_reqs") == 0
+    narrow.request("/abort_request", {"abort_all": True})
+    answer = finish(connection)
+    assert answer["meta_info"]["num_retractions"] == (mode == "retract")
+    assert answer["meta_info"]["finish_reason"]["type"] == "abort"
+    assert answer["output_ids"][:60] == expected
+    settle(narrow)
+
+
+def test_a_pause_aborts_by_default(narrow):
+    connection = begin(narrow)
     narrow.json("/pause_generation", {})
     answer = finish(connection)
     narrow.json("/continue_generation", {})
     assert answer["meta_info"]["finish_reason"]["type"] == "abort"
-    assert answer["output_ids"][:60] == expected
     settle(narrow)
 
 

@@ -35,6 +35,7 @@ def test_text_and_ids_give_the_completion(server, tokenizer):
         assert (meta["id"], meta["prompt_tokens"], meta["completion_tokens"]) == ("mine", len(ids), 4)
         assert meta["finish_reason"] == {"type": "length", "length": 4}
         assert meta["e2e_latency"] > 0
+        assert meta["num_retractions"] == 0
 
 
 def test_put_and_a_stop_string(server):
@@ -44,6 +45,16 @@ def test_put_and_a_stop_string(server):
         " ",
         {"type": "stop", "matched": "Paris"},
     )
+
+
+@pytest.mark.parametrize(("keep", "text"), [(False, " "), (True, " Paris")])
+def test_stop_regex(server, keep, text):
+    stops = {"stop_regex": ["[0-9]", r"P\w+s"], "no_stop_trim": keep}
+    answer = server.json("/generate", {"text": TEXT, "sampling_params": GREEDY | stops})
+    assert answer["text"] == text
+    assert answer["meta_info"]["finish_reason"] == {"type": "stop", "matched": r"P\w+s"}
+    choice = completion(server, **stops)
+    assert (choice["text"], choice["finish_reason"], choice["matched_stop"]) == (text, "stop", r"P\w+s")
 
 
 def test_a_batch_with_values_for_each_prompt(server):
@@ -147,7 +158,9 @@ def test_information(server, smol):
         model = server.json(prefix + "model_info")
         assert (model["model_path"], model["tokenizer_path"]) == (str(smol), str(smol))
         assert (model["architectures"], model["is_generation"]) == (["LlamaForCausalLM"], True)
+        assert model["model_type"] == "llama"
         info = server.json(prefix + "server_info")
+        assert (info["schedule_policy"], info["enable_deterministic_inference"]) == ("lpm", False)
         assert (info["served_model_name"], info["port"], info["dp_size"]) == ("tests/smol", server.port, 1)
         assert info["max_total_num_tokens"] == server.metric("max_total_num_tokens")
         assert (info["max_total_tokens"], info["disable_radix_cache"]) == (128 * 1024, False)

@@ -103,6 +103,15 @@ def test_a_call_cut_short_ends_with_length(model):
     assert model.read(reply, max_tokens=55) == (None, None, [("order", '{"sku": "xxx')], "length")
 
 
+def test_no_part_of_a_stop_regex_is_streamed(model):
+    assert model.read("red 12 green 345 blue", extra_body={"stop_regex": r"\s\d{3}"}) == (
+        None,
+        "red 12 green",
+        [],
+        "stop",
+    )
+
+
 def test_a_prompt_that_opens_the_reasoning(model):
     reply = "two and two</think>4"
     assert model.read(reply, reasoning_effort="high", n=2) == ("two and two", "4", [], "stop")

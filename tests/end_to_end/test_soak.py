@@ -42,8 +42,11 @@ def said(answer):
 def make_case(server, seed):
     draw = random.Random(seed)
     prompt = f"Theme {seed % 8}. " * 4 + draw.randbytes(draw.randint(1, 20)).hex()
-    length = draw.randint(16, 200)
-    sampling = {"sampling_seed": seed, "ignore_eos": True}
+    # Many of one length peak together, which the cache has no room for.
+    length = min(draw.randint(16, 300), 150)
+    # With a stop, the scheduler cannot count on a reply's length, and admits more than may fit.
+    stop = {"stop_regex": "[0-9]{3}"} if seed % 4 == 0 else {"stop": "never"}
+    sampling = {"sampling_seed": seed, "ignore_eos": True} | stop
     if seed % 10 == 0:
         sampling["regex"] = "([a-z]+ )+[0-9]"
     openai = sampling | {"max_tokens": length, "return_token_ids": True}
@@ -109,7 +112,7 @@ def descriptors(server):
 
 async def soak(server, cases):
     start = time.monotonic()
-    counts, loads, memory = collections.Counter(), [], [0] * MINUTES
+    counts, loads, memory, paused = collections.Counter(), [], [0] * MINUTES, []
 
     def minute():
         return int((time.monotonic() - start) / 60)
@@ -127,8 +130,18 @@ async def soak(server, cases):
             memory[now] = max(memory[now], resident_megabytes(server))
             time.sleep(0.5)
 
-    await asyncio.gather(asyncio.to_thread(watch), *(client(random.Random(seed)) for seed in range(CLIENTS)))
-    return counts, loads, memory
+    def retract():
+        """Whether or not the cache ever fills, replies must be seen to survive preemption."""
+        for due in range(30, 60 * MINUTES, 60):
+            time.sleep(max(0, start + due - time.monotonic()))
+            server.json("/pause_generation", {"mode": "in_place"})
+            paused.append(server.metric("num_running_reqs"))
+            server.json("/pause_generation", {"mode": "retract"})
+            server.json("/continue_generation", {})
+
+    clients = (client(random.Random(seed)) for seed in range(CLIENTS))
+    await asyncio.gather(asyncio.to_thread(watch), asyncio.to_thread(retract), *clients)
+    return counts, loads, memory, sum(paused)
 
 
 def test_streams_come_and_go_and_leave_nothing_behind(binary, tmp_path, capsys):
@@ -139,16 +152,18 @@ def test_streams_come_and_go_and_leave_nothing_behind(binary, tmp_path, capsys):
         idle_descriptors = descriptors(server)
         cases = [make_case(server, seed) for seed in range(240)]
         assert len({case.text for case in cases}) > 230
-        counts, loads, memory = asyncio.run(soak(server, cases))
+        counts, loads, memory, paused = asyncio.run(soak(server, cases))
+        preemptions = server.metric("num_retracted_requests_total")
 
         with capsys.disabled():
             print(f"\nstreams by ending, and tokens checked: {dict(counts)}")
             print(f"open in the engine: median {statistics.median(loads):.0f}, most {max(loads)}")
-            print(f"preemptions: {server.metric('num_retracted_requests_total'):.0f}")
+            print(f"preemptions: {preemptions:.0f}, at most {paused:.0f} of them by a pause")
             print(f"most resident MiB in each minute: {memory}")
         wait_until(lambda: server.json("/get_load")[0]["num_reqs"] == 0)
         assert server.metric("num_used_tokens") == server.metric("num_failed_requests_total") == 0
         wait_until(lambda: descriptors(server) == idle_descriptors)
         assert max(loads) >= STREAMS
+        assert preemptions > 0
         # The first minute touches the cache's pages.
         assert max(memory[2:]) <= 1.05 * memory[1]

@@ -114,5 +114,12 @@ TEST_F(ConstraintTest, OutcomesAreRemembered) {
   EXPECT_THROW(engine.validate(constrained("(a")), InvalidRequest);
 }
 
+TEST_F(ConstraintTest, OneThatIsTooLargeIsNotKept) {
+  const Engine engine(options_);
+  const Request request = constrained(std::string(600'000, 'a'));
+  EXPECT_THROW(engine.validate(request), InvalidRequest);
+  EXPECT_TRUE(EngineSeam::needs_compiling(engine, request));
+}
+
 }  // namespace
 }  // namespace katydid::testing

@@ -26,10 +26,11 @@ using namespace server;
 
 // In the order of ROUTES in seeds.py.
 constexpr const Protocol* kProtocols[] = {
-    &openai::kChat,           &openai::kCompletions,  &native::kGenerate,
-    &native::kScore,          &responses::kResponses, &anthropic::kMessages,
-    &anthropic::kCountTokens, &pooling::kEmbeddings,  &pooling::kEncode};
-constexpr native::Action kActions[] = {native::tokenize, native::detokenize, native::abort_request};
+    &openai::kChat,         &openai::kCompletions, &native::kGenerate,       &native::kScore,
+    &responses::kResponses, &anthropic::kMessages, &anthropic::kCountTokens, &pooling::kEmbeddings,
+    &pooling::kEncode,      &pooling::kRerank};
+constexpr native::Action kActions[] = {native::tokenize, native::detokenize, native::abort_request,
+                                       native::parse_function_call, native::separate_reasoning};
 
 constexpr int32_t kMostTokens = 6;
 constexpr int64_t kMostChoices = 4;
@@ -62,8 +63,9 @@ class CheckedReply final : public HttpReply {
   void wait() { ended_.get_future().wait(); }
 
   void send(const HttpResponse& response) override {
-    // A constraint that is too slow to follow is the one failure that a request may cause.
-    require(response.status < 500 || response.body.find("too complex") != std::string::npos, response.body);
+    // A constraint or a stop_regex that is too slow to follow is the one failure that a request may cause.
+    const auto says = [&](const char* words) { return response.body.find(words) != std::string::npos; };
+    require(response.status < 500 || says("too complex") || says("too costly"), response.body);
     if (response.status != 200) check_refusal(Error(response.body));
     require(response.body.empty() || Json::accept(response.body), "an answer is JSON");
     ended_.set_value();
@@ -91,9 +93,9 @@ class CheckedReply final : public HttpReply {
 };
 
 // Never destroyed, since its threads would outlive the statics that they use.
-Dispatcher& start_dispatcher(bool is_embedding) {
+Dispatcher& start_dispatcher(const char* model, bool is_embedding = false) {
   set_log_level("error");
-  EngineOptions options{.model = "./model",
+  EngineOptions options{.model = model,
                         .load_format = LoadFormat::kDummy,
                         .device = Device::kCpu,
                         .threads = 1,
@@ -120,8 +122,9 @@ std::vector<ServingOptions> options_for_each_format(const Engine& engine) {
 
 void test_input(std::string_view input) {
   static const ServerOptions server_options;
-  static Dispatcher& dispatcher = start_dispatcher(false);
-  static Dispatcher& embedder = start_dispatcher(true);
+  static Dispatcher& dispatcher = start_dispatcher("./model");
+  static Dispatcher& embedder = start_dispatcher("./model", true);
+  static Dispatcher& reranker = start_dispatcher("./reranker");
   static const std::vector<ServingOptions> formats = options_for_each_format(dispatcher.engine());
   const std::vector<std::string_view> texts = sections(input, 2);
   if (texts[0].size() != 2) return;
@@ -136,7 +139,8 @@ void test_input(std::string_view input) {
     chosen_options = formats[static_cast<unsigned char>(input[1]) % formats.size()];
     chosen_options.response_store = std::make_shared<responses::Store>();
     const bool embeds = chosen_protocol == &pooling::kEmbeddings || chosen_protocol == &pooling::kEncode;
-    (embeds ? embedder : dispatcher).dispatch(kSmallJobs, body, reply);
+    Dispatcher& other = chosen_protocol == &pooling::kRerank ? reranker : dispatcher;
+    (embeds ? embedder : other).dispatch(kSmallJobs, body, reply);
   } else {
     native::Call call{{.body = body}, reply, dispatcher, server_options};
     native::perform(kActions[route - std::size(kProtocols)], call);

@@ -168,6 +168,7 @@ def calls(folder):
 
 
 QUESTION = {"messages": [{"role": "user", "content": "Hi"}]}
+RERANKER = {"architectures": ["BertForSequenceClassification"], "model_type": "bert", "id2label": {0: "fit"}}
 # The least that each route takes, and the tests that add to it.
 ROUTES = [
     (QUESTION, ["chat_route", "bad_requests", "reasoning_and_calls", "structured_output"]),
@@ -179,9 +180,12 @@ ROUTES = [
     (QUESTION | {"model": "dummy"}, ["block_apis"]),
     ({"input": "Hi"}, ["pooling_routes"]),
     ({"text": "Hi"}, ["pooling_routes"]),
+    ({"query": "the", "documents": ["tee", "o"]}, ["pooling_routes"]),
     ({"prompt": "Hi"}, ["native_routes"]),
     ({"tokens": [[72, 105]]}, ["native_routes"]),
     ({"rid": "a"}, ["management"]),
+    ({"text": '<tool_call>{"name": "f"}</tool_call>', "tool_call_parser": "qwen"}, []),
+    ({"text": "<think>a</think>b", "reasoning_parser": "qwen3"}, []),
 ]
 
 
@@ -213,6 +217,9 @@ def requests(folder):
 
     (folder / "model").mkdir(exist_ok=True)
     write_model(folder / "model", chat_template("qwen"))
+    (folder / "reranker").mkdir(exist_ok=True)
+    write_model(folder / "reranker", None, **RERANKER)
+    (folder / "reranker/tokenizer.json").write_text(word_piece_tokenizer())
     fields = set(literals("src/server/**/*.cc"))
     seeds = []
     for route, (least, tests) in enumerate(ROUTES):
@@ -226,6 +233,7 @@ def requests(folder):
     tag = {"structures": [{"begin": "<a>", "schema": {"type": "null"}, "end": "</a>"}], "triggers": ["<a"]}
     for constraint in [
         {"regex": r"^(a|[^\d-f]+){1,3}\.\w?$"},
+        {"stop_regex": [r"(?<=a)\s+$", r"(\w|[^a]){2,}\1"]},
         {"ebnf": 'root ::= "a" rest*\nrest ::= [b-d]{2} | root'},
         {"structural_tag": json.dumps(tag | {"type": "structural_tag"})},
     ]:

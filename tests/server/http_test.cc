@@ -26,7 +26,9 @@ class Http : public ::testing::Test, public HttpHandler {
     held_.set_value(std::move(reply));
   }
 
-  HttpResponse refusal(int status, const std::string& message) override { return {status, message}; }
+  HttpResponse refusal(const std::string& /*path*/, int status, const std::string& message) override {
+    return {status, message};
+  }
 
   int start(HttpOptions options = {}) {
     options.port = 0;

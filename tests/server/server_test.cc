@@ -143,6 +143,37 @@ TEST_F(Serving, StoppingAnswersOpenRequestsWithoutWaitingForTheDevice) {
   script_.resume();
 }
 
+TEST_F(Serving, EchoesAPromptThatWasAbortedBeforeItWasScored) {
+  load();
+  ASSERT_THAT(RawClient(port()).post("/pause_generation", "{}").read_to_end(), StartsWith("HTTP/1.1 200"));
+  RawClient client(port());
+  client.post(kRoute, R"({"prompt": [1, 2, 3], "echo": true, "logprobs": 1})");
+  ASSERT_TRUE(metric_becomes("num_queue_reqs", 1));
+  RawClient(port()).post("/abort_request", R"({"abort_all": true})").read_to_end();
+  EXPECT_THAT(client.read_to_end(), AllOf(HasSubstr(R"("token_logprobs":[null,null,null])"),
+                                          HasSubstr(R"("finish_reason":"abort")")));
+}
+
+TEST_F(Serving, BoundsTheAlternativesThatItHoldsForOneAnswer) {
+  listen({.serving = {.max_unstreamed_alternatives = 40}});
+  load();
+  const auto ask = [&](int alternatives, bool stream) {
+    return post(
+        formatted(R"({{"prompt": [1], "max_tokens": 20, "ignore_eos": true, "logprobs": {}, "stream": {}}})",
+                  alternatives, stream));
+  };
+  EXPECT_THAT(ask(2, false), StartsWith("HTTP/1.1 200"));
+  EXPECT_THAT(ask(3, false), AllOf(StartsWith("HTTP/1.1 400"), HasSubstr("stream it")));
+  EXPECT_THAT(ask(3, true), HasSubstr(R"("finish_reason":"length")"));
+}
+
+TEST_F(Serving, RefusesALargeBodyInTheFormOfItsRoute) {
+  listen({.http = {.max_body_bytes = 8}});
+  EXPECT_THAT(RawClient(port()).post("/v1/messages", kWhole).read_to_end(),
+              AllOf(StartsWith("HTTP/1.1 413"), HasSubstr(R"("type":"request_too_large")")));
+  EXPECT_THAT(post(kWhole), AllOf(StartsWith("HTTP/1.1 413"), HasSubstr(R"("object":"error")")));
+}
+
 TEST_F(Serving, WorksInTokenIdsWithoutATokenizer) {
   load();
   script_.force_reply(3, {7, 9});

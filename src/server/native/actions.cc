@@ -77,6 +77,8 @@ Json launch_fields(const ServerOptions& options) {
           {"disable_cuda_graph", engine.max_graph_batch == 0},
           {"disable_radix_cache", !engine.prefix_cache},
           {"disable_overlap_schedule", !engine.overlap},
+          {"schedule_policy", engine.schedule_policy == SchedulePolicy::kArrival ? "fcfs" : "lpm"},
+          {"enable_deterministic_inference", engine.deterministic},
           {"watchdog_timeout", engine.stall_seconds},
           {"enable_priority_scheduling", serving.priority_scheduling},
           {"schedule_low_priority_values_first", serving.low_priority_values_first},
@@ -213,6 +215,7 @@ void perform(Action action, Call& call) {
 void model_info(Call& call) {
   Json info = model_fields(call);
   info.update({{"is_generation", call.dispatcher.engine().info().task == Task::kGenerate},
+               {"model_type", text_or_null(call.dispatcher.engine().info().model_type)},
                {"architectures", Json::array({call.dispatcher.engine().info().architecture})},
                {"preferred_sampling_params", nullptr},
                {"has_image_understanding", false},

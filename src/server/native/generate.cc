@@ -157,7 +157,8 @@ class GenerateResponder final : public Responder {
                    {"completion_tokens", event.completion_tokens},
                    {"reasoning_tokens", reasoning_[event.choice].count()},
                    {"cached_tokens", event.cached_tokens},
-                   {"weight_version", event.weight_version}};
+                   {"weight_version", event.weight_version},
+                   {"num_retractions", event.preemptions}};
     if (finished) counts["e2e_latency"] = std::chrono::duration<double>(Clock::now() - start_).count();
     std::string meta = json_text(counts);
     meta.pop_back();

@@ -334,7 +334,8 @@ class CompletionResponder final : public CommonResponder {
     int64_t offset = 0;
     for (size_t index = 0; index < prompt.tokens.size(); ++index) {
       const int32_t token = prompt.tokens[index];
-      add_position(columns, token, index == 0 ? nullptr : &event.prompt_logprobs.at(index - 1), offset);
+      const bool scored = index > 0 && index <= event.prompt_logprobs.size();
+      add_position(columns, token, scored ? &event.prompt_logprobs[index - 1] : nullptr, offset);
       const std::string bytes = token_bytes(token);
       size_t length = bytes.size();
       if (!rest.starts_with(bytes))
@@ -344,7 +345,7 @@ class CompletionResponder final : public CommonResponder {
     }
   }
 
-  // Nothing predicts a prompt's first token, so it has no `scores`.
+  // A prompt's first token has no `scores`, and nor have those that an abort left unread.
   void add_position(Columns& columns, int32_t token, const PositionLogprobs* scores, int64_t offset) const {
     Json top;
     if (scores != nullptr) {

@@ -160,7 +160,8 @@ Json meta_info(const std::string& name, const Event& event) {
   return {{"id", name},
           {"finish_reason", {{"type", "length"}, {"length", 0}}},
           {"prompt_tokens", event.prompt_tokens},
-          {"weight_version", event.weight_version}};
+          {"weight_version", event.weight_version},
+          {"num_retractions", event.preemptions}};
 }
 
 Job read_embeddings(const Json& json, const Engine& engine, const ServingOptions& options) {

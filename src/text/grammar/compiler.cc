@@ -262,8 +262,10 @@ GrammarCompiler::GrammarCompiler(Tokenizer tokenizer, int32_t vocabulary_size,
 GrammarCompiler::~GrammarCompiler() = default;
 
 std::shared_ptr<const Grammar> GrammarCompiler::compile(const Constraint& constraint) {
-  const std::shared_future<Outcome> future = implementation_->find_or_compile(constraint);
-  const Outcome& outcome = future.get();
+  // One that is too large is refused at once. Kept, it would crowd out the rest and be slow to look up.
+  const Outcome outcome = constraint.source.size() > kMaxConstraintBytes
+                              ? implementation_->attempt(constraint)
+                              : implementation_->find_or_compile(constraint).get();
   if (!outcome.grammar) reject(constraint.name, "{}: {}", constraint.name, outcome.refusal);
   return outcome.grammar;
 }
