@@ -8,6 +8,7 @@
 #include "backends/cuda/hopper/gemm.h"
 #include "backends/cuda/portable/rows.h"
 #include "base/error.h"
+#include "bench/gpu/attention.h"
 #include "bench/gpu/gemm_case.h"
 #include "bench/gpu/index_scores.h"
 #include "bench/gpu/latent_heads.h"
@@ -151,14 +152,25 @@ void time_all_tilings(TestBench& bench, const GemmTrial& trial, const std::strin
   }
 }
 
-// The microseconds of a row of latent attention or its indexer, or nothing for any other op.
-std::optional<double> time_latent_op(TestBench& bench, const Baseline& baseline, const Baseline::Row& row,
-                                     const std::string& name) {
+// The microseconds of a row of attention or the indexer, or nothing for any other op.
+std::optional<double> time_attention_op(TestBench& bench, const Baseline& baseline, const Baseline::Row& row,
+                                        const std::string& name) {
   const std::string& op = baseline.text(row, "op");
   const auto size = [&](const std::string& key) { return size_in(baseline, row, key); };
   if (op == "indexer_logits" || op == "indexer_topk") {
     const IndexCase shape{size("batch"), size("context"), size("heads")};
     return (op == "indexer_logits" ? time_index_scores : time_index_top_k)(bench, shape, name);
+  }
+  if (op == "gqa_decode" || op == "gqa_prefill") {
+    const auto has = [&](const std::string& key) { return baseline.sizes(row, "shape").contains(key); };
+    const int32_t all_queries = op == "gqa_decode" ? 1 : size("context");
+    return time_attention(bench,
+                          {.batch = size("batch"),
+                           .context = size("context"),
+                           .queries = has("queries") ? size("queries") : all_queries,
+                           .shape = {size("heads"), size("kv_heads"), size("dim"), has("fp8")},
+                           .deterministic = has("deterministic")},
+                          name);
   }
   const bool prefill = op == "sparse_mla_prefill_bf16";
   if (!prefill && op != "mla_decode_bf16" && op != "sparse_mla_decode_fp8") return std::nullopt;
@@ -195,7 +207,7 @@ void benchmark_kernels(const KernelOptions& options) {
     } else if (options.all_tilings) {
       continue;
     } else {
-      ours = time_latent_op(bench, baseline, row, name);
+      ours = time_attention_op(bench, baseline, row, name);
     }
     if (!ours) {
       unknown.insert(op);

@@ -81,6 +81,8 @@ class Mlp final : public Sublayer {
 
   DType input_type(const Step& step) const override { return step.input_type(*up_.weight); }
 
+  bool takes_any_rows() const override { return true; }
+
   void forward(Step& step, const Tensor& input, const Tensor& out) const override {
     const bool can_write_float8 = up_.weight->gated && input_type(step) == DType::kFloat8;
     const Tensor activated =
@@ -124,27 +126,39 @@ std::unique_ptr<Sublayer> mlp(const Projection& up, Activation activation, const
 Tensor Decoder::forward(Step& step) const {
   const auto [token_rows, logit_rows] = step.shape();
   Hidden stream{.residual = step.take(token_rows, hidden)};
-  const Tensor branch = step.take(token_rows, hidden);
+  Tensor branch = step.take(token_rows, hidden);
+  const Hidden kept{step.take(logit_rows, hidden), step.take(logit_rows, hidden)};
   Tensor spare = post_norm ? step.take(token_rows, hidden) : Tensor{};
   step.take_selection(selected_tokens);
   step.run(Embed{.table = embedding->packed.get(),
                  .position_table = position_embedding != nullptr ? position_embedding->packed.get() : nullptr,
                  .out = stream.residual,
                  .type_table = type_embedding != nullptr ? type_embedding->packed.get() : nullptr});
+  // Only the rows that give logits need go through the last MLP.
+  const bool narrows = logit_rows < token_rows && !post_norm && pooling == Pooling::kLast &&
+                       blocks.back().sublayer->takes_any_rows();
   for (const Block& block : blocks) {
+    if (narrows && &block == &blocks.back()) {
+      if (logit_rows == 0) break;
+      step.run(GatherLogitRows{.input = stream.residual, .out = kept.residual});
+      step.run(GatherLogitRows{.input = stream.pending, .out = kept.pending});
+      stream = kept;
+      branch.rows = logit_rows;
+    }
     const Step::Scratch scratch(step);
     const Tensor input =
         add_norm(step, stream, block.norm,
-                 post_norm ? spare : step.take(token_rows, hidden, block.sublayer->input_type(step)));
+                 post_norm ? spare : step.take(branch.rows, hidden, block.sublayer->input_type(step)));
     if (post_norm) std::swap(stream.residual, spare);
     block.sublayer->forward(step, input, branch);
     stream.pending = branch;
   }
   if (logit_rows == 0) return {};
 
-  const Tensor normalised = add_norm(step, stream, final_norm, step.take(token_rows, hidden));
+  const Tensor normalised = step.take(token_rows, hidden);
   Tensor gathered = step.take(logit_rows, hidden);
-  step.run(GatherLogitRows{.input = normalised, .out = gathered, .pooling = pooling});
+  add_norm(step, stream, final_norm, narrows ? gathered : normalised);
+  if (!narrows) step.run(GatherLogitRows{.input = normalised, .out = gathered, .pooling = pooling});
   if (head.weight == nullptr) return gathered;
   if (pooler.weight != nullptr) {
     const Tensor pooled = step.take(logit_rows, hidden);

@@ -20,6 +20,8 @@ class Sublayer {
   virtual DType input_type(const Step& step) const = 0;
   // Both are [token_rows, hidden]. What it takes from `step` is scratch, which the next sublayer reuses.
   virtual void forward(Step& step, const Tensor& input, const Tensor& out) const = 0;
+  // Whether `forward` can be given any of the step's rows without the others.
+  virtual bool takes_any_rows() const { return false; }
 };
 
 // A Linear, after a Quantize if the weight wants FP8 and the input's producer could not write that.

@@ -210,7 +210,7 @@ class AttentionConformance : public Conformance {
     return {.of_row_peak = can_tip ? roundoff(DType::kFloat16) : 256 * roundoff(DType::kFloat32)};
   }
 };
-KATYDID_ON_EVERY_BACKEND(AttentionConformance);
+KATYDID_ON_BACKENDS(AttentionConformance, every_multiplier());
 
 TEST_P(AttentionConformance, HeadSizes) {
   for (const int32_t size : {8, 16, 24, 32, 40, 64, 80, 96, 112, 128, 136, 192, 256}) check({{4, 2, size}});

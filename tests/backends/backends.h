@@ -62,7 +62,7 @@ inline std::vector<BackendChoice> every_backend() {
   return choices;
 }
 
-// For suites that multiply, which a GPU has one more way of doing.
+// For suites that multiply or attend, which a GPU has one more way of doing.
 inline std::vector<BackendChoice> every_multiplier() {
   std::vector<BackendChoice> choices = every_backend();
   choices.push_back({.name = "cuda_repeatable", .cuda = CudaOptions{.deterministic = true}});

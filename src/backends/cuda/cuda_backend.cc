@@ -1,21 +1,20 @@
 #include "backends/cuda/cuda_backend.h"
 
 #include <algorithm>
-#include <map>
 #include <utility>
 #include <vector>
 
+#include "backends/cuda/attention.h"
 #include "backends/cuda/backend_device.h"
-#include "backends/cuda/carver.h"
 #include "backends/cuda/device.h"
 #include "backends/cuda/gemm.h"
 #include "backends/cuda/graph.h"
 #include "backends/cuda/latent.h"
 #include "backends/cuda/mixture.h"
 #include "backends/cuda/packed_weight.h"
-#include "backends/cuda/portable/attention.h"
 #include "backends/cuda/portable/rows.h"
 #include "backends/cuda/sampler.h"
+#include "backends/cuda/step_graphs.h"
 #include "backends/cuda/step_plan.h"
 #include "base/error.h"
 #include "ops/batch_check.h"
@@ -29,16 +28,11 @@ namespace {
 constexpr size_t kKernelAllowance = size_t{64} << 20;
 constexpr size_t kGraphAllowance = size_t{8} << 20;
 
-// A decode step is padded to the next of these sizes. Small steps are bound by the weights, so their padding
-// is free.
-std::vector<int32_t> graph_sizes(int32_t largest) {
-  std::vector<int32_t> sizes;
-  for (int32_t size = 1; size < largest; size += std::min(size, size < 64 ? 8 : size < 256 ? 16 : 32)) {
-    sizes.push_back(size);
-  }
-  if (largest > 0) sizes.push_back(largest);
-  return sizes;
-}
+struct RecordedStep {
+  GraphShape shape;
+  Graph graph;
+  Sample sample;  // where it leaves its logits, for the rows that wait for masks
+};
 
 class CudaBackend final : public Backend {
  public:
@@ -91,11 +85,10 @@ class CudaBackend final : public Backend {
   }
 
   size_t scratch_bytes(const Capacity& capacity) const override {
-    Carver carver;
-    lay_out_attention(carver, capacity);
-    return carver.used() + StepPlanner::plan_bytes(device_, capacity) + Sampler::device_bytes(capacity) +
+    return AttentionRunner::device_bytes(device_, capacity) + StepPlanner::plan_bytes(device_, capacity) +
+           Sampler::device_bytes(capacity) +
            (capacity.latent_shape ? LatentRunner::device_bytes(device_, capacity) : 0) + kKernelAllowance +
-           kGraphAllowance * graph_sizes(std::min(options_.max_graph_batch, capacity.slots)).size();
+           kGraphAllowance * graph_shapes(capacity, options_.max_graph_batch).size();
   }
 
   size_t scratch_bytes(const MixtureOfExperts& op) const override { return MixtureRunner::scratch_bytes(op); }
@@ -108,24 +101,19 @@ class CudaBackend final : public Backend {
     check_capacity(capacity);
     capacity_ = capacity;
     graphs_.clear();
-    planner_.emplace(device_, capacity);
+    planner_.emplace(device_, capacity, options_.deterministic);
+    attention_.emplace(device_, capacity, options_.deterministic);
     sampler_.emplace(device_, capacity);
     latent_.reset();
     if (capacity.latent_shape) latent_.emplace(device_, gemm_, capacity);
-    Carver measure;
-    lay_out_attention(measure, capacity);
-    attention_memory_ = device_.allocate_zeroed(measure.used());
-    Carver carver(attention_memory_.get());
-    attention_workspace_ = lay_out_attention(carver, capacity);
   }
 
   void warm_up(const Forward& forward) override {
     device_.make_current();
     graphs_.clear();
-    for (const int32_t size : graph_sizes(std::min(options_.max_graph_batch, capacity_.slots))) {
-      plan({}, {size, size});
-      graphs_.emplace(size, Graph(device_, [&] { forward(plan_.shape); }));
-      graph_samples_[size] = sample_;
+    for (const GraphShape& shape : graph_shapes(capacity_, options_.max_graph_batch)) {
+      plan({}, shape.shape, shape.form);
+      graphs_.push_back({shape, Graph(device_, [&] { forward(plan_.shape); }), sample_});
       device_.synchronize();
     }
   }
@@ -137,17 +125,16 @@ class CudaBackend final : public Backend {
     for (const SamplerSetup& setup : batch.sampler_setups) sampler_->set_up(setup);
     delivered_ = {};
 
-    const StepShape shape{static_cast<int32_t>(batch.tokens.size()),
-                          static_cast<int32_t>(batch.sampling.size())};
-    const bool decoding =
-        batch.sequences.size() == batch.tokens.size() && shape.logit_rows <= shape.token_rows;
-    if (const auto graph = graphs_.lower_bound(shape.token_rows); decoding && graph != graphs_.end()) {
-      plan(batch, {graph->first, graph->first});
-      graph->second.replay(device_);
-      if (batch.masks > 0) sample_ = graph_samples_.at(graph->first);
+    const auto recorded =
+        std::ranges::find_if(graphs_, [&](const RecordedStep& step) { return step.shape.serves(batch); });
+    if (recorded != graphs_.end()) {
+      plan(batch, recorded->shape.shape, recorded->shape.form);
+      recorded->graph.replay(device_);
+      sample_ = recorded->sample;
     } else {
-      plan(batch, shape);
-      forward(shape);
+      plan(batch, {static_cast<int32_t>(batch.tokens.size()), static_cast<int32_t>(batch.sampling.size())},
+           StepForm::kExact);
+      forward(plan_.shape);
     }
     if (batch.masks > 0) {
       awaiting_masks_ = &batch;
@@ -199,14 +186,7 @@ class CudaBackend final : public Backend {
   void run(const Attention& op) override {
     check_op(op, activation_type());
     KATYDID_CHECK(op.scale > 0 && op.qkv.rows == plan_.shape.token_rows);
-    // A block sees one head of a token, and so can quantise only where no scale spans two.
-    const bool quantize_after = op.out.type == DType::kFloat8 && op.shape.head_size % kScaleBlock != 0;
-    Attention attention = op;
-    if (quantize_after) attention.out = op.qkv;
-    portable::rotate_and_store(device_, attention, plan_);
-    portable::attend_decodes(device_, attention, plan_, attention_workspace_);
-    portable::attend_prefills(device_, attention, plan_);
-    if (quantize_after) portable::run_convert(device_, op.qkv, op.out);
+    attention_->run(op, plan_);
   }
 
   void run(const LatentAttention& op) override {
@@ -232,24 +212,13 @@ class CudaBackend final : public Backend {
   const Device& device() const { return device_; }
 
  private:
-  void plan(const Batch& batch, StepShape shape) {
-    plan_ = planner_->plan(batch, shape);
+  void plan(const Batch& batch, StepShape shape, StepForm form) {
+    plan_ = planner_->plan(batch, shape, form);
     if (latent_) latent_->plan(batch, shape);
   }
 
   void multiply(const Linear& op, const Grouping& grouping) {
     gemm_.run({op.input, PackedWeight::of(*op.weight), op.bias, op.activation, op.out, grouping});
-  }
-
-  portable::AttentionWorkspace lay_out_attention(Carver& carver, const Capacity& capacity) const {
-    size_t heads = 0;
-    size_t floats = 0;
-    for (const AttentionShape& shape : capacity.attention_shapes) {
-      heads = std::max<size_t>(heads, shape.query_heads);
-      floats = std::max(floats, size_t{1} * shape.query_heads * (shape.head_size + portable::kPartialExtra));
-    }
-    const size_t partials = StepPlanner::most_partials(device_, capacity);
-    return {carver.take<uint32_t>(partials * heads), carver.take<float>(partials * floats)};
   }
 
   CudaOptions options_;
@@ -261,13 +230,10 @@ class CudaBackend final : public Backend {
   std::optional<StepPlanner> planner_;
   std::optional<Sampler> sampler_;
   std::optional<LatentRunner> latent_;
-  Buffer attention_memory_{nullptr, nullptr};
-  portable::AttentionWorkspace attention_workspace_;
-  std::map<int32_t, Graph> graphs_;
+  std::optional<AttentionRunner> attention_;
+  std::vector<RecordedStep> graphs_;
   StepPlan plan_;
-  // Where the last step and each graph leave their logits, for the rows that wait for masks.
-  Sample sample_;
-  std::map<int32_t, Sample> graph_samples_;
+  Sample sample_;     // of the step being launched
   Tensor delivered_;  // by the step being launched
   const Batch* awaiting_masks_ = nullptr;
 };

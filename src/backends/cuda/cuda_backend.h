@@ -11,7 +11,7 @@ namespace katydid {
 
 struct CudaOptions {
   int32_t device_index = 0;
-  // Decode steps of up to this many sequences replay a graph; 0 turns graphs off.
+  // No step of more tokens replays a graph; 0 turns graphs off.
   int32_t max_graph_batch = 512;
   // Keeps to the kernels that every supported GPU has, so that a newer one can test them.
   bool portable_only = false;

@@ -9,7 +9,7 @@
 
 namespace katydid::cuda {
 
-GemmRunner::GemmRunner(const Device& device, bool repeatable) : device_(device) {
+GemmRunner::GemmRunner(const Device& device, bool repeatable) : device_(device), repeatable_(repeatable) {
   if (!repeatable) workspace_ = device.allocate_zeroed(portable::kGemmWorkspaceBytes);
   if constexpr (KATYDID_HOPPER) {
     if (device.hopper())

@@ -31,15 +31,16 @@ struct Gemm {
   // has waited for them.
   bool groups_settled = false;
 
+  // Its one group may have no rows. It should then be out of the way at once, and needs small blocks for
+  // that.
+  bool optional = false;
+
   // When positive, each matrix is a head that multiplies every row: it reads the input from so many columns
   // after the head before it, and its outputs follow that head's. Heads are BF16 and have no gate, bias or
   // groups.
   int32_t input_stride = 0;
 
   KATYDID_SHARED bool grouped() const { return grouping.groups != nullptr; }
-  // Whether the step's plan may leave it no rows. It should then be out of the way at once, and needs small
-  // blocks for that.
-  KATYDID_SHARED bool optional() const { return groups_settled && grouping.count == 1; }
   KATYDID_SHARED bool per_head() const { return input_stride > 0; }
   KATYDID_SHARED int32_t first_input_byte(int32_t matrix) const { return matrix * input_stride * 2; }
   KATYDID_SHARED int32_t first_output_column(int32_t matrix) const {
@@ -81,10 +82,11 @@ class GemmRunner {
   void run(const Gemm& gemm) const;
   // Whether a GEMM on this input keeps off the one workspace, and so may go on a second stream.
   bool can_run_beside_others(const Tensor& input) const;
-  bool repeatable() const { return !workspace_; }
+  bool repeatable() const { return repeatable_; }
 
  private:
   const Device& device_;
+  bool repeatable_;
   Buffer workspace_{nullptr, nullptr};
   std::shared_ptr<hopper::TilingChooser> chooser_;  // only on Hopper
 };

@@ -122,7 +122,7 @@ void LatentRunner::run(const LatentAttention& op, const StepPlan& plan) const {
   };
   if (indexer.present() && gemm_.can_run_beside_others(indexer.input) &&
       gemm_.can_run_beside_others(scratch.query_latent)) {
-    // The path that is queued first gets the multiprocessors first, and should be the longer.
+    // Which path goes on the side stream, and so is queued first, was chosen by measurement.
     side_.branch(parts > 0 ? make_queries : select);
     (parts > 0 ? select : make_queries)();
     side_.join();
@@ -139,7 +139,6 @@ void LatentRunner::run(const LatentAttention& op, const StepPlan& plan) const {
                  .pairs = op.pairs,
                  .scale = op.scale,
                  .cache = op.cache,
-
                  .selection = op.selection,
                  .out = scratch.attended},
                 plan);
@@ -161,7 +160,8 @@ void LatentRunner::select_tokens(const LatentAttention& op, const StepPlan& plan
              .weights = PackedWeight::of(*op.indexer.query),
              .out = scratch.index_queries,
              .grouping = indexer_->scored_rows(),
-             .groups_settled = true});
+             .groups_settled = true,
+             .optional = true});
   indexer_->prepare(op, plan, keys, scratch.index_queries, scratch.indexer);
   indexer_->select(op, plan, scratch.indexer);
 }

@@ -7,24 +7,40 @@ namespace katydid::cuda {
 // One layer's keys and values, as [page][head][token in page][channel] with the value heads after the key
 // heads. A head's share of a page is one piece of memory.
 struct PagedCache {
-  BFloat16* data;
-  int heads;  // key and value heads together
-  int head_size;
+  std::byte* data;
+  int heads;      // key and value heads together
+  int row_bytes;  // of one head of one token
   int page_shift;
 
-  __device__ PagedCache(const Attention& op, int shift)
-      : data(static_cast<BFloat16*>(op.cache)),
+  __host__ __device__ PagedCache(const Attention& op, int shift)
+      : data(static_cast<std::byte*>(op.cache)),
         heads(2 * op.shape.key_value_heads),
-        head_size(op.shape.head_size),
+        row_bytes(op.shape.head_size * (op.shape.float8_cache ? 1 : 2)),
         page_shift(shift) {}
 
-  __device__ BFloat16* at(int page, int head, int position) const {
-    const int in_page = ((head << page_shift) + (position & ((1 << page_shift) - 1))) * head_size;
-    return data + int64_t{page} * ((heads * head_size) << page_shift) + in_page;
+  __device__ int64_t row_of(int page, int head, int position) const {
+    return int64_t{page} * (heads << page_shift) +
+           ((head << page_shift) + (position & ((1 << page_shift) - 1)));
+  }
+  __device__ std::byte* at(int page, int head, int position) const {
+    return data + row_of(page, head, position) * row_bytes;
   }
 
   // From a key to its value.
-  __device__ int value_offset() const { return (heads / 2 * head_size) << page_shift; }
+  __device__ int value_rows() const { return heads / 2 << page_shift; }
 };
+
+// What a product of a query and a cached key is multiplied by.
+__device__ __forceinline__ float score_scale(const Attention& op) {
+  return op.shape.float8_cache ? op.scale * op.key_scale : op.scale;
+}
+
+// What a head's weighted sum of cached values is multiplied by. The weights are powers of two, of each score
+// less `largest`.
+__device__ __forceinline__ float output_scale(const Attention& op, int head, float largest,
+                                              float weight_sum) {
+  if (op.sinks != nullptr) weight_sum += power_of_two(fmaf(op.sinks[head], kLog2E, -largest));
+  return (op.shape.float8_cache ? op.value_scale : 1.0F) / weight_sum;
+}
 
 }  // namespace katydid::cuda

@@ -3,6 +3,7 @@
 // Small device functions that kernels of every generation use.
 
 #include <cuda_bf16.h>
+#include <cuda_fp16.h>
 #include <cuda_fp8.h>
 
 #include <cstdint>
@@ -111,17 +112,22 @@ __device__ __forceinline__ int warp_running_sum(int value) {
   return value;
 }
 
-// Counts this block in and says whether it is the last of `blocks`, which then sees what all of them wrote
-// and leaves the counter at zero for the next launch.
+// Counts one in and says whether it is the last of `count`, which then sees what the others wrote before they
+// arrived and leaves the counter at zero for the next launch. A barrier on each side extends that to the
+// threads beside the caller.
+__device__ __forceinline__ bool is_last_arrival(uint32_t* counter, int count) {
+  uint32_t earlier;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(earlier)
+               : "l"(counter), "r"(count - 1)
+               : "memory");
+  return earlier == count - 1;
+}
+
+// The same for a whole block.
 __device__ inline bool arrives_last(uint32_t* counter, int blocks) {
-  __threadfence();
   __syncthreads();
-  bool last = false;
-  if (threadIdx.x == 0) {
-    last = atomicInc(counter, blocks - 1) == blocks - 1;
-    __threadfence();
-  }
-  return __syncthreads_or(last);
+  return __syncthreads_or(threadIdx.x == 0 && is_last_arrival(counter, blocks));
 }
 
 // An integer that orders as the float does, with the two zeros equal.
@@ -137,6 +143,36 @@ __device__ __forceinline__ float from_ordered_key(uint32_t key) {
 __device__ __forceinline__ uint32_t pack_bfloat16(float low, float high) {
   const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
   return *reinterpret_cast<const uint32_t*>(&pair);
+}
+
+// Tensor cores multiply an FP8 cache in FP16, to which it widens in one instruction, and any other in BF16.
+template <bool kFloat16>
+__device__ __forceinline__ uint32_t pack_halves(float low, float high) {
+  if constexpr (!kFloat16) return pack_bfloat16(low, high);
+  const __half2 pair = __floats2half2_rn(low, high);
+  return *reinterpret_cast<const uint32_t*>(&pair);
+}
+
+// The even or the odd FP8 values of a word, moved into FP16's fields, which leaves them 2^8 times too small.
+// A NaN becomes a number.
+__device__ __forceinline__ uint32_t widen_alternate(uint32_t word, int odd) {
+  const uint32_t high_bytes = word << (8 - 8 * odd);
+  return (high_bytes & 0x80008000) | (high_bytes >> 1 & 0x3F803F80);
+}
+
+// The low or the high two FP8 values of a word, as FP16.
+__device__ __forceinline__ uint32_t widen_neighbours(uint32_t word, int high) {
+#if __CUDA_ARCH__ >= 890
+  uint32_t pair;
+  uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(high != 0 ? halves[1] : halves[0]));
+  return pair;
+#else
+  const uint32_t small = widen_alternate(__byte_perm(word, 0, high != 0 ? 0x3020 : 0x1000), 1);
+  const __half2 pair = __hmul2(*reinterpret_cast<const __half2*>(&small), __float2half2_rn(256.0F));
+  return *reinterpret_cast<const uint32_t*>(&pair);
+#endif
 }
 
 __device__ __forceinline__ uint16_t pack_float8(float low, float high) {

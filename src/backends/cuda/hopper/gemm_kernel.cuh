@@ -114,7 +114,7 @@ __global__ __launch_bounds__(Tile::kThreads, Tile::kBlocksPerMultiprocessor) voi
   constexpr bool kWide = Tile::kTokens == kWideTokens;
   const int warp = warp_index();
   if (arguments.releases_at_once) release_successor();
-  if (arguments.gemm.optional() && uniform(__ldcg(&arguments.gemm.grouping.groups->rows)) == 0)
+  if (arguments.gemm.optional && uniform(__ldcg(&arguments.gemm.grouping.groups->rows)) == 0)
     return stand_aside();
   if (warp == kMultiplyingWarps && elect_one()) {
     prefetch_map(arguments.weights);

@@ -79,7 +79,7 @@ void run_gemm(const Device& device, const Gemm& gemm, const Tiling& tiling) {
   // A short GEMM would end before a successor that started after its wait was ready.
   const bool is_short = blocks == most_items(gemm, tiling) * cluster &&
                         divide_up(weights.slabs, tiling.splits) <= arguments.release_lead;
-  arguments.releases_at_once = (!gemm.grouped() || gemm.groups_settled) && (is_short || gemm.optional());
+  arguments.releases_at_once = (!gemm.grouped() || gemm.groups_settled) && (is_short || gemm.optional);
   launch(device, kernel.function,
          {dim3(blocks), kernel.threads, arguments.layout.bytes, static_cast<uint32_t>(cluster)}, arguments);
 }

@@ -196,7 +196,8 @@ __device__ __forceinline__ void score_tiles(const IndexWave& wave, ScoreSpan spa
       const float scale = shared.scales[place.stage][key];
       float sums[Shape::kColumns / 2];
       pin(sums);
-      multiply_slabs<true>(sums, shared_address(shared.keys[place.stage]), queries, false);
+      multiply_slabs<true>(sums, Operand::at(shared_address(shared.keys[place.stage])), Operand::at(queries),
+                           false);
       wait_for_products<0>();
       pin(sums);
       hand_back(stage);

@@ -104,6 +104,13 @@ struct Barrier {
         : "memory");
   }
 
+  __device__ __forceinline__ void arrive_if(bool arriving) const {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(address),
+        "r"(static_cast<int>(arriving))
+        : "memory");
+  }
+
   __device__ __forceinline__ void arrive_expecting(uint32_t bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
                  : "memory");
@@ -143,19 +150,6 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }
 };
-
-enum class Reuse : uint8_t { kOnce, kAgain };
-
-// Tells L2 whether to keep what a copy reads.
-__device__ __forceinline__ uint64_t cache_policy(Reuse reuse) {
-  uint64_t policy;
-  if (reuse == Reuse::kOnce) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-  }
-  return policy;
-}
 
 __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
@@ -227,16 +221,6 @@ __device__ __forceinline__ void store_matrices(uint32_t address, const float* ei
 __device__ __forceinline__ void store_matrices_transposed(uint32_t address, const uint32_t (&fragment)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
                "r"(fragment[0]), "r"(fragment[1]), "r"(fragment[2]), "r"(fragment[3])
-               : "memory");
-}
-
-using cuda::copy_async;
-
-// The same, with a cache_policy.
-__device__ __forceinline__ void copy_async(uint32_t destination, const void* source, bool valid,
-                                           uint64_t policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(destination),
-               "l"(source), "r"(valid ? 16 : 0), "l"(policy)
                : "memory");
 }
 

@@ -138,13 +138,15 @@ class Scorer {
       begin_products();
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
-        wgmma<false>(scores, (Operand::at(own_slab()) + step * 32).descriptor(),
-                     (keys + (kLatentSlabs * kSlabStride + step * 32)).descriptor(), step > 0);
+        wgmma<DType::kBFloat16>(scores, (Operand::at(own_slab()) + step * 32).descriptor(),
+                                (keys + (kLatentSlabs * kSlabStride + step * 32)).descriptor(), step > 0);
       }
-      wgmma<false>(scores, Operand::at(own_slab() + kSlabStride).descriptor<32>(), keys.descriptor(), true);
+      wgmma<DType::kBFloat16>(scores, Operand::at(own_slab() + kSlabStride).descriptor<32>(),
+                              keys.descriptor(), true);
 #pragma unroll
       for (int step = 1; step < kLatentSteps; ++step)
-        wgmma(scores, latent_[step], (keys + (step / 4 * kSlabStride + step % 4 * 32)).descriptor());
+        wgmma<DType::kBFloat16>(scores, latent_[step],
+                                (keys + (step / 4 * kSlabStride + step % 4 * 32)).descriptor());
       commit_products();
       if constexpr (!kFloat8) signal(held_back, held_back.address != 0);
       wait_for_products<0>();

@@ -34,8 +34,9 @@ class WideSums {
     begin_products();
 #pragma unroll
     for (int step = 0; step < kBlockKeys / kKeyStep; ++step)
-      wgmma<false, Transposed::kRight>(sums_, (weights + step * 32).descriptor(),
-                                       (keys + key_offset(step, steps)).descriptor(), keep || step > 0);
+      wgmma<DType::kBFloat16, Transposed::kRight>(sums_, (weights + step * 32).descriptor(),
+                                                  (keys + key_offset(step, steps)).descriptor(),
+                                                  keep || step > 0);
     commit_products();
     meanwhile();
     wait_for_products<0>();
@@ -83,9 +84,9 @@ class NarrowSums {
     for (int step = 0; step < kBlockKeys / kKeyStep; ++step) {
 #pragma unroll
       for (int slab = 0; slab < kOwnSlabs; ++slab) {
-        wgmma<false, Transposed::kLeft>(sums_[slab],
-                                        (keys + (slab * kSlabStride + key_offset(step, steps))).descriptor(),
-                                        (weights + step * 32).descriptor(), keep || step > 0);
+        wgmma<DType::kBFloat16, Transposed::kLeft>(
+            sums_[slab], (keys + (slab * kSlabStride + key_offset(step, steps))).descriptor(),
+            (weights + step * 32).descriptor(), keep || step > 0);
       }
     }
     commit_products();

@@ -26,13 +26,14 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
 
 }  // namespace
 
-CUtensorMap make_tensor_map(const ByteGrid& grid, int32_t box_bytes, int32_t box_rows) {
+CUtensorMap make_tensor_map(const ByteGrid& grid, int32_t box_bytes, int32_t box_rows, int32_t box_planes) {
   static const auto encode = find_encoder();
   const std::array sizes = {static_cast<cuuint64_t>(grid.row_bytes), static_cast<cuuint64_t>(grid.rows),
                             static_cast<cuuint64_t>(grid.planes)};
-  const std::array strides = {sizes[0], sizes[0] * sizes[1]};
+  const std::array strides = {sizes[0], sizes[0] * static_cast<cuuint64_t>(grid.plane_stride)};
   const std::array<cuuint32_t, 3> box = {static_cast<cuuint32_t>(box_bytes),
-                                         static_cast<cuuint32_t>(box_rows), 1};
+                                         static_cast<cuuint32_t>(box_rows),
+                                         static_cast<cuuint32_t>(box_planes)};
   const std::array<cuuint32_t, 3> steps = {1, 1, 1};
   CUtensorMap map{};
   // Promotion to 256 bytes would cost a tenth of the memory's bandwidth.

@@ -6,16 +6,18 @@
 
 namespace katydid::cuda::hopper {
 
-// Bytes as the copy engine sees them: planes of rows, with no gaps.
+// Bytes as the copy engine sees them: planes of rows, with no gaps between the rows.
 struct ByteGrid {
   const void* data = nullptr;
   int64_t row_bytes = 0;  // a multiple of 16
   int64_t rows = 0;
   int64_t planes = 1;
+  int64_t plane_stride = rows;  // in rows; planes may overlap
 };
 
-// Describes boxes of `box_rows` rows by `box_bytes` (64 or 128), swizzled at that width in shared memory.
+// Describes boxes whose rows have `box_bytes` (64 or 128), swizzled at that width in shared memory.
 // Loads fill what lies outside the grid with zeros, and stores drop it.
-CUtensorMap make_tensor_map(const ByteGrid& grid, int32_t box_bytes, int32_t box_rows);
+CUtensorMap make_tensor_map(const ByteGrid& grid, int32_t box_bytes, int32_t box_rows,
+                            int32_t box_planes = 1);
 
 }  // namespace katydid::cuda::hopper

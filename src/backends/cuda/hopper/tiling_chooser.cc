@@ -99,7 +99,7 @@ double estimated_microseconds(const TilingCosts& costs, const Machine& machine, 
   const bool leaves_room = fill <= (occupancy.two_fit ? 1 : 0.5);
   return overlapped(work + finish * costs.finish_after_work,
                     memory + finish * (leaves_room ? costs.finish_after_memory : 1)) +
-         (leaves_room ? 0 : costs.late_start) + (gemm.optional() && !occupancy.two_fit ? kNoRoomBeside : 0);
+         (leaves_room ? 0 : costs.late_start) + (gemm.optional && !occupancy.two_fit ? kNoRoomBeside : 0);
 }
 
 Tiling TilingChooser::choose(const Gemm& gemm) {
@@ -109,7 +109,7 @@ Tiling TilingChooser::choose(const Gemm& gemm) {
                                       weights.slabs,
                                       weights.rows,
                                       weights.equal_scale_rows,
-                                      (weights.gated ? 1 : 0) + (gemm.optional() ? 2 : 0),
+                                      (weights.gated ? 1 : 0) + (gemm.optional ? 2 : 0),
                                       static_cast<int32_t>(weights.type),
                                       static_cast<int32_t>(gemm.out.type),
                                       static_cast<int32_t>(gemm.activation)};

@@ -12,9 +12,11 @@
 #include <boost/preprocessor/stringize.hpp>
 #include <cstdint>
 
+#include "base/dtype.h"
+
 namespace katydid::cuda::hopper {
 
-// A BF16 operand may lie the other way round, with K running down the rows of its slabs.
+// A 16-bit operand may lie the other way round, with K running down the rows of its slabs.
 enum class Transposed : uint8_t { kNeither, kLeft, kRight };
 
 // sums = left * right^T, added to the old sums if `keep`, over 32 bytes of K. The array's size chooses N.
@@ -30,14 +32,16 @@ enum class Transposed : uint8_t { kNeither, kLeft, kRight };
                : BOOST_PP_ENUM(count, KATYDID_BIND, ) \
                : "l"(left), "l"(right), "r"(static_cast<int>(keep)), \
                  "n"(kTransposed == Transposed::kLeft ? 1 : 0), "n"(kTransposed == Transposed::kRight ? 1 : 0))
+#define KATYDID_TRANSPOSES(count) ", " KATYDID_INPUT(count, 3) ", " KATYDID_INPUT(count, 4)
 #define KATYDID_DEFINE_WGMMA(columns, count)                                                              \
-  template <bool kFloat8, Transposed kTransposed = Transposed::kNeither>                                  \
+  template <DType kType, Transposed kTransposed = Transposed::kNeither>                                   \
   __device__ __forceinline__ void wgmma(float (&sums)[count], uint64_t left, uint64_t right, bool keep) { \
-    if constexpr (kFloat8) {                                                                              \
+    if constexpr (kType == DType::kFloat8) {                                                              \
       KATYDID_WGMMA(count, #columns "k32.f32.e4m3.e4m3", "");                                             \
+    } else if constexpr (kType == DType::kFloat16) {                                                      \
+      KATYDID_WGMMA(count, #columns "k16.f32.f16.f16", KATYDID_TRANSPOSES(count));                        \
     } else {                                                                                              \
-      KATYDID_WGMMA(count, #columns "k16.f32.bf16.bf16",                                                  \
-                    ", " KATYDID_INPUT(count, 3) ", " KATYDID_INPUT(count, 4));                           \
+      KATYDID_WGMMA(count, #columns "k16.f32.bf16.bf16", KATYDID_TRANSPOSES(count));                      \
     }                                                                                                     \
   }
 KATYDID_DEFINE_WGMMA(8, 4)
@@ -51,13 +55,31 @@ KATYDID_DEFINE_WGMMA(160, 80)
 KATYDID_DEFINE_WGMMA(192, 96)
 KATYDID_DEFINE_WGMMA(224, 112)
 KATYDID_DEFINE_WGMMA(256, 128)
-// Adds a BF16 product whose left operand is in registers, laid out as for mma.sync.
-__device__ __forceinline__ void wgmma(float (&sums)[32], const uint32_t (&left)[4], uint64_t right) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" BOOST_PP_REPEAT(
-                   32, KATYDID_LIST_NAME, ) "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 0;"
-               : BOOST_PP_ENUM(32, KATYDID_BIND, )
-               : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right));
-}
+
+// Adds a 16-bit product whose left operand is in registers, laid out as for mma.sync.
+#define KATYDID_WGMMA_FROM_REGISTERS(count, shape_and_types) \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" shape_and_types \
+               " {" BOOST_PP_REPEAT(count, KATYDID_LIST_NAME, ) "}, {" KATYDID_INPUT(count, 0) ", " \
+               KATYDID_INPUT(count, 1) ", " KATYDID_INPUT(count, 2) ", " KATYDID_INPUT(count, 3) "}, " \
+               KATYDID_INPUT(count, 4) ", 1, 1, 1, " KATYDID_INPUT(count, 5) ";" \
+               : BOOST_PP_ENUM(count, KATYDID_BIND, ) \
+               : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right), \
+                 "n"(kTransposed == Transposed::kRight ? 1 : 0))
+#define KATYDID_DEFINE_WGMMA_FROM_REGISTERS(columns, count)                                                \
+  template <DType kType, Transposed kTransposed = Transposed::kNeither>                                    \
+  __device__ __forceinline__ void wgmma(float (&sums)[count], const uint32_t (&left)[4], uint64_t right) { \
+    if constexpr (kType == DType::kFloat16) {                                                              \
+      KATYDID_WGMMA_FROM_REGISTERS(count, #columns "k16.f32.f16.f16");                                     \
+    } else {                                                                                               \
+      KATYDID_WGMMA_FROM_REGISTERS(count, #columns "k16.f32.bf16.bf16");                                   \
+    }                                                                                                      \
+  }
+KATYDID_DEFINE_WGMMA_FROM_REGISTERS(64, 32)
+KATYDID_DEFINE_WGMMA_FROM_REGISTERS(128, 64)
+KATYDID_DEFINE_WGMMA_FROM_REGISTERS(256, 128)
+#undef KATYDID_DEFINE_WGMMA_FROM_REGISTERS
+#undef KATYDID_WGMMA_FROM_REGISTERS
+#undef KATYDID_TRANSPOSES
 #undef KATYDID_DEFINE_WGMMA
 #undef KATYDID_WGMMA
 #undef KATYDID_INPUT
@@ -89,10 +111,6 @@ struct Operand {
   }
 };
 
-__device__ __forceinline__ uint64_t slab_descriptor(uint32_t address) {
-  return Operand::at(address).descriptor();
-}
-
 // Comes before a group's first product, and after any change to the registers that it uses.
 __device__ __forceinline__ void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ __forceinline__ void commit_products() {
@@ -113,15 +131,10 @@ __device__ __forceinline__ void multiply_slabs(float (&sums)[kCount], Operand le
   begin_products();
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
-    wgmma<kFloat8>(sums, (left + 32 * step).descriptor(), (right + 32 * step).descriptor(), keep || step > 0);
+    wgmma<kFloat8 ? DType::kFloat8 : DType::kBFloat16>(sums, (left + 32 * step).descriptor(),
+                                                       (right + 32 * step).descriptor(), keep || step > 0);
   }
   commit_products();
-}
-
-template <bool kFloat8, int kCount>
-__device__ __forceinline__ void multiply_slabs(float (&sums)[kCount], uint32_t left, uint32_t right,
-                                               bool keep) {
-  multiply_slabs<kFloat8>(sums, Operand::at(left), Operand::at(right), keep);
 }
 
 // Returns when all but the latest kPending groups have ended.

@@ -39,13 +39,6 @@ struct Shape {
   static_assert(kTokens * kPitch * 4 <= kStages * kStageBytes);
 };
 
-// Moves two of a word's four FP8 values into FP16's fields, which leaves them 2^8 too small. Both operands
-// take the same two, so the order within a slab does not matter.
-__device__ __forceinline__ uint32_t widen_pair(uint32_t word, int pair) {
-  const uint32_t high_bytes = pair == 0 ? word << 8 : word;
-  return (high_bytes & 0x80008000) | ((high_bytes & 0x7F007F00) >> 1);
-}
-
 template <typename Shape>
 __device__ __forceinline__ void load_weights(const Gemm& gemm, const GemmTile& tile, int slab,
                                              uint32_t stage) {
@@ -142,9 +135,9 @@ struct WarpSums {
     if constexpr (Shape::kFloat8) {
 #pragma unroll
       for (int pair = 0; pair < 2; ++pair) {
-        const uint32_t wide[4] = {widen_pair(weights[0], pair), widen_pair(weights[1], pair),
-                                  widen_pair(weights[2], pair), widen_pair(weights[3], pair)};
-        multiply_float16(into, wide, widen_pair(low, pair), widen_pair(high, pair));
+        const uint32_t wide[4] = {widen_alternate(weights[0], pair), widen_alternate(weights[1], pair),
+                                  widen_alternate(weights[2], pair), widen_alternate(weights[3], pair)};
+        multiply_float16(into, wide, widen_alternate(low, pair), widen_alternate(high, pair));
       }
     } else {
       multiply_bfloat16(into, weights, low, high);

@@ -29,8 +29,8 @@ struct Arguments {
 
   __device__ int lanes() const { return 1 << lane_shift; }
   __device__ int channel() const { return static_cast<int>(threadIdx.x & (lanes() - 1)) * kChunk; }
-  // Rows are aligned for quads only if the heads come in
-  // fours.
+
+  // Rows are aligned for quads only if the heads come in fours.
   template <int kCount>
   __device__ __forceinline__ Floats<kCount> load_sums(int row, int column, bool wanted) const {
     constexpr int kAtOnce = 8;

@@ -11,12 +11,6 @@ constexpr int kWarps = 12;
 constexpr int kRowBlocks = 2;  // of 16 keys
 constexpr int kWarpKeys = 16 * kRowBlocks;
 
-// The even or the odd FP8 values of a word as FP16, 2^8 times too small.
-__device__ __forceinline__ uint32_t widen_pair(uint32_t word, int pair) {
-  const uint32_t high_bytes = word << (8 - 8 * pair);
-  return (high_bytes & 0x80008000) | (high_bytes >> 1 & 0x3F803F80);
-}
-
 // A lane holds a quarter of a vector's channels, in kWords words. Keys and queries are cut alike, so the
 // order does not matter.
 template <int kWords>
@@ -43,8 +37,8 @@ __device__ __forceinline__ void score_keys(const IndexScores& op, const ScoreSpa
       if (valid && side == lane % 2) scales[block] = *cache.scale(page, position);
 #pragma unroll
       for (int word = 0; word < kWords; ++word) {
-        keys[block][word][side] = widen_pair(words[word], 0);
-        keys[block][word][side + 2] = widen_pair(words[word], 1);
+        keys[block][word][side] = widen_alternate(words[word], 0);
+        keys[block][word][side + 2] = widen_alternate(words[word], 1);
       }
     }
   }
@@ -64,7 +58,8 @@ __device__ __forceinline__ void score_keys(const IndexScores& op, const ScoreSpa
         float sums[4] = {};
 #pragma unroll
         for (int word = 0; word < kWords; ++word)
-          multiply_float16(sums, keys[block][word], widen_pair(query[word], 0), widen_pair(query[word], 1));
+          multiply_float16(sums, keys[block][word], widen_alternate(query[word], 0),
+                           widen_alternate(query[word], 1));
 #pragma unroll
         for (int index = 0; index < 4; ++index)
           parts[block][index / 2] += weights[index % 2] * fmaxf(sums[index], 0);

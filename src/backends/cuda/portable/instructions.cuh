@@ -15,6 +15,26 @@ __device__ __forceinline__ void copy_async(uint32_t destination, const void* sou
                : "memory");
 }
 
+enum class Reuse : uint8_t { kOnce, kAgain };
+
+// Tells L2 whether to keep what a copy reads.
+__device__ __forceinline__ uint64_t cache_policy(Reuse reuse) {
+  uint64_t policy;
+  if (reuse == Reuse::kOnce) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+__device__ __forceinline__ void copy_async(uint32_t destination, const void* source, bool valid,
+                                           uint64_t policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(destination),
+               "l"(source), "r"(valid ? 16 : 0), "l"(policy)
+               : "memory");
+}
+
 __device__ __forceinline__ void copy_float_async(uint32_t destination, const float* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(destination), "l"(source) : "memory");
 }
@@ -29,7 +49,7 @@ __device__ __forceinline__ void wait_for_copies() {
 // The place of a row's 16-byte chunk, permuted so that the same chunk of eight rows covers every bank.
 template <int kRowBytes>
 __device__ __forceinline__ uint32_t swizzled(int row, int chunk) {
-  return row * kRowBytes + ((chunk ^ (row % 8)) * 16);
+  return row * kRowBytes + ((chunk ^ (kRowBytes == 64 ? row / 2 % 4 : row % 8)) * 16);
 }
 
 // Loads four 8x8 matrices of 16-bit elements; lane l gives the address of row l % 8 of matrix l / 8.

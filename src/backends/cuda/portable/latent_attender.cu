@@ -35,13 +35,16 @@ KATYDID_SHARED int32_t row_tiles(const LatentShape& shape) { return divide_up(sh
 KATYDID_SHARED int32_t shares_joined(const LatentShape& shape) { return divide_up(row_tiles(shape), 2); }
 
 // The plan's decodes, and then every token of its prefills. No splits means no work.
-__device__ DecodeWork find_work(const StepPlan& plan, const LatentShape& shape, int index) {
-  if (index >= plan.decode_count) {
-    const PrefillWork tile = plan.prefills[(index - plan.decode_count) / kPrefillTileTokens];
-    const int token = (index - plan.decode_count) % kPrefillTileTokens;
-    return {tile.token_row + token, tile.position + token, tile.first_page, 0, token < tile.tokens ? 1 : 0};
+__device__ AttentionWork find_work(const StepPlan& plan, const LatentShape& shape, int index) {
+  if (index >= plan.decodes.room) {
+    AttentionWork work = plan.prefills.works[(index - plan.decodes.room) / plan.prefills.tile_tokens];
+    const int token = (index - plan.decodes.room) % plan.prefills.tile_tokens;
+    work.token_row += token;
+    work.position += token;
+    work.splits = token < work.tokens ? 1 : 0;
+    return work;
   }
-  DecodeWork work = plan.decodes[index];
+  AttentionWork work = plan.decodes.works[index];
   if (work.splits == 0) return work;
   // Rounding both down keeps the tokens' partial results apart.
   work.splits /= shares_joined(shape);
@@ -51,13 +54,11 @@ __device__ DecodeWork find_work(const StepPlan& plan, const LatentShape& shape, 
   return work;
 }
 
-// Two FP8 values, as BF16. Moved into an FP16's fields, a value is 256 times too small. A NaN becomes a
-// number, but its block's scale is a NaN too.
-__device__ __forceinline__ uint32_t widen_pair(uint32_t bytes, uint32_t which, float scale) {
-  const uint32_t spread = __byte_perm(bytes, 0, which == 0 ? 0x1404 : 0x3424);
-  const uint32_t bits = (spread & 0x80008000) | ((spread & 0x7F007F00) >> 1);
+// Two FP8 values, as BF16. A NaN may become a number, but its block's scale is a NaN too.
+__device__ __forceinline__ uint32_t widen_pair(uint32_t bytes, int which, float scale) {
+  const uint32_t bits = widen_neighbours(bytes, which);
   const float2 pair = __half22float2(*reinterpret_cast<const __half2*>(&bits));
-  return pack_bfloat16(pair.x * 256.0F * scale, pair.y * 256.0F * scale);
+  return pack_bfloat16(pair.x * scale, pair.y * scale);
 }
 
 // A warp's part of kKeys keys, on its way from the cache. What does not exist is zero, since a weight of zero
@@ -116,7 +117,7 @@ struct FetchedKeys {
 
 // A product sums over channels in any order, so a lane takes the four that it takes of a key.
 __device__ __forceinline__ void load_rotated_queries(uint32_t (&fragment)[4], const LatentHeads& heads,
-                                                     const DecodeWork& work, int first_head, int warp) {
+                                                     const AttentionWork& work, int first_head, int warp) {
   const LatentShape& shape = heads.shape;
   const BFloat16* row = heads.queries.as<BFloat16>() + int64_t{work.token_row} * heads.queries.columns;
 #pragma unroll
@@ -159,7 +160,7 @@ __device__ __forceinline__ void sum_over_warps(float (&scores)[kKeys / 8][4],
 
 // The last block of a token's heads to finish merges the shares.
 __device__ __forceinline__ void store_outputs(const QuarterAttention& attention, const Arguments& arguments,
-                                              const DecodeWork& work, int first_head, int warp) {
+                                              const AttentionWork& work, int first_head, int warp) {
   const LatentShape& shape = arguments.heads.shape;
   const Tensor& out = arguments.heads.out;
   const int rows = min(kRows, shape.heads - first_head);
@@ -193,9 +194,9 @@ __device__ __forceinline__ void store_outputs(const QuarterAttention& attention,
   }
   if (work.splits == 1 || !arrives_last(arguments.workspace.arrivals + first_slot, work.splits)) return;
   for (int element = threadIdx.x * 4; element < rows * shape.rank; element += 4 * 32 * kWarps) {
-    Partial(partials + element / shape.rank * pitch, split_stride, work.splits, element % shape.rank,
-            shape.rank)
-        .store_normalised(out, work.token_row, first_head * shape.rank + element);
+    const Partial<> merged(partials + element / shape.rank * pitch, split_stride, work.splits,
+                           element % shape.rank, shape.rank);
+    merged.store_scaled(out, work.token_row, first_head * shape.rank + element, 1.0F / merged.weight_sum);
   }
 }
 
@@ -208,11 +209,8 @@ __global__ __launch_bounds__(32 * kWarps) void latent_kernel(const __grid_consta
   const StepPlan& plan = arguments.plan;
   const int warp = warp_index();
   const int first_head = blockIdx.x % row_tiles(shape) * kRows;
-  const DecodeWork work = find_work(plan, shape, blockIdx.x / row_tiles(shape));
-  if (work.split >= work.splits) {
-    if (blockIdx.x == 0) wait_for_predecessor();
-    return;
-  }
+  const AttentionWork work = find_work(plan, shape, blockIdx.x / row_tiles(shape));
+  if (work.split >= work.splits) return stand_aside();
   const bool sparse = shape.top_k > 0 && work.position >= shape.top_k;
   const int keys = sparse ? shape.top_k : work.position + 1;
   const int share = round_up(divide_up(keys, work.splits), kKeys);
@@ -263,8 +261,8 @@ __global__ __launch_bounds__(32 * kWarps) void latent_kernel(const __grid_consta
 
 AttentionWorkspace lay_out(Carver& carver, const Device& device, const Capacity& capacity) {
   const LatentShape& shape = *capacity.latent_shape;
-  const size_t rows =
-      size_t{1} * shape.heads * divide_up(StepPlanner::most_partials(device, capacity), shares_joined(shape));
+  const int32_t partials = AttentionPlanner(device.multiprocessors(), capacity).most_decode_partials();
+  const size_t rows = size_t{1} * shape.heads * divide_up(partials, shares_joined(shape));
   return {carver.take<uint32_t>(rows), carver.take<float>(rows * (shape.rank + kPartialExtra))};
 }
 
@@ -283,7 +281,8 @@ size_t LatentAttender::device_bytes(const Device& device, const Capacity& capaci
 }
 
 void LatentAttender::run(const LatentHeads& heads, const StepPlan& plan) const {
-  const dim3 grid((plan.decode_count + plan.prefill_count * kPrefillTileTokens) * row_tiles(heads.shape));
+  const dim3 grid((plan.decodes.room + plan.prefills.room * plan.prefills.tile_tokens) *
+                  row_tiles(heads.shape));
   launch(device_, heads.shape.float8_cache ? latent_kernel<true> : latent_kernel<false>, {grid, 32 * kWarps},
          Arguments{heads, plan, workspace_});
 }

@@ -7,54 +7,76 @@
 
 namespace katydid::cuda::portable {
 
-// kKeys keys, then their values, in shared memory. Heads narrower than kChannels are padded with zeros.
-template <int kChannels, int kKeys>
+// kKeys keys, then their values, in shared memory as they are in the cache. Heads narrower than kChannels are
+// padded with zeros.
+template <int kChannels, int kKeys, bool kFloat8>
 struct KeyTile {
-  static constexpr int kRowBytes = kChannels * sizeof(BFloat16);
+  static constexpr int kRowBytes = kChannels * (kFloat8 ? 1 : 2);
   static constexpr int kValueOffset = kKeys * kRowBytes;
   static constexpr int kBytes = 2 * kValueOffset;
 
-  // Keys from `end` on become zeros: their weights are zero, but zero times a stray NaN would not be.
+  // `first` is a multiple of kKeys. Keys from `end` on become zeros: their weights are zero, but zero times a
+  // stray NaN would not be.
   template <int kThreads>
   __device__ __forceinline__ static void load(uint32_t tile, const PagedCache& cache, const int32_t* pages,
-                                              int head, int first, int end, int thread) {
+                                              int head, int first, int end, int thread, Reuse reuse) {
     constexpr int kChunks = kRowBytes / 16;
-    constexpr int kPasses = kKeys * kChunks / kThreads;
+    constexpr int kPassKeys = kThreads / kChunks;
     const int chunk = thread % kChunks;
-    const auto key_of = [&](int pass) { return thread / kChunks + pass * (kThreads / kChunks); };
-    int page[kPasses];
+    const int own_key = thread / kChunks;
+    const int wanted = chunk * 16 < cache.row_bytes ? end - first - own_key : 0;
+    const int value_offset = cache.value_rows() * cache.row_bytes;
+    const uint64_t policy = cache_policy(reuse);
+    const auto copy = [&](int key, const std::byte* source) {
+      const uint32_t destination = tile + swizzled<kRowBytes>(own_key + key, chunk);
+      copy_async(destination, source, key < wanted, policy);
+      copy_async(destination + kValueOffset, source + value_offset, key < wanted, policy);
+    };
+    if (1 << cache.page_shift >= kKeys && cache.row_bytes == kRowBytes) {
+      const std::byte* source = cache.at(pages[first >> cache.page_shift], head, first) + thread * 16;
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass)
-      page[pass] = pages[min(first + key_of(pass), end - 1) >> cache.page_shift];
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const int position = first + key_of(pass);
-      const bool valid = position < end && chunk * 8 < cache.head_size;
-      const BFloat16* key = cache.at(page[pass], head, position) + (valid ? chunk * 8 : 0);
-      const uint32_t destination = tile + swizzled<kRowBytes>(key_of(pass), chunk);
-      copy_async(destination, key, valid);
-      copy_async(destination + kValueOffset, key + cache.value_offset(), valid);
+      for (int key = 0; key < kKeys; key += kPassKeys) copy(key, source + key * kRowBytes);
+      return;
+    }
+#pragma unroll 2
+    for (int key = 0; key < kKeys; key += kPassKeys) {
+      const int position = key < wanted ? first + own_key + key : first;
+      copy(key,
+           cache.at(pages[position >> cache.page_shift], head, position) + (key < wanted ? chunk * 16 : 0));
     }
   }
 };
 
-// A lane holds parts of two rows, lane / 4 and that plus 8, called its sides.
-template <int kChannels, int kKeys>
+// A lane holds parts of two rows, lane / 4 and that plus 8, called its sides. Of each it holds kPairs pairs
+// of neighbouring channels.
+template <int kChannels, int kKeys, bool kFloat8 = false>
 struct WarpAttention {
-  using Tile = KeyTile<kChannels, kKeys>;
+  using Tile = KeyTile<kChannels, kKeys, kFloat8>;
+  static constexpr int kPairs = kChannels / 8;
 
   uint32_t queries[kChannels / 16][4];
-  float outputs[kChannels / 8][4] = {};
+  float outputs[kPairs][4] = {};
   float largest[2] = {-INFINITY, -INFINITY};  // of the scores so far, in units of log2
   float weight_sums[2] = {};                  // this lane's share
 
-  // A null row is padding.
-  __device__ __forceinline__ void load_query(int side, const BFloat16* row, int head_size) {
+  // A lane gets FP8 channels from shared memory four at a time, and its queries and outputs follow suit.
+  __device__ __forceinline__ static int channel_of(int pair) {
+    return kFloat8 ? pair / 2 * 16 + lane_index() % 4 * 4 + pair % 2 * 2 : pair * 8 + lane_index() % 4 * 2;
+  }
+
+  __device__ __forceinline__ float2 output(int side, int pair) const {
+    if constexpr (kFloat8)
+      return {outputs[pair & ~1][2 * side + pair % 2], outputs[pair | 1][2 * side + pair % 2]};
+    return {outputs[pair][2 * side], outputs[pair][2 * side + 1]};
+  }
+
+  // A null row is padding. Its elements are FP16 if the cache is FP8.
+  __device__ __forceinline__ void load_query(int side, const void* row, int head_size) {
 #pragma unroll
-    for (int block = 0; block < kChannels / 8; ++block) {
-      const bool valid = row != nullptr && block * 8 < head_size;
-      queries[block / 2][block % 2 * 2 + side] =
-          valid ? reinterpret_cast<const uint32_t*>(row)[block * 4 + lane_index() % 4] : 0;
+    for (int pair = 0; pair < kPairs; ++pair) {
+      const bool valid = row != nullptr && pair * 8 < head_size;
+      queries[pair / 2][pair % 2 * 2 + side] =
+          valid ? static_cast<const uint32_t*>(row)[channel_of(pair) / 2] : 0;
     }
   }
 
@@ -69,14 +91,22 @@ struct WarpAttention {
   __device__ __forceinline__ void add_scores(uint32_t tile, float (&scores)[kKeys / 8][4]) const {
     const int lane = lane_index();
 #pragma unroll
-    for (int step = 0; step < kChannels / 16; ++step) {
+    for (int step = 0; step < Tile::kRowBytes / 32; ++step) {
 #pragma unroll
       for (int pair = 0; pair < kKeys / 16; ++pair) {
         uint32_t keys[4];
         load_matrices(keys, tile + swizzled<Tile::kRowBytes>(pair * 16 + lane / 16 * 8 + lane % 8,
                                                              step * 2 + lane / 8 % 2));
-        multiply_bfloat16(scores[2 * pair], queries[step], keys[0], keys[1]);
-        multiply_bfloat16(scores[2 * pair + 1], queries[step], keys[2], keys[3]);
+        if constexpr (kFloat8) {
+#pragma unroll
+          for (int matrix = 0; matrix < 4; ++matrix) {
+            multiply_float16(scores[2 * pair + matrix / 2], queries[2 * step + matrix % 2],
+                             widen_neighbours(keys[matrix], 0), widen_neighbours(keys[matrix], 1));
+          }
+        } else {
+          multiply_bfloat16(scores[2 * pair], queries[step], keys[0], keys[1]);
+          multiply_bfloat16(scores[2 * pair + 1], queries[step], keys[2], keys[3]);
+        }
       }
     }
   }
@@ -98,15 +128,27 @@ struct WarpAttention {
     for (int step = 0; step < kKeys / 16; ++step) {
       const float (&low)[4] = scores[2 * step];
       const float (&high)[4] = scores[2 * step + 1];
-      const uint32_t weights[4] = {pack_bfloat16(low[0], low[1]), pack_bfloat16(low[2], low[3]),
-                                   pack_bfloat16(high[0], high[1]), pack_bfloat16(high[2], high[3])};
+      const uint32_t weights[4] = {pack_halves<kFloat8>(low[0], low[1]), pack_halves<kFloat8>(low[2], low[3]),
+                                   pack_halves<kFloat8>(high[0], high[1]),
+                                   pack_halves<kFloat8>(high[2], high[3])};
 #pragma unroll
-      for (int pair = 0; pair < kChannels / 16; ++pair) {
+      for (int pair = 0; pair < Tile::kRowBytes / 32; ++pair) {
         uint32_t values[4];
         load_matrices_transposed(
             values, tile + swizzled<Tile::kRowBytes>(step * 16 + lane % 16, pair * 2 + lane / 16));
-        multiply_bfloat16(outputs[2 * pair], weights, values[0], values[1]);
-        multiply_bfloat16(outputs[2 * pair + 1], weights, values[2], values[3]);
+        if constexpr (kFloat8) {
+          // Transposing moved channels in twos. Parted again, the even and the odd ones are a product each.
+#pragma unroll
+          for (int block = 0; block < 4; ++block) {
+            const uint32_t* both = values + block / 2 * 2;
+            multiply_float16(outputs[4 * pair + block], weights,
+                             widen_neighbours(__byte_perm(both[0], 0, 0x3120), block % 2),
+                             widen_neighbours(__byte_perm(both[1], 0, 0x3120), block % 2));
+          }
+        } else {
+          multiply_bfloat16(outputs[2 * pair], weights, values[0], values[1]);
+          multiply_bfloat16(outputs[2 * pair + 1], weights, values[2], values[3]);
+        }
       }
     }
   }
@@ -143,26 +185,41 @@ struct WarpAttention {
 };
 
 // Four channels of an unnormalised output, with what is needed to merge it with another.
+template <int kAtOnce = 8>
 struct Partial {
   Floats<4> values = {};
   float largest = -INFINITY;
   float weight_sum = 0;
 
-  // Merges `count` stored rows, `stride` floats apart, in order.
+  // Merges `count` stored rows, `stride` floats apart, with the loads of kAtOnce in flight.
   __device__ __forceinline__ Partial(const float* row, int stride, int count, int channel, int head_size) {
-#pragma unroll 8
-    for (int part = 0; part < count; ++part) {
-      const Floats<4> more = *reinterpret_cast<const Floats<4>*>(row + part * stride + channel);
-      const float2 statistics = *reinterpret_cast<const float2*>(row + part * stride + head_size);
-      const float best = fmaxf(largest, statistics.x);
-      const float reference = best == -INFINITY ? 0.0F : best;
-      const float old_weight = power_of_two(largest - reference);
-      const float new_weight = power_of_two(statistics.x - reference);
-      largest = best;
-      weight_sum = weight_sum * old_weight + statistics.y * new_weight;
+    for (int first = 0; first < count; first += kAtOnce) {
+      Floats<4> parts[kAtOnce];
+      float2 statistics[kAtOnce];
+      float best = largest;
 #pragma unroll
-      for (int index = 0; index < 4; ++index)
-        values[index] = values[index] * old_weight + more[index] * new_weight;
+      for (int part = 0; part < kAtOnce; ++part) {
+        const bool exists = first + part < count;
+        const float* source = row + (first + part) * stride;
+        parts[part] = exists ? *reinterpret_cast<const Floats<4>*>(source + channel) : Floats<4>{};
+        statistics[part] =
+            exists ? *reinterpret_cast<const float2*>(source + head_size) : float2{-INFINITY, 0};
+      }
+#pragma unroll
+      for (int part = 0; part < kAtOnce; ++part) best = fmaxf(best, statistics[part].x);
+      const float reference = best == -INFINITY ? 0.0F : best;
+      const float shrink = power_of_two(largest - reference);
+      largest = best;
+      weight_sum *= shrink;
+#pragma unroll
+      for (int index = 0; index < 4; ++index) values[index] *= shrink;
+#pragma unroll
+      for (int part = 0; part < kAtOnce; ++part) {
+        const float weight = power_of_two(statistics[part].x - reference);
+        weight_sum += statistics[part].y * weight;
+#pragma unroll
+        for (int index = 0; index < 4; ++index) values[index] += parts[part][index] * weight;
+      }
     }
   }
 
@@ -171,8 +228,7 @@ struct Partial {
     if (channel == 0) *reinterpret_cast<float2*>(row + head_size) = {largest, weight_sum};
   }
 
-  __device__ __forceinline__ void store_normalised(const Tensor& out, int row, int column) const {
-    const float scale = 1.0F / weight_sum;
+  __device__ __forceinline__ void store_scaled(const Tensor& out, int row, int column, float scale) const {
     store_columns<4>(out, row, column,
                      {values[0] * scale, values[1] * scale, values[2] * scale, values[3] * scale});
   }

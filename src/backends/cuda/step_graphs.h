@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "backends/cuda/attention_plan.h"
+
+namespace katydid::cuda {
+
+// The steps that one graph serves: those of its form that fit its shape.
+struct GraphShape {
+  StepShape shape;
+  StepForm form = StepForm::kExact;
+
+  bool serves(const Batch& batch) const;
+};
+
+// The graphs worth recording, of which a batch should take the first that serves it.
+std::vector<GraphShape> graph_shapes(const Capacity& capacity, int32_t max_graph_batch);
+
+}  // namespace katydid::cuda
