@@ -54,7 +54,8 @@ struct EngineInfo {
   int32_t page_size = 0;
 
   Task task = Task::kGenerate;
-  int32_t pooled_size = 0;  // of Event::pooled
+  int32_t pooled_size = 0;   // of Event::pooled
+  int32_t draft_tokens = 0;  // 0 without speculation
 };
 
 // Each choice of a request counts as one sequence.
@@ -73,6 +74,9 @@ struct Statistics {
   int64_t generated_tokens = 0;
   int64_t preemptions = 0;
   int64_t steps = 0;
+  int64_t verifications = 0;  // one for each sequence that had drafts in a step
+  int64_t drafted_tokens = 0;
+  int64_t accepted_tokens = 0;  // of those drafted
 };
 
 struct WeightUpdate {

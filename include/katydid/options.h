@@ -19,13 +19,22 @@ enum class LoadFormat : uint8_t {
 
 enum class CacheType : uint8_t {
   kAuto,    // 16 bits
-  kFloat8,  // E4M3; only for models with latent attention
+  kFloat8,  // E4M3
 };
 
 // The order in which waiting requests of one priority start.
 enum class SchedulePolicy : uint8_t {
   kLongestPrefix,  // the longest cached prefix first, but no request is passed by many
   kArrival,
+};
+
+// What proposes tokens for the model to verify, several in a step. It changes speed, and never what is drawn.
+enum class Speculation : uint8_t {
+  kNone,
+  kNgram,       // what followed the same tokens earlier in the sequence
+  kNextN,       // the checkpoint's own multi-token prediction layer
+  kEagle3,      // a small head that was trained on this model's hidden states
+  kStandalone,  // a smaller model with the same vocabulary
 };
 
 // How to start an Engine. Only `model` is required: whatever is left unset is chosen to suit the model and
@@ -79,6 +88,18 @@ struct EngineOptions {
   SchedulePolicy schedule_policy = SchedulePolicy::kLongestPrefix;
   // On a GPU, launches each step before the tokens of the one before it have been read.
   bool overlap = true;
+
+  // For models with recurrent layers: how many states to keep, for running requests and cached prefixes.
+  std::optional<int32_t> recurrent_states;
+  // For models with sliding windows: the size of those layers' cache, as a share of the other layers'.
+  std::optional<double> window_cache_ratio;
+
+  Speculation speculation = Speculation::kNone;
+  // A repository or a folder. EAGLE3 and STANDALONE need one.
+  std::string draft_model;
+  std::string draft_revision;
+  // The most tokens proposed for one sequence in a step. Fewer are, where they do not pay.
+  std::optional<int32_t> draft_tokens;
 
   // Makes a seeded request's tokens and log-probabilities on a GPU independent of other requests and of the
   // cache, as they always are on a CPU. Refused on a GPU for models with latent attention.

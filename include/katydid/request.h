@@ -127,7 +127,10 @@ struct Event {
   int32_t prompt_tokens = 0;
   int32_t cached_tokens = 0;  // of the prompt, taken from the prefix cache
   int32_t completion_tokens = 0;
-  int32_t preemptions = 0;  // how often it had to give up its part of the KV cache
+  int32_t preemptions = 0;    // how often it had to give up its part of the KV cache
+  int32_t verifications = 0;  // steps in which it had drafts
+  int32_t drafted_tokens = 0;
+  int32_t accepted_tokens = 0;  // of those drafted
   // How long it waited for its first step.
   double queue_seconds = 0;
   // Of the weights in use; see Engine::update_weights.

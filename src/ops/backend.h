@@ -13,6 +13,7 @@
 #include "ops/expert_ops.h"
 #include "ops/latent_ops.h"
 #include "ops/ops.h"
+#include "ops/recurrent_ops.h"
 #include "ops/weight.h"
 
 namespace katydid {
@@ -36,6 +37,11 @@ struct Capacity {
   std::vector<AttentionShape> attention_shapes;  // each distinct one
   std::optional<LatentShape> latent_shape;
   int32_t delivered_size = 0;  // the columns of a Deliver
+  std::optional<DeltaShape> delta_shape;
+  bool window_pages = false;  // whether every sequence brings BatchSequence::window_pages
+  int32_t draft_tokens = 0;   // the most that one sequence verifies in a step; at most kMaxDraftTokens
+  // A Forward can issue several programs, by StepShape::program: 0 is the model's, and the rest a drafter's.
+  int32_t programs = 1;
 };
 
 // Issues one step's ops. Given the same shape it must issue the same ops on the same addresses, since a
@@ -94,6 +100,8 @@ class Backend {
   virtual void run(const MixtureOfExperts& op) = 0;
   virtual void run(const Attention& op) = 0;
   virtual void run(const LatentAttention& op) = 0;
+  virtual void run(const GatedDelta& op) = 0;
+  virtual void run(const CopyRows& op) = 0;
   virtual void run(const GatherLogitRows& op) = 0;
   virtual void run(const Sample& op) = 0;
   virtual void run(const Deliver& op) = 0;

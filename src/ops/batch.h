@@ -10,6 +10,7 @@ namespace katydid {
 inline constexpr int32_t kMaxTopLogprobs = 32;
 inline constexpr int32_t kMaxLogitEdits = 1024;
 inline constexpr int32_t kMaxListedTokens = 1024;
+inline constexpr int32_t kMaxDraftTokens = 15;
 
 // A running request holds a slot, under which the backend remembers the token that it last sampled. Naming
 // that token by its slot lets a step be launched before the one before it has been read.
@@ -23,7 +24,24 @@ struct BatchSequence {
   int32_t new_tokens = 0;   // at least one
   int32_t first_page = 0;
   int32_t second_text = INT32_MAX;  // tokens have type 0 before this position, and type 1 from it on
+
+  // Where layers with a window have pages of their own: a second table in Batch::pages, as long as the first.
+  // It has kFreedPage for any page that no new token can see. Every sequence of a batch has one, or none has.
+  int32_t window_pages = -1;
+
+  // For recurrent layers. The sequence starts from state `source_state`, which is not read if past_tokens is
+  // 0, and leaves its state in `target_state`. If they differ the source stays as it was, and so can serve as
+  // a snapshot. No other sequence of the batch reads or writes the target.
+  int32_t source_state = 0;
+  int32_t target_state = 0;
+  // This many of the last new tokens are drafts: fewer than new_tokens, and at most Capacity::draft_tokens. A
+  // state holds them apart, and whoever starts from it says in `kept_tokens` how many of the first to keep.
+  // What follows is as if the others had never been.
+  int32_t tentative_tokens = 0;
+  int32_t kept_tokens = 0;
 };
+
+inline constexpr int32_t kFreedPage = -1;
 
 // What to do with one row of logits; see Sample.
 struct SamplingRow {
@@ -43,6 +61,10 @@ struct SamplingRow {
   int32_t top_logprobs = -1;  // -1 asks for no log-probabilities, 0 for the chosen token's alone
   int32_t mask = -1;          // when not negative, which of the step's token masks limits the draw
   int32_t listed_count = 0;   // how many of the slot's listed tokens to score; needs top_logprobs >= 0
+  // A tentative row draws as any other but changes nothing in its slot, so a step can verify drafts with
+  // several. Its penalties count as output, beside the slot's, the last `drafts` tokens up to token_row.
+  int16_t drafts = 0;
+  bool tentative = false;
 
   KATYDID_SHARED bool penalised() const {
     return repetition_penalty != 1 || frequency_penalty != 0 || presence_penalty != 0;
@@ -72,6 +94,8 @@ struct SamplerSetup {
   std::vector<int32_t> prompt_tokens;
   std::vector<int32_t> output_tokens;
   std::vector<int32_t> listed_tokens;  // at most kMaxListedTokens
+  // Replaces nothing, but counts output_tokens as further output. The other lists are then unused.
+  bool extends = false;
 };
 
 // One step's work. Prefill chunks, decoding and draft verification differ only in new_tokens.
@@ -79,11 +103,16 @@ struct Batch {
   std::vector<BatchSequence> sequences;
   std::vector<int32_t> tokens;  // the sequences' new tokens, end to end: ids or last_token_of(slot)
   std::vector<int32_t> pages;   // the sequences' page tables, end to end
-  // In rising order of token_row, with at most one drawing row for each slot. May be empty.
+  // In rising order of token_row, with at most one drawing row for each slot that is not tentative.
+  // May be empty.
   std::vector<SamplingRow> sampling;
   std::vector<SamplerSetup> sampler_setups;
   // How many drawing rows have a mask. They number theirs from 0, in order. See Backend::supply_masks.
   int32_t masks = 0;
+  int32_t program = 0;  // see Capacity::programs
+  // For CopyRows: each is empty or has an entry for every token.
+  std::vector<int32_t> gathered_rows;
+  std::vector<int32_t> scattered_rows;
 };
 
 // The rows that a step's tensors have. A backend may pad beyond the batch's own counts, to fit a captured
@@ -91,6 +120,7 @@ struct Batch {
 struct StepShape {
   int32_t token_rows = 0;
   int32_t logit_rows = 0;
+  int32_t program = 0;  // the batch's
 };
 
 struct ScoredToken {

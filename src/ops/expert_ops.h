@@ -71,6 +71,8 @@ struct MixtureOfExperts {
   void* scratch =
       nullptr;  // Backend::scratch_bytes(op) bytes with arbitrary contents, aligned as tensors are
   Tensor out;   // [token_rows, hidden]
+  const float* gate_up_bias = nullptr;  // [experts, 2 * intermediate], optional: gate's then up's
+  const float* down_bias = nullptr;     // [experts, hidden], optional
 };
 
 }  // namespace katydid

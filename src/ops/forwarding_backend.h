@@ -35,6 +35,8 @@ class ForwardingBackend : public Backend {
   void run(const MixtureOfExperts& op) override { device_->run(op); }
   void run(const Attention& op) override { device_->run(op); }
   void run(const LatentAttention& op) override { device_->run(op); }
+  void run(const GatedDelta& op) override { device_->run(op); }
+  void run(const CopyRows& op) override { device_->run(op); }
   void run(const GatherLogitRows& op) override { device_->run(op); }
   void run(const Sample& op) override { device_->run(op); }
   void run(const Deliver& op) override { device_->run(op); }

@@ -15,12 +15,13 @@
 
 namespace katydid {
 
-// out[row] = table[the batch's token] + position_table[its position] + type_table[its type]
+// out[row] = scale * table[the batch's token] + position_table[its position] + type_table[its type]
 struct Embed {
   const Weight* table = nullptr;           // [vocabulary, hidden]
   const Weight* position_table = nullptr;  // [context, hidden], optional
   Tensor out;                              // [token_rows, hidden]
   const Weight* type_table = nullptr;      // [types, hidden], optional
+  float scale = 1;
 };
 
 enum class NormKind : uint8_t {
@@ -37,6 +38,8 @@ struct AddNorm {
   const float* bias = nullptr;  // [hidden], optional
   float epsilon = 0;
   Tensor out;  // [rows, hidden]
+  // [hidden], optional: `pending` is first RMS-normalised, with the same epsilon, and multiplied by this.
+  const float* pending_gain = nullptr;
 };
 
 // Brings each run of kScaleBlock columns of a row to FP8 with its own BlockScale (ops/quantization_math.h).
@@ -48,7 +51,20 @@ struct Quantize {
   Tensor out;    // [rows, columns], FP8
 };
 
-enum class Activation : uint8_t { kNone, kSilu, kGeluTanh, kGeluErf, kRelu, kTanh };
+enum class Activation : uint8_t {
+  kNone,
+  kSilu,
+  kGeluTanh,
+  kGeluErf,
+  kRelu,
+  kTanh,
+  // For gated weights alone. With g = min(gate, kSwishLimit) and u = up clamped to that limit on both sides,
+  // out = g * sigmoid(kSwishSlope * g) * (u + 1).
+  kClampedSwish,
+};
+
+inline constexpr float kSwishLimit = 7;
+inline constexpr float kSwishSlope = 1.702F;
 
 // y = input * weight^T + bias. Then out = activation(y), or for a gated weight
 // out = activation(y's first half) * y's second half.
@@ -81,7 +97,9 @@ struct AttentionShape {
 //    reciprocal of its scale, and stands for what it holds times that scale.
 // 4. out = softmax(scale * q . k) * v over the cached positions that the query can see. A head's sink is one
 //    more score in that softmax, whose value is zero.
-// Cache places beyond a sequence's length hold arbitrary bits.
+// 5. Each channel of out is multiplied by the sigmoid of its gate, if there are gates.
+// Cache places beyond a sequence's length hold arbitrary bits. With a window, the op follows each sequence's
+// window_pages if it has them.
 struct Attention {
   Tensor qkv;  // [token_rows, (query_heads + 2 * key_value_heads) * head_size]; may be overwritten
   AttentionShape shape;
@@ -99,6 +117,7 @@ struct Attention {
   const float* sinks = nullptr;  // [query_heads], optional
   float key_scale = 1;           // positive; only an FP8 cache has scales
   float value_scale = 1;
+  Tensor gates;  // optional, of out's size; out is then not FP8
 };
 
 enum class Pooling : uint8_t { kLast, kFirst, kMean };
@@ -112,6 +131,22 @@ struct GatherLogitRows {
   Pooling pooling = Pooling::kLast;
 };
 
+enum class RowOrder : uint8_t {
+  kSame,     // from input row i to out row i, for every row of the input
+  kGather,   // from input row Batch::gathered_rows[i], or zeros where that is negative, to out row i
+  kScatter,  // from input row i to out row Batch::scattered_rows[i], unless that is negative
+};
+
+// Copies whole rows of `input` into a run of out's columns, and leaves the rest of `out` alone. This is how
+// a draft model joins its inputs, and how hidden states pass from one step to another. Widths and
+// first_column are multiples of 8, and the tensors do not overlap.
+struct CopyRows {
+  Tensor input;
+  Tensor out;
+  int32_t first_column = 0;
+  RowOrder order = RowOrder::kSame;
+};
+
 // Chooses a token for each SamplingRow of the batch; Backend::collect returns them. For each row:
 // 1. Log-probabilities are those of the logits as given, before any of the changes below.
 // 2. A token seen in the prompt or output has a positive logit divided by repetition_penalty and any other
@@ -123,10 +158,13 @@ struct GatherLogitRows {
 //    less than top_p of the mass, exp(x), that top-k kept; min-p keeps one when exp(x) >= min_p. Among those
 //    kept the largest x + gumbel_noise wins (ops/sampling_math.h). Ties go to the lower id.
 //    The best token is always kept, and one that a penalty has made infinite wins.
-// 5. The slot remembers the token, and counts it as output if the row is penalised.
+// 5. Unless the row is tentative, the slot remembers the token, and counts it as output if the row is
+//    penalised.
 // A row that fails (see StepResult), scored or drawing, lists no top tokens and counts nothing.
 struct Sample {
-  Tensor logits;  // [logit_rows, vocabulary], FP32; may be overwritten
+  // [logit_rows, vocabulary], FP32; may be overwritten. It may have fewer columns if no row changes its
+  // logits or lists tokens.
+  Tensor logits;
 };
 
 // Ends a step in place of Sample, and has Backend::collect return the rows as they are. A Forward that has

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <vector>
 
@@ -22,6 +23,16 @@ struct HostScales {
   }
 };
 
+// MXFP4: an element is an E2M1 code, and each run of this many in a row is multiplied by a power of two.
+inline constexpr int32_t kFloat4Block = 32;
+
+KATYDID_SHARED constexpr float widen_float4(uint32_t code) {
+  const uint32_t size = code & 7U;
+  const float value = size < 2 ? 0.5F * static_cast<float>(size)
+                               : 0.25F * static_cast<float>((2 + (size & 1U)) << (size >> 1));
+  return (code & 8U) != 0 ? -value : value;
+}
+
 // A matrix in host memory, usually inside a mapped checkpoint and so not always aligned. Strides, in
 // elements, express both transposed storage and one rank's slice.
 struct HostMatrix {
@@ -37,6 +48,24 @@ struct HostMatrix {
   // For FP8 elements. Those of a dummy weight that has scales are dummy_element, rounded.
   HostScales scales;
   Mapping mapping;  // of `data`
+  // MXFP4, whatever `type` says: `data` has two codes to a byte, the earlier in the low bits, and rows are
+  // contiguous. Block b of a row is multiplied by 2^(exponents[row * row_stride / kFloat4Block + b] - 127).
+  // A dummy weight has no `exponents`, and its amplitude picks them.
+  bool float4 = false;
+  const uint8_t* exponents = nullptr;
+
+  KATYDID_SHARED uint32_t float4_code(int64_t row, int64_t column) const {
+    const int64_t index = row * row_stride + column;
+    if (data != nullptr) return static_cast<const uint8_t*>(data)[index / 2] >> (index % 2 * 4) & 15U;
+    return static_cast<uint32_t>(8 + 8 * random_signed(seed, static_cast<uint64_t>(first_index + index))) &
+           15U;
+  }
+
+  // Biased by 127.
+  KATYDID_SHARED int32_t float4_exponent(int64_t row, int64_t column) const {
+    if (data != nullptr) return exponents[(row * row_stride + column) / kFloat4Block];
+    return 127 + ilogbf(amplitude / 4);
+  }
 
   KATYDID_SHARED float dummy_element(int64_t row, int64_t column) const {
     const int64_t index = first_index + row * row_stride + column * column_stride;
@@ -44,6 +73,7 @@ struct HostMatrix {
   }
 
   float element(int64_t row, int64_t column) const {
+    if (float4) return ldexpf(widen_float4(float4_code(row, column)), float4_exponent(row, column) - 127);
     if (data == nullptr) {
       const float drawn = dummy_element(row, column);
       return scales.values != nullptr ? widen_float8(narrow_to_float8(drawn)) * scales.at(row, column)
@@ -66,6 +96,8 @@ struct HostWeight {
 
   // Either every part is stored as FP8 or none is. Stacked FP8 parts start on multiples of 16 rows.
   bool float8() const { return quantize || parts.front().type == DType::kFloat8; }
+  // Likewise for MXFP4, whose columns are a multiple of kFloat4Block, and which cannot be quantised.
+  bool float4() const { return parts.front().float4; }
   int32_t columns() const { return parts.front().columns; }
   // Of one expert.
   int32_t rows() const {
@@ -75,8 +107,8 @@ struct HostWeight {
   }
 };
 
-// A packed matrix, which owns its memory. The layout is the secret of the backend that made it. FP8 and BF16
-// stay exact, and other types take 16 bits and are at least as precise as BF16.
+// A packed matrix, which owns its memory. The layout is the secret of the backend that made it. MXFP4, FP8
+// and BF16 keep their size and stay exact, and other types take 16 bits and are at least as precise as BF16.
 struct Weight {
   virtual ~Weight();
 

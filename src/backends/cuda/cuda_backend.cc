@@ -196,6 +196,10 @@ class CudaBackend final : public Backend {
     latent_->run(op, plan_);
   }
 
+  void run(const GatedDelta& /*op*/) override { fail("UNBUILT: GatedDelta"); }
+
+  void run(const CopyRows& /*op*/) override { fail("UNBUILT: CopyRows"); }
+
   void run(const GatherLogitRows& op) override { portable::run_gather(device_, op, plan_); }
 
   void run(const Sample& op) override {

@@ -232,6 +232,10 @@ void HostBackend::run(const LatentAttention& op) {
   with_wide_output(op, [this](const LatentAttention& wide) { compute(wide); });
 }
 
+void HostBackend::run(const GatedDelta& /*op*/) { fail("UNBUILT: GatedDelta"); }
+
+void HostBackend::run(const CopyRows& /*op*/) { fail("UNBUILT: CopyRows"); }
+
 void HostBackend::run(const GatherLogitRows& op) {
   check_token_rows(op.input);
   check_tensor(op.out, kActivations, std::ssize(batch_->sampling), op.input.columns);

@@ -48,6 +48,8 @@ class HostBackend : public Backend {
   void run(const MixtureOfExperts& op) final;
   void run(const Attention& op) final;
   void run(const LatentAttention& op) final;
+  void run(const GatedDelta& op) final;
+  void run(const CopyRows& op) final;
   void run(const GatherLogitRows& op) final;
   void run(const Sample& op) final;
   void run(const Deliver& op) final;
