@@ -124,7 +124,8 @@ std::unique_ptr<Sublayer> mlp(const Projection& up, Activation activation, const
 }
 
 Tensor Decoder::forward(Step& step) const {
-  const auto [token_rows, logit_rows] = step.shape();
+  const int32_t token_rows = step.shape().token_rows;
+  const int32_t logit_rows = step.shape().logit_rows;
   Hidden stream{.residual = step.take(token_rows, hidden)};
   Tensor branch = step.take(token_rows, hidden);
   const Hidden kept{step.take(logit_rows, hidden), step.take(logit_rows, hidden)};

@@ -134,9 +134,9 @@ class Judge {
     std::vector<int32_t> rows = shuffled_indices(static_cast<int32_t>(scene_.tokens.size()), 1);
     std::ranges::stable_sort(rows, std::greater(), [&](int32_t row) {
       const auto [sequence, position] = scene_.tokens[row];
-      const auto [past_tokens, new_tokens, first_page, second_text] = scene_.batch.sequences[sequence];
+      const BatchSequence& own = scene_.batch.sequences[sequence];
       if (position == shape_.top_k || position == shape_.top_k - 1 || row + 1 == std::ssize(rows)) return 2;
-      return position == past_tokens || position == past_tokens + new_tokens - 1 ? 1 : 0;
+      return position == own.past_tokens || position == own.past_tokens + own.new_tokens - 1 ? 1 : 0;
     });
     return rows;
   }

@@ -438,8 +438,10 @@ void check_preparation(Step& step, const Case& shape, RotaryPairs pairs) {
   const std::vector<float> weights = step.download(out.weights, queries.size() / size);
   std::vector<uint8_t> cache = step.download(static_cast<uint8_t*>(step.op.indexer.cache), step.cache_bytes);
   size_t row = 0;
-  for (const auto& [past, tokens, first_page, second_text] : step.batch.sequences) {
-    for (int32_t position = past; position < past + tokens; ++position, ++row) {
+  for (const BatchSequence& sequence : step.batch.sequences) {
+    const int32_t first_page = sequence.first_page;
+    const int32_t end = sequence.past_tokens + sequence.new_tokens;
+    for (int32_t position = sequence.past_tokens; position < end; ++position, ++row) {
       const float* own_turns = &turns[size_t{1} * position * rotary_size];
       std::vector<double> key(&keys[row * width], &keys[row * width] + size);
       const double mean = std::reduce(key.begin(), key.end()) / size;

@@ -41,7 +41,7 @@ class Attender {
       : arguments_(arguments),
         memory_(memory),
         warp_(warp),
-        scale_(__fmul_rn(score_scale(arguments.op), kLog2E)),
+        scale_(score_scale(arguments.op) * kLog2E),
         queries_(memory.queries()),
         stages_(memory.stages()),
         turns_(warp / 4) {}

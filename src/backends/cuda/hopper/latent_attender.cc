@@ -79,7 +79,7 @@ void LatentAttender::run(const LatentHeads& heads, const StepPlan& plan) const {
                            .work = work_,
                            .pages = plan.pages,
                            .page_shift = plan.page_shift,
-                           .reads_keys_once = plan.prefill_count == 0,
+                           .reads_keys_once = plan.one_token_each,
                            .partials = lay_out(carver, device_)},
                           tile_heads_, device_.multiprocessors() / head_tiles * head_tiles);
 }
