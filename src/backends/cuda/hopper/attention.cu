@@ -252,10 +252,10 @@ __global__ __launch_bounds__(128 * (Memory::kWarpGroups + 1),
   }
 }
 
-// A plane starts at every row of the cache and is one box high. So the box at row `box_keys - n` of plane
-// `row + n` holds the n rows from `row` on, and then zeros, for which nothing is read.
+// A plane starts at every row of the cache and is one box high. So the box at row n of plane `row - n` holds
+// the rows from `row` on, but with zeros for the last n.
 CUtensorMap make_cache_map(const PagedCache& cache, int32_t box_keys) {
-  return make_tensor_map({.data = cache.data - box_keys * cache.row_bytes,
+  return make_tensor_map({.data = cache.data,
                           .row_bytes = cache.row_bytes,
                           .rows = box_keys,
                           .planes = INT32_MAX,

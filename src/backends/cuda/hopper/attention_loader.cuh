@@ -130,11 +130,12 @@ class AttentionLoader {
     const int first_key = lane_index() << arguments_.box_shift;
     if (first_key < Memory::kKeys) {
       const uint64_t policy = cache_policy(Memory::kWarpGroups == 1 ? Reuse::kOnce : Reuse::kAgain);
+      // The cache's very first box comes whole, which does no harm as it holds keys.
+      const int zeros = min((1 << arguments_.box_shift) - box.keys, box.first_row);
 #pragma unroll
       for (int slab = 0; slab < Memory::kCachedSlabs; ++slab) {
         load_box(slot.data + slab * Memory::kKeySlabBytes + first_key * 128, arguments_.cache,
-                 {slab * 128, (1 << arguments_.box_shift) - box.keys, box.first_row + box.keys}, slot.full,
-                 policy);
+                 {slab * 128, zeros, box.first_row - zeros}, slot.full, policy);
       }
     }
     __syncwarp();

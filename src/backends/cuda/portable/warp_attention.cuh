@@ -28,7 +28,10 @@ struct KeyTile {
     const int value_offset = cache.value_rows() * cache.row_bytes;
     const uint64_t policy = cache_policy(reuse);
     const auto copy = [&](int key, const std::byte* source) {
-      const uint32_t destination = tile + swizzled<kRowBytes>(own_key + key, chunk);
+      // Were `tile` added last, ptxas 13.0 could keep it in a uniform register, and then writes an illegal
+      // instruction for a copy that has a policy.
+      const uint32_t destination =
+          (tile + swizzled<kRowBytes>(own_key + key, 0) + chunk / 8 * 128) ^ (chunk % 8 * 16);
       copy_async(destination, source, key < wanted, policy);
       copy_async(destination + kValueOffset, source + value_offset, key < wanted, policy);
     };
