@@ -16,9 +16,10 @@ double bytes_of(const Tensors&... tensors) {
 // Of one expert.
 double elements_of(const Weight& weight) { return static_cast<double>(weight.rows) * weight.columns; }
 
-// A weight's type is its backend's secret, but its size gives FP8 away.
+// A weight's type is its backend's secret, but its size gives the narrow ones away.
 const char* precision_of(const Weight& weight) {
-  return static_cast<double>(weight.bytes) < 2 * elements_of(weight) * weight.experts ? " fp8" : "";
+  const double element_bytes = static_cast<double>(weight.bytes) / elements_of(weight) / weight.experts;
+  return element_bytes < 1 ? " mxfp4" : element_bytes < 2 ? " fp8" : "";
 }
 
 std::string shape_of(const Tensor& out) {
@@ -35,6 +36,7 @@ std::string shape_of(const Linear& op) {
 
 Work OpCall::work_in(const Batch& batch) const {
   Work work = fixed;
+  work.bytes += bytes_per_sequence * static_cast<double>(batch.sequences.size());
   if (operations_per_pair == 0) return work;
   const int32_t reach = window > 0 ? window : INT32_MAX;
   for (const BatchSequence& sequence : batch.sequences) {
@@ -78,7 +80,7 @@ OpCall describe(const Attention& op) {
           .shape = formatted("{}/{} heads of {}{}{}", shape.query_heads, shape.key_value_heads,
                              shape.head_size, shape.float8_cache ? " fp8" : "",
                              op.window > 0 ? formatted(" window={}", op.window) : ""),
-          .fixed = {bytes_of(op.qkv, op.out)},
+          .fixed = {bytes_of(op.qkv, op.gates, op.out)},
           .bytes_per_key = static_cast<double>(shape.cache_bytes_per_token()),
           .operations_per_pair = 4.0 * shape.query_heads * shape.head_size,
           .window = op.window};
@@ -90,6 +92,23 @@ OpCall describe(const LatentAttention& op) {
           formatted("{} heads of rank {}{}{}{}", shape.heads, shape.rank, shape.float8_cache ? " fp8" : "",
                     shape.top_k > 0 ? formatted(" top_k={}", shape.top_k) : "",
                     op.indexer.present() ? " indexer" : "")};
+}
+
+OpCall describe(const GatedDelta& op) {
+  const DeltaShape& shape = op.shape;
+  const double elements = 1.0 * shape.value_heads * shape.key_size * shape.value_size;
+  // Each token multiplies the matrices by its key and by its query, and adds a product to them.
+  return {.name = "GatedDelta",
+          .shape = formatted("{}/{} heads of {} x {}", shape.value_heads, shape.key_heads, shape.key_size,
+                             shape.value_size),
+          .fixed = {bytes_of(op.projected, op.rates, op.out), 6 * elements * op.out.rows},
+          .bytes_per_sequence = 2 * sizeof(float) * elements};
+}
+
+OpCall describe(const CopyRows& op) {
+  Tensor copied = op.input;
+  if (op.order == RowOrder::kGather) copied.rows = op.out.rows;
+  return {"CopyRows", shape_of(copied), {2 * bytes_of(copied)}};
 }
 
 OpCall describe(const GatherLogitRows& op) {

@@ -23,6 +23,7 @@ struct OpCall {
   double bytes_per_key = 0;
   double operations_per_pair = 0;  // of a query and a key
   int32_t window = 0;
+  double bytes_per_sequence = 0;  // of a recurrent state
 
   Work work_in(const Batch& batch) const;
 };
@@ -35,6 +36,8 @@ OpCall describe(const GroupedLinear& op);
 OpCall describe(const MixtureOfExperts& op);
 OpCall describe(const Attention& op);
 OpCall describe(const LatentAttention& op);
+OpCall describe(const GatedDelta& op);
+OpCall describe(const CopyRows& op);
 OpCall describe(const GatherLogitRows& op);
 OpCall describe(const Sample& op);
 

@@ -37,6 +37,8 @@ class TracedBackend final : public ForwardingBackend {
   void run(const MixtureOfExperts& op) override { pass_on(op); }
   void run(const Attention& op) override { pass_on(op); }
   void run(const LatentAttention& op) override { pass_on(op); }
+  void run(const GatedDelta& op) override { pass_on(op); }
+  void run(const CopyRows& op) override { pass_on(op); }
   void run(const GatherLogitRows& op) override { pass_on(op); }
   void run(const Sample& op) override { pass_on(op); }
 

@@ -238,7 +238,7 @@ LoadedModel::LoadedModel(const EngineOptions& settings, const EngineSeam::WrapBa
   log_plan(info, plan);
 
   backend->reserve(plan.capacity);
-  runner.emplace(*model, *backend, plan.capacity, plan.pages);
+  runner.emplace(*model, *backend, plan.capacity, CacheSizes{.pages = plan.pages});
   forward = [&model_runner = *runner](const StepShape& shape) { model_runner.forward(shape); };
   timer.end("cache");
   if (info.task == Task::kGenerate) backend->warm_up(forward);

@@ -158,8 +158,8 @@ void check_options(const EngineOptions& options) {
 }
 
 int32_t choose_context_length(const EngineOptions& options, const ModelFacts& facts) {
-  const int32_t length = options.context_length.value_or(
-      std::min(facts.context_limit, facts.pooling.max_length.value_or(INT32_MAX)));
+  const int32_t length = options.context_length.value_or(std::min(
+      facts.default_context.value_or(facts.context_limit), facts.pooling.max_length.value_or(INT32_MAX)));
   if (length > facts.context_limit) {
     fail("--context-length is {}, but the model was made for at most {} tokens{}", length,
          facts.context_limit,

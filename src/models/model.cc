@@ -94,6 +94,19 @@ size_t ModelFacts::state_bytes_per_token() const {
   return total;
 }
 
+size_t ModelFacts::window_bytes_per_token() const {
+  size_t total = 0;
+  for (const LayerState& state : states)
+    total += state.kind == StateKind::kSlidingWindow ? state.bytes_per_token : 0;
+  return total;
+}
+
+size_t ModelFacts::recurrent_state_bytes(int32_t draft_tokens) const {
+  if (!delta_shape) return 0;
+  return std::ranges::count(states, StateKind::kRecurrent, &LayerState::kind) *
+         delta_shape->state_bytes(draft_tokens);
+}
+
 Model::Model(const Config& config) : Model(config, read_quantization(config)) {}
 
 Model::Model(const Config& config, const Quantization& quantization, const PoolingSettings& pooling)
@@ -162,13 +175,22 @@ std::function<void()> Model::prepare_reload(Safetensors& tensors, Backend& backe
   return [this, matches, &backend] { parameters_->fill(*matches, backend); };
 }
 
-ModelRunner::ModelRunner(const Model& model, Backend& backend, const Capacity& capacity, int32_t pages)
+ModelRunner::ModelRunner(const Model& model, Backend& backend, const Capacity& capacity,
+                         const CacheSizes& sizes)
     : model_(model),
       backend_(backend),
       largest_{capacity.tokens, capacity.logit_rows},
       arena_(backend.allocate(model.activation_bytes(capacity, backend))) {
   KATYDID_CHECK(capacity.context <= model.loaded_context_);
   for (const LayerState& state : model.facts().states) {
+    if (state.kind == StateKind::kRecurrent) {
+      KATYDID_CHECK(sizes.recurrent_states > 0);
+      const size_t bytes = model.facts().delta_shape->state_bytes(capacity.draft_tokens);
+      states_.push_back(backend.allocate(bytes * sizes.recurrent_states));
+      continue;
+    }
+    const bool own_pages = capacity.window_pages && state.kind == StateKind::kSlidingWindow;
+    const int32_t pages = own_pages ? sizes.window_pages : sizes.pages;
     states_.push_back(backend.allocate(state.bytes_per_token * pages * capacity.page_size));
   }
 }

@@ -26,11 +26,15 @@ struct ModelFacts {
   std::string architecture;  // "LlamaForCausalLM"
   std::string model_type;    // "llama"
   int32_t vocabulary = 0;
-  int32_t context_limit = 0;                     // the longest sequence that the config promises
-  bool context_is_fixed = false;                 // positions are learned, so `load` refuses a longer context
+  int32_t context_limit = 0;      // the longest sequence that the config promises
+  bool context_is_fixed = false;  // positions are learned, so `load` refuses a longer context
+  std::optional<int32_t>
+      default_context;  // where a longer context would change the answers of short sequences
   std::vector<AttentionShape> attention_shapes;  // each distinct one
   std::optional<LatentShape> latent_shape;
-  std::vector<LayerState> states;  // in the order of the layers, each of which may keep several
+  std::optional<DeltaShape> delta_shape;
+  // In the order of the layers, each of which may keep several. A recurrent state's size is without drafts.
+  std::vector<LayerState> states;
 
   int32_t experts_per_token = 0;
   // The weights that each token of a step is multiplied by, and the part of those that is to be FP8.
@@ -45,7 +49,17 @@ struct ModelFacts {
   int32_t token_types = 0;
   bool sigmoid_scores = false;
 
-  size_t state_bytes_per_token() const;  // of all layers together
+  // Each is of all layers together.
+  size_t state_bytes_per_token() const;
+  size_t window_bytes_per_token() const;  // the part of that which layers with a window keep
+  size_t recurrent_state_bytes(int32_t draft_tokens) const;
+};
+
+// How much each layer keeps, by the kind of its state.
+struct CacheSizes {
+  int32_t pages = 0;
+  int32_t window_pages = 0;  // with Capacity::window_pages; otherwise those layers have `pages` too
+  int32_t recurrent_states = 0;
 };
 
 // A model is made in two stages, so that memory can be planned before any is taken: the constructor reads
@@ -88,8 +102,8 @@ class Model {
 // same capacity before the first step.
 class ModelRunner {
  public:
-  // Takes activation_bytes, and pages * page_size * state_bytes_per_token for the cache.
-  ModelRunner(const Model& model, Backend& backend, const Capacity& capacity, int32_t pages);
+  // Takes activation_bytes, and the cache.
+  ModelRunner(const Model& model, Backend& backend, const Capacity& capacity, const CacheSizes& sizes);
 
   // A Forward: everything from Embed to Sample or Deliver. With no logit rows it stops after the last layer.
   void forward(const StepShape& shape) const;
@@ -97,7 +111,7 @@ class ModelRunner {
   // the next step.
   Tensor forward_to_logits(const StepShape& shape) const;
 
-  // The pages of one of ModelFacts::states.
+  // The memory of one of ModelFacts::states.
   void* state(size_t index) const { return states_[index].get(); }
 
  private:

@@ -3,4 +3,5 @@ katydid_library(ops USES base)
 set_source_files_properties(reference/reference_backend.cc reference/reference_rows.cc
                             reference/reference_sampling.cc host/float8.cc host/routing.cc
                             PROPERTIES COMPILE_OPTIONS -O2)
-set_source_files_properties(reference/reference_latent.cc PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(reference/reference_delta.cc reference/reference_latent.cc
+                            PROPERTIES COMPILE_OPTIONS -O3)

@@ -1,5 +1,6 @@
 #include "ops/batch_check.h"
 
+#include <algorithm>
 #include <bit>
 #include <limits>
 
@@ -26,13 +27,41 @@ void check_sequences(const Batch& batch, const Capacity& capacity) {
     check_range("new_tokens", sequence.new_tokens, 1, capacity.context - sequence.past_tokens);
     const int32_t pages = divide_up(sequence.past_tokens + sequence.new_tokens, capacity.page_size);
     check_range("first_page", sequence.first_page, 0, std::ssize(batch.pages) - pages);
+    for (int32_t page = 0; page < pages; ++page)
+      check_range("a page", batch.pages[sequence.first_page + page], 0, kUnbounded);
+    check_range("window_pages", sequence.window_pages, capacity.window_pages ? 0 : -1,
+                capacity.window_pages ? std::ssize(batch.pages) - pages : -1);
+    check_range("tentative_tokens", sequence.tentative_tokens, 0,
+                std::min(sequence.new_tokens - 1, capacity.draft_tokens));
+    check_range("kept_tokens", sequence.kept_tokens, 0,
+                std::clamp(sequence.past_tokens - 1, 0, capacity.draft_tokens));
     tokens += sequence.new_tokens;
   }
   check_range("the sum of new_tokens", tokens, std::ssize(batch.tokens), std::ssize(batch.tokens));
   for (const int32_t token : batch.tokens) {
     check_range("a token", token, last_token_of(capacity.slots - 1), capacity.vocabulary - 1);
   }
-  for (const int32_t page : batch.pages) check_range("a page", page, 0, kUnbounded);
+  for (const int32_t page : batch.pages) check_range("a page", page, kFreedPage, kUnbounded);
+  for (const std::vector<int32_t>* rows : {&batch.gathered_rows, &batch.scattered_rows}) {
+    if (!rows->empty()) check_range("the number of rows to copy", std::ssize(*rows), tokens, tokens);
+  }
+}
+
+void check_states(const Batch& batch) {
+  std::vector<int32_t> targets;
+  for (const BatchSequence& sequence : batch.sequences) {
+    check_range("target_state", sequence.target_state, 0, kUnbounded);
+    targets.push_back(sequence.target_state);
+  }
+  std::ranges::sort(targets);
+  if (const auto twice = std::ranges::adjacent_find(targets); twice != targets.end())
+    fail("internal error: two sequences write state {}", *twice);
+  for (const BatchSequence& sequence : batch.sequences) {
+    if (sequence.past_tokens == 0 || sequence.source_state == sequence.target_state) continue;
+    check_range("source_state", sequence.source_state, 0, kUnbounded);
+    if (std::ranges::binary_search(targets, sequence.source_state))
+      fail("internal error: one sequence writes state {} while another reads it", sequence.source_state);
+  }
 }
 
 void check_sampling(const Batch& batch, const Capacity& capacity) {
@@ -48,7 +77,9 @@ void check_sampling(const Batch& batch, const Capacity& capacity) {
     check_range("edit_count", row.edit_count, 0, kMaxLogitEdits);
     check_range("top_logprobs", row.top_logprobs, -1, kMaxTopLogprobs);
     check_range("listed_count", row.listed_count, 0, row.top_logprobs < 0 ? 0 : kMaxListedTokens);
-    if (row.scored_token < 0) check_range("the number of draws for a slot", ++draws[row.slot], 1, 1);
+    check_range("drafts", row.drafts, 0, row.tentative ? std::min(row.token_row + 1, kMaxDraftTokens) : 0);
+    if (row.scored_token < 0 && !row.tentative)
+      check_range("the number of draws for a slot", ++draws[row.slot], 1, 1);
     if (row.mask < 0) continue;
     check_range("a masked row's scored_token", row.scored_token, -1, -1);
     check_range("a row's mask", row.mask, masks, masks);
@@ -62,13 +93,13 @@ void check_setup(const SamplerSetup& setup, const Capacity& capacity) {
     check_range("a sampler setup's token", token, 0, capacity.vocabulary - 1);
   };
   check_range("a sampler setup's slot", setup.slot, 0, capacity.slots - 1);
+  if (setup.penalised || setup.extends) std::ranges::for_each(setup.output_tokens, check_token);
+  if (setup.extends) return;
   check_range("the number of edits", std::ssize(setup.edits), 0, kMaxLogitEdits);
   for (const LogitEdit& edit : setup.edits) check_token(edit.token);
   check_range("the number of listed tokens", std::ssize(setup.listed_tokens), 0, kMaxListedTokens);
-  for (const int32_t token : setup.listed_tokens) check_token(token);
-  if (!setup.penalised) return;
-  for (const int32_t token : setup.prompt_tokens) check_token(token);
-  for (const int32_t token : setup.output_tokens) check_token(token);
+  std::ranges::for_each(setup.listed_tokens, check_token);
+  if (setup.penalised) std::ranges::for_each(setup.prompt_tokens, check_token);
 }
 
 }  // namespace
@@ -94,10 +125,16 @@ void check_capacity(const Capacity& capacity) {
     }
   }
   if (capacity.latent_shape) check_latent_shape(*capacity.latent_shape);
+  if (capacity.delta_shape) check_delta_shape(*capacity.delta_shape);
+  check_range("the capacity in draft tokens", capacity.draft_tokens, 0, kMaxDraftTokens);
+  check_range("the number of programs", capacity.programs, 1, kUnbounded);
 }
 
 void check_batch(const Batch& batch, const Capacity& capacity) {
   check_sequences(batch, capacity);
+  check_range("the program", batch.program, 0, capacity.programs - 1);
+  // A drafter's programs need have no recurrent layers.
+  if (capacity.delta_shape && batch.program == 0) check_states(batch);
   check_sampling(batch, capacity);
   for (const SamplerSetup& setup : batch.sampler_setups) check_setup(setup, capacity);
 }

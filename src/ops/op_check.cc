@@ -18,6 +18,7 @@ void check_product(const Linear& op, DType activations) {
                            ? DType::kFloat8
                            : either(op.out, activations, DType::kFloat32);
   check_tensor(op.out, output, op.input.rows, weight.outputs());
+  KATYDID_CHECK(op.activation != Activation::kClampedSwish || weight.gated);
 }
 
 void check_routing(const Routing& routing, int32_t experts) {
@@ -72,6 +73,11 @@ void check_weight(const HostWeight& weight) {
     KATYDID_CHECK((part.type == DType::kFloat8) == (parts[0].type == DType::kFloat8));
     KATYDID_CHECK(part.type != DType::kFloat8 || part.data == nullptr || part.scales.values != nullptr);
     KATYDID_CHECK(part.type == DType::kFloat8 || part.scales.values == nullptr);
+    KATYDID_CHECK(part.float4 == weight.float4());
+    if (!part.float4) continue;
+    KATYDID_CHECK(!weight.float8() && (part.data == nullptr) == (part.exponents == nullptr));
+    KATYDID_CHECK(part.column_stride == 1 && part.columns % kFloat4Block == 0);
+    KATYDID_CHECK(part.data == nullptr || part.row_stride % kFloat4Block == 0);
   }
 }
 
@@ -100,6 +106,17 @@ void check_latent_shape(const LatentShape& shape) {
     fail("the indexer's head size must be a power of two from the rotary size, {}, to {}, not {}",
          shape.rotary_size, kMaxIndexSize, shape.index_size);
   }
+}
+
+void check_delta_shape(const DeltaShape& shape) {
+  if (shape.key_heads < 1 || shape.value_heads < 1 || shape.value_heads % shape.key_heads != 0) {
+    fail("{} value heads of linear attention cannot share {} key heads evenly", shape.value_heads,
+         shape.key_heads);
+  }
+  check_multiple_of_16("the key size of linear attention", shape.key_size, 128);
+  check_multiple_of_16("the value size of linear attention", shape.value_size, 128);
+  if (shape.taps < 2 || shape.taps > 4)
+    fail("the convolution of linear attention must have from 2 to 4 taps, not {}", shape.taps);
 }
 
 void check_op(const AddNorm& op, DType activations) {
@@ -152,6 +169,9 @@ void check_op(const Attention& op, DType activations) {
   KATYDID_CHECK(op.key_scale > 0 && std::isfinite(op.key_scale));
   KATYDID_CHECK(op.value_scale > 0 && std::isfinite(op.value_scale));
   KATYDID_CHECK(shape.float8_cache || (op.key_scale == 1 && op.value_scale == 1));
+  if (!op.gates.present()) return;
+  KATYDID_CHECK(op.out.type == activations);
+  check_tensor(op.gates, activations, op.out.rows, op.out.columns);
 }
 
 void check_op(const LatentAttention& op, DType activations) {
@@ -173,6 +193,23 @@ void check_op(const LatentAttention& op, DType activations) {
   KATYDID_CHECK(op.latent_gain != nullptr && op.rotary_table != nullptr && op.cache != nullptr);
   KATYDID_CHECK(shape.top_k == 0 || op.selection != nullptr);
   if (op.indexer.present()) check_indexer(op, activations);
+}
+
+void check_op(const GatedDelta& op, DType activations) {
+  const DeltaShape& shape = op.shape;
+  const int32_t rows = op.out.rows;
+  check_tensor(op.out, activations, rows, shape.value_heads * shape.value_size);
+  check_tensor(op.projected, activations, rows, shape.channels() + op.out.columns);
+  check_tensor(op.rates, DType::kFloat32, rows, 2 * shape.value_heads);
+  KATYDID_CHECK(op.filter != nullptr && op.decay_rate != nullptr && op.decay_bias != nullptr);
+  KATYDID_CHECK(op.norm_gain != nullptr && op.states != nullptr);
+}
+
+void check_op(const CopyRows& op, DType activations) {
+  KATYDID_CHECK(op.input.type == activations && op.out.type == activations);
+  KATYDID_CHECK(op.input.columns % 8 == 0 && op.out.columns % 8 == 0 && op.first_column % 8 == 0);
+  KATYDID_CHECK(op.first_column >= 0 && op.first_column + op.input.columns <= op.out.columns);
+  KATYDID_CHECK(op.order != RowOrder::kSame || op.input.rows <= op.out.rows);
 }
 
 }  // namespace katydid

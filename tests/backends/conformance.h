@@ -11,6 +11,12 @@
 
 namespace katydid::testing {
 
+// For tests whose answers do not come from the same op of the reference.
+inline std::vector<BackendChoice> and_the_reference(std::vector<BackendChoice> choices) {
+  choices.push_back({.name = "reference"});
+  return choices;
+}
+
 // Holds a backend to the reference, through the Backend interface alone.
 class Conformance : public BackendTest {
  protected:

@@ -39,6 +39,27 @@ TEST_P(RowOpConformance, EmbedAddsTokenAndPosition) {
   }
 }
 
+TEST_P(RowOpConformance, EmbedScalesTheTokenAlone) {
+  reserve(plain_capacity(20));
+  Batch batch = plain_batch(20);
+  batch.tokens = random_indices(20, 64, 1);
+  for (const int32_t hidden : {37, 1152}) {
+    const RandomWeight table({.part_rows = {64}, .columns = hidden}, 2, 1);
+    const RandomWeight positions({.part_rows = {32}, .columns = hidden}, 3, 1);
+    Matrix expected{20, hidden, {}};
+    for (int32_t i = 0; i < 20 * hidden; ++i) {
+      expected.values.push_back(33.75F * table.host().parts[0].element(batch.tokens[i / hidden], i % hidden) +
+                                positions.host().parts[0].element(i / hidden, i % hidden));
+    }
+    for (Backend* backend : {backend_.get(), reference_.get()}) {
+      Rig rig(*backend);
+      const Embed op{rig.pack(table), rig.pack(positions), rig.output(20, hidden), nullptr, 33.75F};
+      rig.run(batch, op);
+      EXPECT_TRUE(agrees(rig, op.out, expected, {.of_element = activation_roundoff()})) << hidden;
+    }
+  }
+}
+
 TEST_P(RowOpConformance, EmbedSeesTheTokenOfAStepNotYetCollected) {
   constexpr int32_t kVocabulary = 50;
   reserve(plain_capacity(8, 4, kVocabulary));
@@ -107,6 +128,40 @@ TEST_P(RowOpConformance, AddNorm) {
                            {.of_element = activation_roundoff(),
                             .of_row_peak = (16 + std::sqrt(hidden)) * roundoff(DType::kFloat32)}));
       }
+    }
+  }
+}
+
+TEST_P(RowOpConformance, AddNormNormalisesWhatIsPending) {
+  reserve(plain_capacity(70));
+  for (const int32_t hidden : {3, 37, 640, 1152, 2880, 5376, 8200, 16384}) {
+    const int32_t rows = hidden == 640 ? 70 : 5;
+    // Small rows show whether epsilon is used, and the offset that the mean is not.
+    const float size = hidden % 3 == 0 ? 0x1p-9F : 300;
+    const Matrix pending = random_matrix(rows, hidden, 1, size, size / 2);
+    for (const bool float8 : {false, true}) {
+      const auto add_norm = [&](Rig& rig, const Matrix& residual, bool add, bool narrow) {
+        const AddNorm op{
+            .pending = add ? rig.input(pending) : Tensor{},
+            .residual = rig.input(residual),
+            .gain = rig.vector(random_matrix(1, hidden, 2, 0.5, 1)),
+            .epsilon = 1e-5F,
+            .out = rig.output(rows, hidden, narrow ? DType::kFloat8 : rig.backend().activation_type()),
+            .pending_gain = rig.vector(random_matrix(1, hidden, 3, 2, 1))};
+        rig.run(plain_batch(rows), op);
+        return op;
+      };
+      SCOPED_TRACE(formatted("{} x {}, FP8 {}", rows, hidden, float8));
+      Rig rig(*backend_);
+      Rig exact(*reference_);
+      const Matrix residual = random_matrix(rows, hidden, 4);
+      const AddNorm op = add_norm(rig, residual, true, float8);
+      const Tolerance tolerance{.of_element = activation_roundoff(),
+                                .of_row_peak = (16 + std::sqrt(hidden)) * roundoff(DType::kFloat32)};
+      EXPECT_TRUE(
+          agrees(rig, op.residual, exact.read(add_norm(exact, residual, true, false).residual), tolerance));
+      EXPECT_TRUE(agrees(rig, op.out, exact.read(add_norm(exact, rig.read(op.residual), false, false).out),
+                         tolerance));
     }
   }
 }

@@ -13,6 +13,16 @@ namespace {
 
 constexpr float kLargestFloat8 = 448;
 
+// Of up to kScaleBlock elements of a row.
+float float4_deviation(const HostMatrix& part, int32_t row, int32_t first) {
+  constexpr float kCodeVariance = 8.5625F;
+  const int32_t count = std::min(kScaleBlock, part.columns - first);
+  float squares = 0;
+  for (int32_t column = first; column < first + count; column += kFloat4Block)
+    squares += std::ldexp(kFloat4Block * kCodeVariance, 2 * (part.float4_exponent(row, column) - 127));
+  return std::sqrt(squares / static_cast<float>(count));
+}
+
 }  // namespace
 
 Matrix random_matrix(int32_t rows, int32_t columns, uint64_t seed, float amplitude, float centre) {
@@ -144,6 +154,8 @@ RandomWeight::RandomWeight(const WeightRecipe& recipe, uint64_t seed, float ampl
                                                            .columns = recipe.columns,
                                                            .row_stride = transposed ? 1 : stride,
                                                            .column_stride = transposed ? stride : 1});
+    part.float4 = recipe.float4;
+    if (part.float4) part.row_stride = int64_t{sliced ? 2 : 1} * part.columns;
     if (storage == Storage::kDummy || storage == Storage::kDummySlice) {
       part.seed = seed;
       part.amplitude = amplitude;
@@ -155,6 +167,10 @@ RandomWeight::RandomWeight(const WeightRecipe& recipe, uint64_t seed, float ampl
       continue;
     }
 
+    if (part.float4) {
+      fill_float4(recipe, part, seed);
+      continue;
+    }
     const size_t offset = storage == Storage::kUnaligned ? 1 : 0;
     const size_t bytes = offset + ((lines - 1) * stride + length) * element_bytes;
     uint8_t* data = storage_.emplace_back(bytes, 0xFF).data() + offset;
@@ -166,6 +182,22 @@ RandomWeight::RandomWeight(const WeightRecipe& recipe, uint64_t seed, float ampl
     part.data = data;
     if (recipe.type == DType::kFloat8) part.scales = random_scales(recipe, part, seed + 2);
   }
+}
+
+void RandomWeight::fill_float4(const WeightRecipe& recipe, HostMatrix& part, uint64_t seed) {
+  const size_t offset = recipe.storage == Storage::kUnaligned ? 1 : 0;
+  const int64_t elements = (part.rows - 1) * part.row_stride + part.columns;
+  uint8_t* codes = storage_.emplace_back(offset + elements / 2, 0xFF).data() + offset;
+  uint8_t* exponents = storage_.emplace_back(offset + elements / kFloat4Block, 0xFF).data() + offset;
+  for (int64_t start = 0; start < elements; start += kFloat4Block) {
+    if (start % part.row_stride >= part.columns) continue;
+    const uint64_t bits[] = {random_bits(seed, start), random_bits(seed, start + 1)};
+    std::memcpy(codes + start / 2, bits, sizeof(bits));
+    const float octaves = std::log2(amplitude_ / 5) + recipe.scale_octaves * random_signed(seed, start + 2);
+    exponents[start / kFloat4Block] = static_cast<uint8_t>(127 + std::lround(octaves));
+  }
+  part.data = codes;
+  part.exponents = exponents;
 }
 
 HostScales RandomWeight::random_scales(const WeightRecipe& recipe, const HostMatrix& part, uint64_t seed) {
@@ -190,6 +222,10 @@ Matrix RandomWeight::deviations() const {
   for (const HostMatrix& part : host_.parts) {
     for (int32_t row = 0; row < part.rows; ++row) {
       for (int32_t column = 0; column < part.columns; column += kScaleBlock) {
+        if (part.float4) {
+          deviations.values.push_back(float4_deviation(part, row, column));
+          continue;
+        }
         const bool scaled = part.scales.values != nullptr;
         const float amplitude = scaled ? kLargestFloat8 * part.scales.at(row, column) : amplitude_;
         deviations.values.push_back(amplitude / std::sqrt(3.0F));

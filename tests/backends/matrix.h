@@ -79,6 +79,7 @@ struct WeightRecipe {
   int32_t experts = 1;
   bool quantize = false;
   float scale_octaves = 4;  // how far stored scales stray to either side
+  bool float4 = false;      // in place of `type`. A slice is then every second row, as gpt-oss has its gates
 };
 
 // A weight whose elements are uniform within `amplitude` of zero, but for the straying of FP8 scales.
@@ -94,6 +95,7 @@ class RandomWeight {
   Matrix deviations() const;
 
  private:
+  void fill_float4(const WeightRecipe& recipe, HostMatrix& part, uint64_t seed);
   HostScales random_scales(const WeightRecipe& recipe, const HostMatrix& part, uint64_t seed);
 
   std::vector<std::vector<uint8_t>> storage_;

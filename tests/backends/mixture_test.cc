@@ -29,6 +29,8 @@ struct MixtureCase {
   Logits logits = Logits::kRandom;
   Scaling scaling = Scaling::kBlock;
   Activation activation = Activation::kSilu;
+  bool biases = false;
+  bool float4 = false;  // in place of BF16 and FP8
 };
 
 struct Tokens {
@@ -68,13 +70,19 @@ class Layer {
                                      .type = type,
                                      .scaling = test.scaling,
                                      .experts = test.experts,
-                                     .scale_octaves = 1},
+                                     .scale_octaves = 1,
+                                     .float4 = test.float4},
                                     seed, 3 / std::sqrt(static_cast<float>(columns))));
     };
     op_ = {.routing = test.routing,
            .gate_up = pack({test.intermediate, test.intermediate}, test.hidden, 1),
            .down = pack({test.hidden}, test.intermediate, 2),
            .activation = test.activation};
+    if (test.biases) {
+      // Large enough for some to be clamped.
+      op_.gate_up_bias = rig_.vector(random_matrix(test.experts, 2 * test.intermediate, 4, 8));
+      op_.down_bias = rig_.vector(random_matrix(test.experts, test.hidden, 5, 16));
+    }
     if (test.selection_bias)
       op_.routing.selection_bias = rig_.vector(random_matrix(1, test.experts, 3, 0.25));
   }
@@ -140,6 +148,7 @@ class MixtureConformance : public Conformance {
     reserve(plain_capacity(std::max(kDistinctTokens, std::ranges::max(row_counts))));
     const Tokens tokens = random_tokens(test, 10);
     for (const DType type : {DType::kBFloat16, DType::kFloat8}) {
+      if (test.float4 && type == DType::kFloat8) continue;
       const Matrix expected = Layer(*reference_, test, type).run(tokens, in_order(kDistinctTokens));
       const Layer layer(*backend_, test, type);
       for (const int32_t rows : row_counts) {
@@ -212,6 +221,31 @@ TEST_P(MixtureConformance, RaggedShapes) {
   check({.experts = 3, .intermediate = 768, .scaling = Scaling::kRow}, {2, 70});
   check({.hidden = 141, .intermediate = 48, .scaling = Scaling::kTensor, .activation = Activation::kGeluTanh},
         {2, 70});
+}
+
+TEST_P(MixtureConformance, Biases) {
+  check({.activation = Activation::kClampedSwish, .biases = true}, {1, 2, 16, 17, 100, 1100});
+  check({.hidden = 141, .intermediate = 48, .shared = Shared::kGated, .biases = true}, {2, 70});
+}
+
+TEST_P(MixtureConformance, Float4) {
+  MixtureCase test{.experts = 32,
+                   .routing = {.experts_per_token = 4, .normalize = true},
+                   .hidden = 320,
+                   .activation = Activation::kClampedSwish,
+                   .biases = true,
+                   .float4 = true};
+  check(test, {1, 2, 16, 17, 100, 1100});
+  test.logits = Logits::kOneBusy;
+  check(test, {1, 16, 600});
+  test.logits = Logits::kRandom;
+  test.experts = 5;
+  for (const auto& [hidden, intermediate] : {std::pair(2880, 96), std::pair(96, 2880)}) {
+    test.hidden = hidden;
+    test.intermediate = intermediate;
+    check(test, {1, 17, 150});
+  }
+  check({.shared = Shared::kPlain, .float4 = true});
 }
 
 TEST_P(MixtureConformance, LopsidedRouting) {

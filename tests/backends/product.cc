@@ -84,7 +84,12 @@ void Product::set_tolerances(const Matrix& deviations, DType activations) {
       // No activation is steeper than 1.13.
       if (test_.activation != Activation::kNone) error = 1.13 * error + activating * size;
       if (packed_->gated) {
-        const Estimate up = estimate(input, weight_row + allowed_.columns);
+        Estimate up = estimate(input, weight_row + allowed_.columns);
+        if (test_.activation == Activation::kClampedSwish) {
+          size = std::min<double>(size, kSwishLimit);
+          up.size = std::min<double>(up.size, kSwishLimit) + 1;
+          up.error += roundoff(DType::kFloat32) * up.size;
+        }
         error = error * up.size + size * up.error;
       }
       allowed_.values[row * allowed_.columns + output] = static_cast<float>(error);

@@ -17,7 +17,7 @@ enum class Output : uint8_t {
 
 struct ProductCase {
   const char* name;
-  WeightRecipe weight;  // BF16 or FP8, which every backend keeps exactly
+  WeightRecipe weight;  // BF16, FP8 or MXFP4, which every backend keeps exactly
   bool bias = false;
   Activation activation = Activation::kNone;
   Output output = Output::kActivations;

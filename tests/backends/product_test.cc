@@ -184,9 +184,10 @@ class GroupedLinearConformance : public Conformance {
     return groups;
   }
 
-  void check(bool masked, const std::vector<std::vector<int32_t>>& layouts) {
+  void check(bool masked, const std::vector<std::vector<int32_t>>& layouts,
+             const std::vector<ProductCase>& tests = cases()) {
     reserve(plain_capacity(1));
-    for (const ProductCase& test : cases()) {
+    for (const ProductCase& test : tests) {
       const Product product(*backend_, *reference_, test);
       for (const std::vector<int32_t>& sizes : layouts) {
         const int32_t stride = masked ? round_up(std::ranges::max(sizes) + 20, kGroupAlignment) : 0;
@@ -221,6 +222,18 @@ TEST_P(GroupedLinearConformance, Masked) {
   std::vector<int32_t> lopsided(37);
   lopsided[35] = 75;
   check(true, {{1, 1, 1, 1}, {0, 16, 0, 17, 3}, {130, 0, 100, 128}, lopsided, random_indices(40, 4, 2)});
+}
+
+TEST_P(GroupedLinearConformance, Float4) {
+  std::vector<ProductCase> cases = {{"deep", {{200}, 2880}, true},
+                                    {"odd", {{77}, 96}, false, kNone, Output::kFloat32},
+                                    {"gated", {{96, 96}, 320, true}, true, Activation::kClampedSwish}};
+  for (ProductCase& test : cases) {
+    test.weight.experts = kExperts;
+    test.weight.float4 = true;
+  }
+  check(false, {{1}, {0, 0, 0}, {1, 300, 0, 129, 16, 17, 64}, random_indices(70, 20, 1)}, cases);
+  check(true, {{1, 1, 1, 1}, {0, 16, 0, 17, 3}, {130, 0, 100, 128}}, cases);
 }
 
 TEST_P(GroupedLinearConformance, ARecordedStepFollowsItsGroups) {

@@ -93,12 +93,7 @@ class SampleContract : public Conformance {
   }
 };
 
-std::vector<BackendChoice> every_backend_and_the_reference() {
-  std::vector<BackendChoice> choices = every_backend();
-  choices.push_back({.name = "reference"});
-  return choices;
-}
-KATYDID_ON_BACKENDS(SampleContract, every_backend_and_the_reference());
+KATYDID_ON_BACKENDS(SampleContract, and_the_reference(every_backend()));
 
 Logits logarithms(Logits weights) {
   for (float& weight : weights) weight = std::log(weight);

@@ -21,10 +21,13 @@ ModelDriver::ModelDriver(std::unique_ptr<Backend> backend, const Config& config,
                 .page_size = page_size_for(model_.facts(), *backend_),
                 .vocabulary = model_.facts().vocabulary,
                 .attention_shapes = model_.facts().attention_shapes,
-                .latent_shape = model_.facts().latent_shape} {
+                .latent_shape = model_.facts().latent_shape,
+                .delta_shape = model_.facts().delta_shape} {
   model_.load(tensors, *backend_, context);
   backend_->reserve(capacity_);
-  runner_.emplace(model_, *backend_, capacity_, sequences * divide_up(context, capacity_.page_size));
+  runner_.emplace(model_, *backend_, capacity_,
+                  CacheSizes{.pages = sequences * divide_up(context, capacity_.page_size),
+                             .recurrent_states = sequences});
 }
 
 void ModelDriver::feed(const std::vector<Piece>& pieces) { run(batch_of(pieces)); }
@@ -68,7 +71,11 @@ Batch ModelDriver::batch_of(const std::vector<Piece>& pieces) const {
   Batch batch;
   for (const Piece& piece : pieces) {
     const auto size = static_cast<int32_t>(piece.tokens.size());
-    batch.sequences.push_back({piece.first, size, static_cast<int32_t>(batch.pages.size())});
+    batch.sequences.push_back({.past_tokens = piece.first,
+                               .new_tokens = size,
+                               .first_page = static_cast<int32_t>(batch.pages.size()),
+                               .source_state = piece.sequence,
+                               .target_state = piece.sequence});
     batch.tokens.insert(batch.tokens.end(), piece.tokens.begin(), piece.tokens.end());
     for (int32_t page = 0; page < divide_up(piece.first + size, capacity_.page_size); ++page) {
       batch.pages.push_back((pages_each - 1 - page) * capacity_.slots + piece.sequence);

@@ -91,6 +91,7 @@ class CpuBackend final : public HostBackend {
       };
       const TokenRow& token = token_rows()[row];
       add(op.table, token.token);
+      if (op.scale != 1) std::for_each_n(out, hidden, [&](float& value) { value *= op.scale; });
       add(op.position_table, token.position);
       add(op.type_table, token.type);
     });
@@ -115,14 +116,18 @@ class CpuBackend final : public HostBackend {
     run_latent_attention(multiplier(), op, token_rows(), capacity(), scores);
   }
 
+  void compute(const GatedDelta& op, std::span<const DeltaSequence> sequences) override {
+    run_delta(op, sequences, kernels_, pool_);
+  }
+
   void compute(const Sample& op, StepResult& result) override {
     const int32_t vocabulary = op.logits.columns;
     std::byte* scratch = static_cast<std::byte*>(scratch_.get()) + kTileBytes + index_score_bytes(capacity());
     pool_.run(op.logits.rows, [&](int64_t index, int32_t thread) {
       RowSampler sampler(kernels_, vocabulary, scratch + thread * RowSampler::scratch_bytes(vocabulary));
       const SamplingRow& row = batch().sampling[index];
-      result.chosen[index] =
-          sampler.sample(row, slot_of(row), op.logits.as<float>() + index * vocabulary, result.top[index]);
+      result.chosen[index] = sampler.sample(row, slot_of(row), context_of(row),
+                                            op.logits.as<float>() + index * vocabulary, result.top[index]);
     });
   }
 

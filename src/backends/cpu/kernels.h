@@ -1,8 +1,10 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "base/dtype.h"
+#include "ops/host/delta_sequence.h"
 #include "ops/latent_ops.h"
 #include "ops/ops.h"
 
@@ -17,19 +19,25 @@ namespace katydid {
 // of ups. Depth is padded with zeros to a multiple of kDepthStep, and the panels to an even number.
 //
 // In FP8 each 16 bits hold two neighbouring input channels of one output, the first in the low byte, and the
-// vectors lie side by side. Every output has a scale for each run of kScaleBlock channels.
+// vectors lie side by side. Every output has a scale for each run of kScaleBlock channels. In MXFP4 they
+// hold four channels likewise, and a scale is a byte: the exponent of a float.
 inline constexpr int32_t kDepthStep = 8;
 
 // FP8 is widened by moving its bits into an FP16, which is then this many times too small.
 inline constexpr float kFloat8Shortfall = 256;
+// Likewise, MXFP4 by this power of two.
+inline constexpr int32_t kFloat4ShortfallBits = 14;
+
+enum class PanelType : uint8_t { kBFloat16, kFloat16, kFloat8, kFloat4 };
 
 struct Panels {
   const uint16_t* data = nullptr;
-  DType type = DType::kBFloat16;
+  PanelType type = PanelType::kBFloat16;
   int32_t depth = 0;
-  int32_t count = 0;              // of one expert; the next expert's follow
-  int64_t stride = 0;             // from one panel to the next
-  const float* scales = nullptr;  // FP8: [panels, blocks, 2 * lanes], times kFloat8Shortfall
+  int32_t count = 0;                  // of one expert; the next expert's follow
+  int64_t stride = 0;                 // from one panel to the next
+  const std::byte* scales = nullptr;  // [panels, blocks, 2 * lanes], each making up for the shortfall
+  int64_t scale_stride = 0;           // in bytes, from one panel to the next
 };
 
 inline constexpr int32_t kMaxTaskRows = 96;
@@ -88,6 +96,21 @@ struct LatentTask {
 inline constexpr int32_t kMaxLatentSegments = 8;
 inline constexpr int32_t kLatentPartialExtra = 2;
 
+inline constexpr int32_t kMaxDeltaSize = 128;
+inline constexpr int32_t kMaxDeltaTaps = 4;
+
+// One value head of a DeltaSequence, which says what the rest mean.
+struct DeltaTask {
+  const GatedDelta* op = nullptr;
+  int32_t head = 0;
+  float* matrix = nullptr;
+  const DeltaToken* tokens = nullptr;
+  int32_t count = 0;
+  int32_t kept = 0;
+  int32_t settled = 0;
+  int32_t first_row = 0;
+};
+
 struct Kernels {
   int32_t lanes;          // floats in a vector
   int32_t max_tile_rows;  // input rows whose sums fit in registers; divides kMaxTaskRows
@@ -104,7 +127,7 @@ struct Kernels {
   // sums += factor * values
   void (*add_scaled)(const float* values, int32_t count, float factor, float* sums);
 
-  // Steps 1 to 3 of Attention for one row, and step 4 for some queries.
+  // Steps 1 to 3 of Attention for one row, and the rest for some queries.
   void (*cache_token)(const Attention& op, int32_t row, int32_t position, const int32_t* pages,
                       int32_t page_size);
   void (*attend)(const AttentionTask& task);
@@ -120,6 +143,8 @@ struct Kernels {
                            float* scores);
   void (*attend_latent)(const LatentTask& task, int32_t begin, int32_t end, float* partial);
   void (*merge_latent)(const LatentTask& task, const float* partials, int32_t count);
+
+  void (*run_delta)(const DeltaTask& task);
 
   // NaN if any value is.
   float (*largest)(const float* values, int32_t count);

@@ -56,9 +56,11 @@ void run_pass(const Multiplier& multiplier, const MixtureOfExperts& op, int32_t 
   const auto busy = groups.first(std::ranges::partition(groups, &RowGroup::rows).begin() - groups.begin());
   std::ranges::sort(busy, std::greater(), &RowGroup::rows);
 
-  run_linear(multiplier, {op.input, op.gate_up, nullptr, op.activation, scratch.activated}, busy,
+  run_linear(multiplier, {op.input, op.gate_up, op.gate_up_bias, op.activation, scratch.activated}, busy,
              scratch.tokens);
-  run_linear(multiplier, {.input = scratch.activated, .weight = op.down, .out = scratch.outputs}, busy);
+  run_linear(multiplier,
+             {.input = scratch.activated, .weight = op.down, .bias = op.down_bias, .out = scratch.outputs},
+             busy);
 
   const int32_t hidden = op.out.columns;
   const auto row_of = [&](const Tensor& tensor, int64_t row) { return tensor.as<float>() + row * hidden; };

@@ -21,8 +21,8 @@ constexpr int32_t kStretch = 256;
 constexpr int32_t kTransposedStretch = 32;
 
 // Where in a panel's input channel the output of a lane lies.
-int32_t place_in_channel(DType type, int32_t lanes, int32_t vector, int32_t lane) {
-  return type == DType::kBFloat16 ? 2 * lane + vector : vector * lanes + lane;
+int32_t place_in_channel(PanelType type, int32_t lanes, int32_t vector, int32_t lane) {
+  return type == PanelType::kBFloat16 ? 2 * lane + vector : vector * lanes + lane;
 }
 
 const std::byte* address_of(const HostMatrix& part, int64_t row, int64_t column) {
@@ -89,17 +89,18 @@ uint32_t largest_magnitude(HostMatrix part, ThreadPool& pool) {
   return std::ranges::max(peaks);
 }
 
-DType packed_type(const HostWeight& source, ThreadPool& pool) {
-  if (source.float8()) return DType::kFloat8;
+PanelType packed_type(const HostWeight& source, ThreadPool& pool) {
+  if (source.float4()) return PanelType::kFloat4;
+  if (source.float8()) return PanelType::kFloat8;
   for (const HostMatrix& part : source.parts) {
-    if (part.data == nullptr || part.type == DType::kBFloat16) return DType::kBFloat16;
+    if (part.data == nullptr || part.type == DType::kBFloat16) return PanelType::kBFloat16;
     if (part.type != DType::kFloat32) continue;
     // Above the lower bound, even FP16's subnormals are a thousand times finer than BF16 is at the peak.
     const auto peak = std::bit_cast<float>(largest_magnitude(part, pool));
     const bool fits = peak >= 0x1p-7F && peak <= 65504.0F;
-    if (!fits) return DType::kBFloat16;
+    if (!fits) return PanelType::kBFloat16;
   }
-  return DType::kFloat16;
+  return PanelType::kFloat16;
 }
 
 using Eight = uint16_t __attribute__((vector_size(16)));
@@ -222,6 +223,36 @@ void pack_float8_panel(const Float8Source& source, const PanelRows& rows, int32_
   }
 }
 
+void copy_float4_block(const HostMatrix& part, int64_t row, int32_t column, uint8_t* out) {
+  if (part.data != nullptr) {
+    std::memcpy(out, static_cast<const uint8_t*>(part.data) + (row * part.row_stride + column) / 2,
+                kFloat4Block / 2);
+    return;
+  }
+  for (int32_t i = 0; i < kFloat4Block; i += 2)
+    out[i / 2] = part.float4_code(row, column + i) | part.float4_code(row, column + i + 1) << 4;
+}
+
+void pack_float4_panel(const PanelRows& rows, int32_t width, int32_t columns, uint16_t* out,
+                       std::byte* scales) {
+  constexpr int32_t kBlockWords = kFloat4Block / 4;
+  for (int32_t column = 0; column < columns;
+       column += kFloat4Block, scales += width, out += kBlockWords * width) {
+    uint16_t staged[kMaxPanelWidth][kBlockWords] = {};
+    for (int32_t place = 0; place < width; ++place) {
+      const auto [part, row] = rows[place];
+      scales[place] = {};
+      if (part == nullptr) continue;
+      copy_float4_block(*part, row, column, reinterpret_cast<uint8_t*>(staged[place]));
+      // A scale beyond 2^113 becomes infinite, as no real weight's is.
+      scales[place] = static_cast<std::byte>(
+          std::clamp(part->float4_exponent(row, column) + kFloat4ShortfallBits, 0, 255));
+    }
+    for (int32_t place = 0; place < width; place += 8)
+      transpose_block(staged[place], kBlockWords, out + place, width);
+  }
+}
+
 void pack_panel(const HostWeight& source, const PanelRows& rows, const Kernels& kernels, DType type,
                 uint16_t* out) {
   const int32_t width = 2 * kernels.lanes;
@@ -252,8 +283,10 @@ void CpuWeight::add_row_to(int32_t row, float* out) const {
   const int64_t width = int64_t{2} * lanes;
   const int32_t place = place_in_channel(panels.type, lanes, row / lanes % 2, row % lanes);
   const uint16_t* element = panels.data + row / width * panels.stride + place;
-  if (panels.type == DType::kFloat8) {
-    const float* scales = panels.scales + row / width * width * divide_up(columns, kScaleBlock) + place;
+  KATYDID_CHECK(panels.type != PanelType::kFloat4);
+  if (panels.type == PanelType::kFloat8) {
+    const float* scales =
+        reinterpret_cast<const float*>(panels.scales + row / width * panels.scale_stride) + place;
     for (int32_t column = 0; column < columns; ++column) {
       const auto bits = static_cast<uint8_t>(element[column / 2 * width] >> (column % 2 * 8));
       out[column] += widen_float8(bits) / kFloat8Shortfall * scales[column / kScaleBlock * width];
@@ -261,7 +294,7 @@ void CpuWeight::add_row_to(int32_t row, float* out) const {
     return;
   }
   for (int32_t column = 0; column < columns; ++column, element += width) {
-    out[column] += panels.type == DType::kBFloat16 ? widen_bfloat16(*element) : widen_float16(*element);
+    out[column] += panels.type == PanelType::kBFloat16 ? widen_bfloat16(*element) : widen_float16(*element);
   }
 }
 
@@ -272,20 +305,23 @@ void pack_panels(const HostWeight& source, const Kernels& kernels, ThreadPool& p
   panels.type = packed_type(source, pool);
   panels.depth = round_up(weight.columns, kDepthStep);
   panels.count = round_up(divide_up(weight.rows, 2 * kernels.lanes), 2);
-  const bool float8 = panels.type == DType::kFloat8;
-  const int32_t width = 2 * kernels.lanes;
+  const bool float8 = panels.type == PanelType::kFloat8;
+  const bool float4 = panels.type == PanelType::kFloat4;
+  const int64_t width = int64_t{2} * kernels.lanes;
   const int32_t count = weight.experts * panels.count;
   // Words are transposed eight at a time.
-  panels.stride = int64_t{width} * (float8 ? round_up(panels.depth / 2, 8) : panels.depth);
-  const int64_t scale_stride = float8 ? width * divide_up(panels.depth, kScaleBlock) : 0;
-  const size_t bytes = count * (panels.stride * sizeof(uint16_t) + scale_stride * sizeof(float));
+  panels.stride = width * round_up(panels.depth / (float4 ? 4 : float8 ? 2 : 1), 8);
+  panels.scale_stride = width * (float4   ? panels.depth / kFloat4Block
+                                 : float8 ? divide_up(panels.depth, kScaleBlock) * int64_t{sizeof(float)}
+                                          : 0);
+  const size_t bytes = count * (panels.stride * sizeof(uint16_t) + panels.scale_stride);
   KATYDID_CHECK(!weight.memory || weight.bytes == bytes);
   weight.bytes = bytes;
   if (!weight.memory) weight.memory = arena.take(bytes);
   auto* data = static_cast<uint16_t*>(weight.memory.get());
-  auto* scales = reinterpret_cast<float*>(data + count * panels.stride);
+  auto* scales = reinterpret_cast<std::byte*>(data + count * panels.stride);
   panels.data = data;
-  panels.scales = float8 ? scales : nullptr;
+  panels.scales = scales;
 
   std::optional<Float8Source> float8_source;
   if (float8) float8_source.emplace(source, pool);
@@ -296,10 +332,15 @@ void pack_panels(const HostWeight& source, const Kernels& kernels, ThreadPool& p
     for (int32_t panel = first; panel < std::min(first + run_length, count); ++panel) {
       const PanelRows rows = panel_rows(source, weight, panel);
       uint16_t* out = data + panel * panels.stride;
-      if (float8_source) {
-        pack_float8_panel(*float8_source, rows, width, weight.columns, out, scales + panel * scale_stride);
+      std::byte* own_scales = scales + panel * panels.scale_stride;
+      if (float8) {
+        pack_float8_panel(*float8_source, rows, 2 * kernels.lanes, weight.columns, out,
+                          reinterpret_cast<float*>(own_scales));
+      } else if (float4) {
+        pack_float4_panel(rows, 2 * kernels.lanes, weight.columns, out, own_scales);
       } else {
-        pack_panel(source, rows, kernels, panels.type, out);
+        pack_panel(source, rows, kernels,
+                   panels.type == PanelType::kBFloat16 ? DType::kBFloat16 : DType::kFloat16, out);
       }
     }
   });

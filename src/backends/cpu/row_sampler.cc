@@ -126,8 +126,8 @@ int32_t RowSampler::draw(const SamplingRow& row, const float* logits, float larg
   return winner;
 }
 
-ScoredToken RowSampler::sample(const SamplingRow& row, const SamplerSlot& slot, const float* logits,
-                               std::vector<ScoredToken>& top) {
+ScoredToken RowSampler::sample(const SamplingRow& row, const SamplerSlot& slot, const RowContext& context,
+                               const float* logits, std::vector<ScoredToken>& top) {
   constexpr ScoredToken kNothing = {.token = -1};
   const float largest = kernels_.largest(logits, vocabulary_);
   if (!std::isfinite(largest)) return kNothing;
@@ -135,7 +135,7 @@ ScoredToken RowSampler::sample(const SamplingRow& row, const SamplerSlot& slot, 
   int32_t chosen = row.scored_token;
   if (chosen < 0 && row.changes_logits()) {
     std::copy_n(logits, vocabulary_, adjusted_);
-    slot.adjust(row, {adjusted_, static_cast<size_t>(vocabulary_)});
+    slot.adjust(row, context, {adjusted_, static_cast<size_t>(vocabulary_)});
     const float adjusted_largest = kernels_.largest(adjusted_, vocabulary_);
     if (adjusted_largest > -INFINITY) chosen = draw(row, adjusted_, adjusted_largest);
   } else if (chosen < 0) {

@@ -17,8 +17,8 @@ class RowSampler {
 
   RowSampler(const Kernels& kernels, int32_t vocabulary, void* scratch);
 
-  ScoredToken sample(const SamplingRow& row, const SamplerSlot& slot, const float* logits,
-                     std::vector<ScoredToken>& top);
+  ScoredToken sample(const SamplingRow& row, const SamplerSlot& slot, const RowContext& context,
+                     const float* logits, std::vector<ScoredToken>& top);
 
  private:
   // The candidates are the tokens still in the running, in rising order of id.

@@ -89,7 +89,7 @@ void run_linear(const Multiplier& multiplier, const Linear& op, std::span<const 
 void run_attention(const Attention& op, const Batch& batch, std::span<const TokenRow> rows, int32_t page_size,
                    const Kernels& kernels, ThreadPool& pool) {
   for_each_row(pool, op.qkv.rows, op.qkv.columns, [&](int32_t row) {
-    kernels.cache_token(op, row, rows[row].position, rows[row].pages, page_size);
+    kernels.cache_token(op, row, rows[row].position, rows[row].pages_of(op), page_size);
   });
 
   // Queries that share a head share its loads too, so they are parted only to give every thread something to
@@ -104,7 +104,7 @@ void run_attention(const Attention& op, const Batch& batch, std::span<const Toke
     for (int32_t head = 0; head < op.shape.key_value_heads; ++head) {
       for (int32_t query = 0; query < queries; query += most_queries) {
         tasks.push_back({.op = &op,
-                         .pages = rows[first_row].pages,
+                         .pages = rows[first_row].pages_of(op),
                          .page_size = page_size,
                          .first_row = first_row,
                          .past_tokens = sequence.past_tokens,
@@ -121,6 +121,26 @@ void run_attention(const Attention& op, const Batch& batch, std::span<const Toke
     return int64_t{task.queries} * (task.past_tokens + task.first_query / group + 1);
   });
   pool.run(std::ssize(tasks), [&](int64_t task, int32_t /*thread*/) { kernels.attend(tasks[task]); });
+}
+
+void run_delta(const GatedDelta& op, std::span<const DeltaSequence> sequences, const Kernels& kernels,
+               ThreadPool& pool) {
+  std::vector<const DeltaSequence*> longest_first;
+  for (const DeltaSequence& sequence : sequences) longest_first.push_back(&sequence);
+  std::ranges::sort(longest_first, std::greater(), &DeltaSequence::count);
+  const int32_t heads = op.shape.value_heads;
+  pool.run(std::ssize(sequences) * heads, [&](int64_t index, int32_t /*thread*/) {
+    const DeltaSequence& sequence = *longest_first[index / heads];
+    const auto head = static_cast<int32_t>(index % heads);
+    kernels.run_delta({.op = &op,
+                       .head = head,
+                       .matrix = sequence.start_matrix(head),
+                       .tokens = sequence.tokens(),
+                       .count = sequence.count(),
+                       .kept = sequence.kept(),
+                       .settled = sequence.settled(),
+                       .first_row = sequence.first_row()});
+  });
 }
 
 }  // namespace katydid

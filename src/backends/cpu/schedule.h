@@ -38,4 +38,7 @@ void run_linear(const Multiplier& multiplier, const Linear& op, std::span<const 
 void run_attention(const Attention& op, const Batch& batch, std::span<const TokenRow> rows, int32_t page_size,
                    const Kernels& kernels, ThreadPool& pool);
 
+void run_delta(const GatedDelta& op, std::span<const DeltaSequence> sequences, const Kernels& kernels,
+               ThreadPool& pool);
+
 }  // namespace katydid

@@ -95,18 +95,23 @@ void HostBackend::launch(const Batch& batch, const Forward& forward) {
   check_batch(batch, capacity_);
   for (const SamplerSetup& setup : batch.sampler_setups) {
     slots_[setup.slot].set_up(setup);
-    listed_tokens_[setup.slot] = setup.listed_tokens;
+    if (!setup.extends) listed_tokens_[setup.slot] = setup.listed_tokens;
   }
 
+  tokens_ = batch.tokens;
+  for (int32_t& token : tokens_) {
+    if (token < 0) token = slots_[slot_named_by(token)].last_token();
+  }
   token_rows_.clear();
   for (const BatchSequence& sequence : batch.sequences) {
+    const int32_t window_pages = sequence.window_pages >= 0 ? sequence.window_pages : sequence.first_page;
     for (int32_t offset = 0; offset < sequence.new_tokens; ++offset) {
-      const int32_t token = batch.tokens[token_rows_.size()];
-      token_rows_.push_back({.token = token >= 0 ? token : slots_[slot_named_by(token)].last_token(),
+      token_rows_.push_back({.token = tokens_[token_rows_.size()],
                              .position = sequence.past_tokens + offset,
                              .pages = &batch.pages[sequence.first_page],
                              .type = sequence.past_tokens + offset >= sequence.second_text ? 1 : 0,
-                             .length = sequence.past_tokens + sequence.new_tokens});
+                             .length = sequence.past_tokens + sequence.new_tokens,
+                             .window_pages = &batch.pages[window_pages]});
     }
   }
 
@@ -116,7 +121,8 @@ void HostBackend::launch(const Batch& batch, const Forward& forward) {
   batch_ = &batch;
   try {
     forward({.token_rows = static_cast<int32_t>(batch.tokens.size()),
-             .logit_rows = static_cast<int32_t>(batch.sampling.size())});
+             .logit_rows = static_cast<int32_t>(batch.sampling.size()),
+             .program = batch.program});
   } catch (...) {
     batch_ = nullptr;
     throw;
@@ -127,11 +133,14 @@ void HostBackend::launch(const Batch& batch, const Forward& forward) {
 void HostBackend::supply_masks(std::span<const uint32_t> masks) {
   const int64_t words = mask_words(capacity_.vocabulary);
   KATYDID_CHECK(batch_ != nullptr && uncollected_.empty() && std::ssize(masks) == batch_->masks * words);
-  for (const SamplingRow& row : batch_->sampling) {
-    if (row.mask >= 0) slots_[row.slot].set_mask(&masks[row.mask * words]);
-  }
+  masks_ = masks;
   sample(awaiting_masks_);
   end_step();
+}
+
+RowContext HostBackend::context_of(const SamplingRow& row) const {
+  return {.mask = row.mask >= 0 ? &masks_[size_t{1} * row.mask * mask_words(capacity_.vocabulary)] : nullptr,
+          .drafts = std::span(tokens_).first(row.token_row + 1).last(row.drafts)};
 }
 
 void HostBackend::end_step() {
@@ -218,10 +227,20 @@ void HostBackend::run(const MixtureOfExperts& op) {
   compute(op);
 }
 
+void HostBackend::check_window_pages(int32_t window) const {
+  for (const BatchSequence& sequence : batch_->sequences) {
+    const int32_t first = std::max(0, sequence.past_tokens - window + 1) / capacity_.page_size;
+    const int32_t end = divide_up(sequence.past_tokens + sequence.new_tokens, capacity_.page_size);
+    for (int32_t page = first; page < end; ++page)
+      KATYDID_CHECK(batch_->pages[sequence.window_pages + page] != kFreedPage);
+  }
+}
+
 void HostBackend::run(const Attention& op) {
   check_op(op, kActivations);
   check_token_rows(op.qkv);
   KATYDID_CHECK(std::ranges::count(capacity_.attention_shapes, op.shape) > 0);
+  if (capacity_.window_pages && op.window > 0) check_window_pages(op.window);
   with_wide_output(op, [this](const Attention& wide) { compute(wide); });
 }
 
@@ -232,9 +251,35 @@ void HostBackend::run(const LatentAttention& op) {
   with_wide_output(op, [this](const LatentAttention& wide) { compute(wide); });
 }
 
-void HostBackend::run(const GatedDelta& /*op*/) { fail("UNBUILT: GatedDelta"); }
+void HostBackend::run(const GatedDelta& op) {
+  check_op(op, kActivations);
+  check_token_rows(op.projected);
+  KATYDID_CHECK(capacity_.delta_shape == op.shape);
+  const std::vector<DeltaSequence> sequences = delta_sequences(op, *batch_, capacity_.draft_tokens);
+  compute(op, sequences);
+  for (const DeltaSequence& sequence : sequences) sequence.save_inputs();
+}
 
-void HostBackend::run(const CopyRows& /*op*/) { fail("UNBUILT: CopyRows"); }
+void HostBackend::run(const CopyRows& op) {
+  check_op(op, kActivations);
+  KATYDID_CHECK(batch_ != nullptr);
+  const int64_t rows = op.order == RowOrder::kSame ? op.input.rows : std::ssize(token_rows_);
+  const auto entry = [](const std::vector<int32_t>& list, int64_t row) {
+    return list.empty() ? -1 : list[row];
+  };
+  for (int64_t row = 0; row < rows; ++row) {
+    const int64_t from = op.order == RowOrder::kGather ? entry(batch_->gathered_rows, row) : row;
+    const int64_t to = op.order == RowOrder::kScatter ? entry(batch_->scattered_rows, row) : row;
+    if (to < 0) continue;
+    KATYDID_CHECK(from < op.input.rows && to < op.out.rows);
+    float* out = op.out.as<float>() + to * op.out.columns + op.first_column;
+    if (from < 0) {
+      std::fill_n(out, op.input.columns, 0.0F);
+    } else {
+      std::copy_n(op.input.as<float>() + from * op.input.columns, op.input.columns, out);
+    }
+  }
+}
 
 void HostBackend::run(const GatherLogitRows& op) {
   check_token_rows(op.input);
@@ -267,7 +312,13 @@ void HostBackend::run(const Deliver& op) {
 
 void HostBackend::run(const Sample& op) {
   KATYDID_CHECK(batch_ != nullptr);
-  check_tensor(op.logits, DType::kFloat32, std::ssize(result_.chosen), capacity_.vocabulary);
+  check_tensor(op.logits, DType::kFloat32, std::ssize(result_.chosen), op.logits.columns);
+  KATYDID_CHECK(op.logits.columns > 0 && op.logits.columns <= capacity_.vocabulary);
+  for (const SamplingRow& row : batch_->sampling) {
+    KATYDID_CHECK(row.scored_token < op.logits.columns);
+    KATYDID_CHECK(op.logits.columns == capacity_.vocabulary ||
+                  (!row.changes_logits() && row.listed_count == 0));
+  }
   if (batch_->masks > 0) {
     awaiting_masks_ = op;
   } else {
@@ -297,7 +348,7 @@ void HostBackend::sample(const Sample& op) {
   compute(op, result_);
   for (size_t index = 0; index < batch_->sampling.size(); ++index) {
     const SamplingRow& row = batch_->sampling[index];
-    if (row.scored_token < 0) slots_[row.slot].remember(row, result_.chosen[index].token);
+    if (row.scored_token < 0 && !row.tentative) slots_[row.slot].remember(row, result_.chosen[index].token);
   }
 }
 

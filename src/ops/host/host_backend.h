@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "ops/backend.h"
+#include "ops/host/delta_sequence.h"
 #include "ops/host/sampler_slot.h"
 
 namespace katydid {
@@ -16,7 +17,10 @@ struct TokenRow {
   int32_t position = 0;
   const int32_t* pages = nullptr;  // its sequence's page table
   int32_t type = 0;
-  int32_t length = 0;  // of its sequence, with all of this step's tokens
+  int32_t length = 0;                     // of its sequence, with all of this step's tokens
+  const int32_t* window_pages = nullptr;  // the same table, unless windows have their own
+
+  const int32_t* pages_of(const Attention& op) const { return op.window > 0 ? window_pages : pages; }
 };
 
 // Where a sequence's token is in a cache, counted in tokens.
@@ -62,6 +66,8 @@ class HostBackend : public Backend {
   virtual void compute(const MixtureOfExperts& op) = 0;
   virtual void compute(const Attention& op) = 0;
   virtual void compute(const LatentAttention& op) = 0;
+  // Of every value head of every sequence: the output, and the target's matrix.
+  virtual void compute(const GatedDelta& op, std::span<const DeltaSequence> sequences) = 0;
   // `result` has an entry for each row already.
   virtual void compute(const Sample& op, StepResult& result) = 0;
 
@@ -76,9 +82,11 @@ class HostBackend : public Backend {
   const Batch& batch() const { return *batch_; }
   std::span<const TokenRow> token_rows() const { return token_rows_; }
   const SamplerSlot& slot_of(const SamplingRow& row) const { return slots_[row.slot]; }
+  RowContext context_of(const SamplingRow& row) const;
 
  private:
   void check_token_rows(const Tensor& tensor) const;
+  void check_window_pages(int32_t window) const;
   Linear as_checked(Linear op) const;
   void multiply(const Linear& op, std::span<const RowGroup> groups);
   void sample(const Sample& op);
@@ -88,7 +96,9 @@ class HostBackend : public Backend {
   Capacity capacity_;
   const Batch* batch_ = nullptr;  // null between steps
   Sample awaiting_masks_;
+  std::span<const uint32_t> masks_;
   std::vector<TokenRow> token_rows_;
+  std::vector<int32_t> tokens_;  // those of token_rows_
   std::vector<SamplerSlot> slots_;
   std::vector<std::vector<int32_t>> listed_tokens_;  // by slot
   StepResult result_;

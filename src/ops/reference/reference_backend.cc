@@ -9,6 +9,7 @@
 #include "ops/host/host_backend.h"
 #include "ops/host/routing.h"
 #include "ops/op_check.h"
+#include "ops/reference/reference_delta.h"
 #include "ops/reference/reference_latent.h"
 #include "ops/reference/reference_rows.h"
 #include "ops/reference/reference_sampling.h"
@@ -97,6 +98,7 @@ class ReferenceBackend final : public HostBackend {
       const std::span<float> out = row_of(op.out, row);
       std::copy_n(row_of(op.table, token.token), out.size(), out.begin());
       for (size_t i = 0; i < out.size(); ++i) {
+        out[i] *= op.scale;
         if (op.position_table != nullptr) out[i] += row_of(op.position_table, token.position)[i];
         if (op.type_table != nullptr) out[i] += row_of(op.type_table, token.type)[i];
       }
@@ -107,7 +109,10 @@ class ReferenceBackend final : public HostBackend {
     for (int32_t row = 0; row < op.out.rows; ++row) {
       const std::span<float> residual = row_of(op.residual, row);
       if (op.pending.present()) {
-        for (size_t i = 0; i < residual.size(); ++i) residual[i] += row_of(op.pending, row)[i];
+        std::vector<float> pending(row_of(op.pending, row).begin(), row_of(op.pending, row).end());
+        if (op.pending_gain != nullptr)
+          normalise(pending, NormKind::kRootMeanSquare, op.epsilon, op.pending_gain, nullptr, pending);
+        for (size_t i = 0; i < residual.size(); ++i) residual[i] += pending[i];
       }
       normalise(residual, op.kind, op.epsilon, op.gain, op.bias, row_of(op.out, row));
     }
@@ -136,9 +141,10 @@ class ReferenceBackend final : public HostBackend {
     pool_.run(std::ssize(choices), [&](int64_t index, int32_t /*thread*/) {
       const std::span<const float> input = row_of(op.input, index / per_token);
       const int32_t expert = choices[index].expert;
-      outputs[index] = apply_expert({.weight = op.down}, expert,
-                                    apply_expert({.weight = op.gate_up, .activation = op.activation}, expert,
-                                                 {input.begin(), input.end()}));
+      outputs[index] = apply_expert(
+          {.weight = op.down, .bias = op.down_bias}, expert,
+          apply_expert({.weight = op.gate_up, .bias = op.gate_up_bias, .activation = op.activation}, expert,
+                       {input.begin(), input.end()}));
     });
 
     for (int32_t row = 0; row < op.out.rows; ++row) {
@@ -157,7 +163,8 @@ class ReferenceBackend final : public HostBackend {
   // A token's place in the cache holds its key heads and then its value heads, as its row of qkv does.
   std::byte* cached(const Attention& op, const TokenRow& token, int32_t position) const {
     const int32_t page_size = capacity().page_size;
-    const int64_t place = int64_t{token.pages[position / page_size]} * page_size + position % page_size;
+    const int64_t place =
+        int64_t{token.pages_of(op)[position / page_size]} * page_size + position % page_size;
     return static_cast<std::byte*>(op.cache) + place * op.shape.cache_bytes_per_token();
   }
 
@@ -219,8 +226,10 @@ class ReferenceBackend final : public HostBackend {
       total += weight;
       for (size_t i = 0; i < size; ++i) sums[i] += weight * load_cached(op, place, value_offset + i);
     }
-    for (size_t i = 0; i < size; ++i)
-      row_of(op.out, row)[head * size + i] = static_cast<float>(sums[i] / total);
+    for (size_t i = 0; i < size; ++i) {
+      const double gate = op.gates.present() ? sigmoid(row_of(op.gates, row)[head * size + i]) : 1;
+      row_of(op.out, row)[head * size + i] = static_cast<float>(sums[i] / total * gate);
+    }
   }
 
   void compute(const LatentAttention& op) override {
@@ -233,10 +242,18 @@ class ReferenceBackend final : public HostBackend {
     }
   }
 
+  void compute(const GatedDelta& op, std::span<const DeltaSequence> sequences) override {
+    const int32_t heads = op.shape.value_heads;
+    pool_.run(std::ssize(sequences) * heads, [&](int64_t index, int32_t /*thread*/) {
+      reference_delta(op, sequences[index / heads], static_cast<int32_t>(index % heads));
+    });
+  }
+
   void compute(const Sample& op, StepResult& result) override {
     for (int32_t index = 0; index < op.logits.rows; ++index) {
       const SamplingRow& row = batch().sampling[index];
-      result.chosen[index] = reference_sample(row, slot_of(row), row_of(op.logits, index), result.top[index]);
+      result.chosen[index] =
+          reference_sample(row, slot_of(row), context_of(row), row_of(op.logits, index), result.top[index]);
     }
   }
 

@@ -15,7 +15,7 @@ double activated(Activation activation, double x) {
     case Activation::kNone:
       break;
     case Activation::kSilu:
-      return x / (1 + std::exp(-x));
+      return x * sigmoid(x);
     case Activation::kGeluTanh:
       return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
     case Activation::kGeluErf:
@@ -24,11 +24,16 @@ double activated(Activation activation, double x) {
       return x < 0 ? 0 : x;
     case Activation::kTanh:
       return std::tanh(x);
+    case Activation::kClampedSwish:
+      x = std::min<double>(x, kSwishLimit);
+      return x * sigmoid(kSwishSlope * x);
   }
   return x;
 }
 
 }  // namespace
+
+double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 
 void normalise(std::span<const float> input, NormKind kind, float epsilon, const float* gain,
                const float* bias, std::span<float> out) {
@@ -66,7 +71,8 @@ float project(const Linear& op, int32_t expert, std::span<const float> input, in
                                  op.bias != nullptr ? op.bias[index] : 0.0, std::plus<double>(),
                                  std::multiplies<double>());
   };
-  const double up = op.weight->gated ? y(op.weight->outputs() + output) : 1;
+  double up = op.weight->gated ? y(op.weight->outputs() + output) : 1;
+  if (op.activation == Activation::kClampedSwish) up = std::clamp<double>(up, -kSwishLimit, kSwishLimit) + 1;
   return static_cast<float>(activated(op.activation, y(output)) * up);
 }
 

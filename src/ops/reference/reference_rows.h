@@ -23,6 +23,8 @@ inline std::span<float> row_of(const Tensor& tensor, int64_t row) {
   return {tensor.as<float>() + row * tensor.columns, static_cast<size_t>(tensor.columns)};
 }
 
+double sigmoid(double x);
+
 // `out` may be `input`.
 void normalise(std::span<const float> input, NormKind kind, float epsilon, const float* gain,
                const float* bias, std::span<float> out);

@@ -66,8 +66,8 @@ int32_t draw(const SamplingRow& row, std::span<const float> logits) {
 
 }  // namespace
 
-ScoredToken reference_sample(const SamplingRow& row, const SamplerSlot& slot, std::span<float> logits,
-                             std::vector<ScoredToken>& top) {
+ScoredToken reference_sample(const SamplingRow& row, const SamplerSlot& slot, const RowContext& context,
+                             std::span<float> logits, std::vector<ScoredToken>& top) {
   constexpr ScoredToken kNothing = {.token = -1};
   if (!std::ranges::all_of(logits, [](float logit) { return logit < INFINITY; })) return kNothing;
   const double largest = std::ranges::max(logits);
@@ -82,7 +82,7 @@ ScoredToken reference_sample(const SamplingRow& row, const SamplerSlot& slot, st
 
   int32_t chosen = row.scored_token;
   if (chosen < 0) {
-    slot.adjust(row, logits);
+    slot.adjust(row, context, logits);
     chosen = draw(row, logits);
     if (chosen < 0) return kNothing;
   }

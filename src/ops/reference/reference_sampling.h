@@ -9,7 +9,7 @@
 namespace katydid {
 
 // Steps 1 to 4 of Sample for one row. Overwrites the logits.
-ScoredToken reference_sample(const SamplingRow& row, const SamplerSlot& slot, std::span<float> logits,
-                             std::vector<ScoredToken>& top);
+ScoredToken reference_sample(const SamplingRow& row, const SamplerSlot& slot, const RowContext& context,
+                             std::span<float> logits, std::vector<ScoredToken>& top);
 
 }  // namespace katydid

@@ -206,10 +206,15 @@ inline void attend_block(const float* tile, Running* queries, int32_t rows, int3
   });
 }
 
-inline void write_result(const Running& query, int32_t head_size, float value_scale, float* out) {
+// `gates` is optional.
+inline void write_result(const Running& query, int32_t head_size, float value_scale, const float* gates,
+                         float* out) {
   const float total = sum_of_lanes(query.total);
-  for (int32_t i = 0; i < head_size; i += kLanes)
-    store_up_to(out + i, query.sums[i / kLanes] / total * value_scale, head_size - i);
+  for (int32_t i = 0; i < head_size; i += kLanes) {
+    Floats result = query.sums[i / kLanes] / total * value_scale;
+    if (gates != nullptr) result *= sigmoid(load_up_to(gates + i, head_size - i));
+    store_up_to(out + i, result, head_size - i);
+  }
 }
 
 inline void attend(const AttentionTask& task) {
@@ -262,8 +267,10 @@ inline void attend(const AttentionTask& task) {
                    block, start);
     }
   }
-  for (int32_t index = 0; index < task.queries; ++index)
-    write_result(queries[index], size, op.value_scale * shortfall, head_in(op.out, index));
+  for (int32_t index = 0; index < task.queries; ++index) {
+    const float* gates = op.gates.data != nullptr ? head_in(op.gates, index) : nullptr;
+    write_result(queries[index], size, op.value_scale * shortfall, gates, head_in(op.out, index));
+  }
 }
 
 }  // namespace katydid::KATYDID_SIMD

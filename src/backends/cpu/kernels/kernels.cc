@@ -4,6 +4,7 @@
 
 #include "backends/cpu/kernels/attention.h"
 #include "backends/cpu/kernels/cache.h"
+#include "backends/cpu/kernels/delta.h"
 #include "backends/cpu/kernels/indexer.h"
 #include "backends/cpu/kernels/latent.h"
 #include "backends/cpu/kernels/linear.h"
@@ -26,6 +27,7 @@ constinit const Kernels kKernels = {.lanes = kLanes,
                                     .score_index_keys = score_index_keys,
                                     .attend_latent = attend_latent,
                                     .merge_latent = merge_latent,
+                                    .run_delta = run_delta,
                                     .largest = largest,
                                     .select_at_least = select_at_least,
                                     .exponentiate = exponentiate};

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <type_traits>
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/kernels/simd.h"
@@ -15,7 +14,8 @@ inline constexpr int32_t kPanelWidth = 2 * kLanes;
 inline constexpr int32_t kSumsStride = kMaxTaskPanels * kPanelWidth;
 
 // A weight format turns one input channel of a panel into two vectors. The channel is one of the kDepthStep
-// that begin at `step`. Each takes kChannelWords there, and took kPackedWords in the packed weight.
+// that begin at `step`. Each takes kChannelWords there, and took kPackedWords in the packed weight. A scaled
+// format has, for every kBlock channels, a scale of kScaleBytes for each output.
 struct BFloat16Format {
   static constexpr int32_t kChannelWords = kPanelWidth;
   static constexpr int32_t kPackedWords = kChannelWords;
@@ -44,6 +44,10 @@ struct Float8Format {
   static constexpr int32_t kChannelWords = kPanelWidth / 2;
   static constexpr int32_t kPackedWords = kChannelWords;
   static constexpr bool kScaled = true;
+  static constexpr int32_t kBlock = kScaleBlock;
+  static constexpr int32_t kScaleBytes = sizeof(float);
+
+  static Floats load_scales(const std::byte* scales) { return load(scales); }
 
   static void widen(const uint16_t* step, int32_t channel, Floats& first, Floats& second) {
     constexpr auto kSignAndSevenBits = static_cast<int16_t>(0xBF80);
@@ -52,11 +56,26 @@ struct Float8Format {
   }
 };
 
-// A piece of an FP8 panel that has been widened once, for several tiles to use.
-struct WidenedFormat {
-  static constexpr int32_t kChannelWords = 2 * kPanelWidth;
-  static constexpr int32_t kPackedWords = Float8Format::kPackedWords;
+struct Float4Format {
+  static constexpr int32_t kChannelWords = kPanelWidth / 4;
+  static constexpr int32_t kPackedWords = kChannelWords;
   static constexpr bool kScaled = true;
+  static constexpr int32_t kBlock = kFloat4Block;
+  static constexpr int32_t kScaleBytes = 1;
+
+  static Floats load_scales(const std::byte* scales) { return bits_as<Floats>(load_bytes(scales) << 23); }
+
+  static void widen(const uint16_t* step, int32_t channel, Floats& first, Floats& second) {
+    constexpr auto kSignAndThreeBits = static_cast<int16_t>(0x8E00);
+    const auto codes = load<Shorts>(step + channel / 4 * kPanelWidth);
+    widen_halves((codes << (12 - channel % 4 * 4) >> 3) & kSignAndThreeBits, first, second);
+  }
+};
+
+// A piece of a panel that has been widened once, for several tiles to use.
+template <typename Packed>
+struct WidenedFormat : Packed {
+  static constexpr int32_t kChannelWords = 2 * kPanelWidth;
 
   static void widen(const uint16_t* step, int32_t channel, Floats& first, Floats& second) {
     first = load(step + channel * kChannelWords);
@@ -64,12 +83,12 @@ struct WidenedFormat {
   }
 
   static void make(const uint16_t* packed, int32_t depth, uint16_t* out) {
-    for (int32_t done = 0; done < depth; done += kDepthStep, packed += kDepthStep * kPackedWords) {
+    for (int32_t done = 0; done < depth; done += kDepthStep, packed += kDepthStep * Packed::kPackedWords) {
 #pragma GCC unroll 8
       for (int32_t channel = 0; channel < kDepthStep; ++channel, out += kChannelWords) {
         Floats first;
         Floats second;
-        Float8Format::widen(packed, channel, first, second);
+        Packed::widen(packed, channel, first, second);
         store(out, first);
         store(out + kPanelWidth, second);
       }
@@ -93,7 +112,7 @@ struct TilePass {
   const float* tile;
   const uint16_t* weights;
   int64_t panel_stride;
-  const float* scales;  // for a scaled format, whose stretches start on a block
+  const std::byte* scales;  // for a scaled format, whose stretches start on a block
   int64_t scale_stride;
   int32_t depth;
   float* sums;  // rows are kSumsStride apart
@@ -103,20 +122,26 @@ struct TilePass {
   int64_t ahead_step;
 };
 
+template <typename Format>
+const std::byte* scales_of(const TilePass& pass, int32_t vector) {
+  return pass.scales + vector / 2 * pass.scale_stride + vector % 2 * kLanes * Format::kScaleBytes;
+}
+
 // For a scaled format the pass is one block, which is summed from zero and then added to what came before.
 template <typename Format, int32_t kRows, int32_t kPanels>
 [[gnu::noinline]] void multiply_block(const TilePass& pass) {
   constexpr int32_t kVectors = 2 * kPanels;
   constexpr int32_t kChannelsPerLine = kCacheLine / (2 * Format::kPackedWords);
-  const auto scales = [&](int32_t i) {
-    return pass.scales + i % kVectors / 2 * pass.scale_stride + i % 2 * kLanes;
-  };
   Floats sums[kRows][kVectors];
 #pragma GCC unroll 24
   for (int32_t i = 0; i < kRows * kVectors; ++i) {
     const float* saved = pass.sums + i / kVectors * kSumsStride + i % kVectors * kLanes;
     sums[i / kVectors][i % kVectors] = !Format::kScaled && pass.resume ? load(saved) : Floats{};
-    if (Format::kScaled && i < kVectors) __builtin_prefetch(scales(i) + kPanelWidth);
+    if constexpr (Format::kScaled) {
+      if (i < kVectors)
+        __builtin_prefetch(scales_of<Format>(pass, i) +
+                           std::max(kCacheLine, kPanelWidth * Format::kScaleBytes));
+    }
   }
   const float* tile = pass.tile;
   const uint16_t* weights = pass.weights;
@@ -153,23 +178,29 @@ template <typename Format, int32_t kRows, int32_t kPanels>
   for (int32_t i = 0; i < kRows * kVectors; ++i) {
     float* saved = out + i / kVectors * kSumsStride + i % kVectors * kLanes;
     Floats sum = sums[i / kVectors][i % kVectors];
-    if (Format::kScaled) sum = multiply_add(sum, load(scales(i)), resume ? load(saved) : Floats{});
+    if constexpr (Format::kScaled) {
+      sum = multiply_add(sum, Format::load_scales(scales_of<Format>(pass, i % kVectors)),
+                         resume ? load(saved) : Floats{});
+    }
     store(saved, sum);
   }
 }
 
 template <typename Format, int32_t kRows, int32_t kPanels>
 void multiply_tile(const TilePass& pass) {
-  if constexpr (!Format::kScaled) return multiply_block<Format, kRows, kPanels>(pass);
-  TilePass block = pass;
-  for (int32_t start = 0; start < pass.depth; start += kScaleBlock) {
-    block.depth = std::min(kScaleBlock, pass.depth - start);
-    multiply_block<Format, kRows, kPanels>(block);
-    block.tile += kScaleBlock * kRows;
-    block.weights += kScaleBlock * Format::kChannelWords;
-    block.scales += kPanelWidth;
-    block.resume = true;
-    block.ahead += kScaleBlock * 2 * Format::kPackedWords / kCacheLine * pass.ahead_step;
+  if constexpr (Format::kScaled) {
+    TilePass block = pass;
+    for (int32_t start = 0; start < pass.depth; start += Format::kBlock) {
+      block.depth = std::min(Format::kBlock, pass.depth - start);
+      multiply_block<Format, kRows, kPanels>(block);
+      block.tile += Format::kBlock * kRows;
+      block.weights += Format::kBlock * Format::kChannelWords;
+      block.scales += kPanelWidth * Format::kScaleBytes;
+      block.resume = true;
+      block.ahead += Format::kBlock * 2 * Format::kPackedWords / kCacheLine * pass.ahead_step;
+    }
+  } else {
+    multiply_block<Format, kRows, kPanels>(pass);
   }
 }
 
@@ -177,12 +208,10 @@ void multiply_tile(const TilePass& pass) {
 inline TilePass whole_panel(const LinearTask& task, int32_t panel) {
   const Panels& panels = task.panels;
   const int64_t index = int64_t{task.expert} * panels.count + task.first_panel + panel;
-  const int64_t scale_stride =
-      panels.scales != nullptr ? divide_up(panels.depth, kScaleBlock) * kPanelWidth : 0;
   return {.weights = panels.data + index * panels.stride,
           .panel_stride = panels.stride,
-          .scales = panels.scales + index * scale_stride,
-          .scale_stride = scale_stride,
+          .scales = panels.scales + index * panels.scale_stride,
+          .scale_stride = panels.scale_stride,
           .depth = panels.depth};
 }
 
@@ -206,7 +235,7 @@ void stream_panels(const LinearTask& task, float* sums) {
 // level.
 template <typename Format>
 void reuse_panels(const LinearTask& task, float* sums) {
-  constexpr bool kWidened = std::is_same_v<Format, WidenedFormat>;
+  constexpr bool kWidened = Format::kChannelWords != Format::kPackedWords;
   constexpr int32_t kMaxPieceDepth = kWidened ? 2048 / kLanes : kLanes == 16 ? 384 : 576;
   alignas(kCacheLine) uint16_t widened[kWidened ? kMaxPieceDepth * Format::kChannelWords : 1];
   const int32_t depth = task.panels.depth;
@@ -217,7 +246,8 @@ void reuse_panels(const LinearTask& task, float* sums) {
     for (int32_t panel = 0; panel < task.panel_count; ++panel) {
       TilePass pass = whole_panel(task, panel);
       pass.weights += start * Format::kPackedWords;
-      if (Format::kScaled) pass.scales += start / kScaleBlock * kPanelWidth;
+      if constexpr (Format::kScaled)
+        pass.scales += start / Format::kBlock * kPanelWidth * Format::kScaleBytes;
       const uint16_t* next = pass.weights + pass.panel_stride;
       if (panel + 1 == task.panel_count) {
         next = pass.weights;
@@ -241,11 +271,6 @@ void reuse_panels(const LinearTask& task, float* sums) {
       }
     }
   }
-}
-
-inline Floats sigmoid(Floats x) {
-  const Floats decay = exp_nonpositive(-magnitude(x));
-  return (x < 0 ? decay : broadcast(1)) / (1 + decay);
 }
 
 // The standard normal distribution function, within 1e-7 (Abramowitz and Stegun, 26.2.17).
@@ -272,8 +297,18 @@ inline Floats activated(Activation activation, Floats x) {
       return x < 0 ? Floats{} : x;
     case Activation::kTanh:
       return 2.0F * sigmoid(2.0F * x) - 1.0F;
+    case Activation::kClampedSwish:
+      x = x > kSwishLimit ? broadcast(kSwishLimit) : x;
+      return x * sigmoid(kSwishSlope * x);
   }
   return x;
+}
+
+// What the activated gate is multiplied by.
+inline Floats multiplier(Activation activation, Floats up) {
+  if (activation != Activation::kClampedSwish) return up;
+  const Floats limit = broadcast(kSwishLimit);
+  return (up > limit ? limit : up < -limit ? -limit : up) + 1;
 }
 
 inline void write_outputs(const LinearTask& task, const float* sums) {
@@ -294,31 +329,33 @@ inline void write_outputs(const LinearTask& task, const float* sums) {
         return op.bias != nullptr ? sum + load_up_to(op.bias + bias_column, end - column) : sum;
       };
       Floats result = activated(op.activation, take(column));
-      if (gated) result *= take(outputs + column);
+      if (gated) result *= multiplier(op.activation, take(outputs + column));
       store_up_to(out + column, result, end - column);
     }
   }
 }
 
-template <typename Format>
+template <typename Streamed, typename Reused = Streamed>
 void accumulate(const LinearTask& task, float* sums) {
   if (task.rows <= 2 && task.rows <= task.tile_rows) {
-    stream_panels<Format>(task, sums);
+    stream_panels<Streamed>(task, sums);
   } else {
-    reuse_panels<Format>(task, sums);
+    reuse_panels<Reused>(task, sums);
   }
 }
 
 inline void multiply(const LinearTask& task) {
   alignas(kCacheLine) float sums[kMaxTaskRows * kSumsStride];
-  if (task.panels.type == DType::kBFloat16) {
+  if (task.panels.type == PanelType::kBFloat16) {
     accumulate<BFloat16Format>(task, sums);
-  } else if (task.panels.type == DType::kFloat8 && task.rows > task.tile_rows) {
-    reuse_panels<WidenedFormat>(task, sums);
-  } else if (task.panels.type == DType::kFloat8) {
-    accumulate<Float8Format>(task, sums);
-  } else {
+  } else if (task.panels.type == PanelType::kFloat16) {
     accumulate<Float16Format>(task, sums);
+  } else if (task.panels.type == PanelType::kFloat4) {
+    accumulate<Float4Format, WidenedFormat<Float4Format>>(task, sums);
+  } else if (task.rows > task.tile_rows) {
+    reuse_panels<WidenedFormat<Float8Format>>(task, sums);
+  } else {
+    accumulate<Float8Format>(task, sums);
   }
   write_outputs(task, sums);
 }

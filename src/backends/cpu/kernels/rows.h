@@ -23,6 +23,15 @@ inline Floats load_or(const float* values, int32_t count, float filler) {
   return lane_numbers() < count ? load_up_to(values, count) : broadcast(filler);
 }
 
+inline float inverse_deviation(const float* input, int32_t count, float mean, float epsilon) {
+  Floats squares{};
+  for (int32_t i = 0; i < count; i += kLanes) {
+    const Floats centred = load_or(input + i, count - i, mean) - mean;
+    squares = multiply_add(centred, centred, squares);
+  }
+  return 1 / sqrtf(sum_of_lanes(squares) / static_cast<float>(count) + epsilon);
+}
+
 // `out` may be `input`.
 inline void normalise(const float* input, int32_t count, NormKind kind, float epsilon, const float* gain,
                       const float* bias, float* out) {
@@ -32,12 +41,7 @@ inline void normalise(const float* input, int32_t count, NormKind kind, float ep
     for (int32_t i = 0; i < count; i += kLanes) sums += load_up_to(input + i, count - i);
     mean = sum_of_lanes(sums) / static_cast<float>(count);
   }
-  Floats squares{};
-  for (int32_t i = 0; i < count; i += kLanes) {
-    const Floats centred = load_or(input + i, count - i, mean) - mean;
-    squares = multiply_add(centred, centred, squares);
-  }
-  const float scale = 1 / sqrtf(sum_of_lanes(squares) / static_cast<float>(count) + epsilon);
+  const float scale = inverse_deviation(input, count, mean, epsilon);
   for (int32_t i = 0; i < count; i += kLanes) {
     Floats result = (load_up_to(input + i, count - i) - mean) * scale * load_up_to(gain + i, count - i);
     if (bias != nullptr) result += load_up_to(bias + i, count - i);
@@ -54,7 +58,16 @@ inline void add_norm(const AddNorm& op, int32_t row) {
   float* residual = row_of(op.residual, row);
   if (op.pending.data != nullptr) {
     const float* pending = row_of(op.pending, row);
-    for (int32_t i = 0; i < count; ++i) residual[i] += pending[i];
+    if (const float* gain = op.pending_gain) {
+      const float scale = inverse_deviation(pending, count, 0, op.epsilon);
+      for (int32_t i = 0; i < count; i += kLanes) {
+        const Floats sum = multiply_add(load_up_to(pending + i, count - i) * scale,
+                                        load_up_to(gain + i, count - i), load_up_to(residual + i, count - i));
+        store_up_to(residual + i, sum, count - i);
+      }
+    } else {
+      for (int32_t i = 0; i < count; ++i) residual[i] += pending[i];
+    }
   }
   normalise(residual, count, op.kind, op.epsilon, op.gain, op.bias, row_of(op.out, row));
 }

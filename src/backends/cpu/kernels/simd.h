@@ -130,6 +130,18 @@ inline float largest_lane(Floats vector) {
 inline Floats widen_low(Words pairs) { return bits_as<Floats>(pairs << 16); }
 inline Floats widen_high(Words pairs) { return bits_as<Floats>(pairs & 0xFFFF0000); }
 
+// A byte in each lane.
+inline Words load_bytes(const void* address) {
+#if defined(KATYDID_AVX512)
+  return bits_as<Words>(_mm512_maskz_cvtepu8_epi32(0xFFFF, load<__m128i>(address)));
+#elif defined(KATYDID_AVX2)
+  return bits_as<Words>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(address))));
+#else
+  using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(load<Bytes>(address), Words);
+#endif
+}
+
 inline Floats load_float16(const uint16_t* address) {
 #if defined(KATYDID_AVX512)
   return _mm512_maskz_cvtph_ps(0xFFFF, load<__m256i>(address));
@@ -186,6 +198,11 @@ inline Floats exp_nonpositive(Floats x) {
   Floats series = broadcast(1.0F / 720);
   for (const float coefficient : kTaylor) series = multiply_add(series, rest, broadcast(coefficient));
   return x < -80 ? Floats{} : series * bits_as<Floats>(bits_as<Words>(rounded) << 23);
+}
+
+inline Floats sigmoid(Floats x) {
+  const Floats decay = exp_nonpositive(-magnitude(x));
+  return (x < 0 ? decay : broadcast(1)) / (1 + decay);
 }
 
 // Calls body.template operator()<count>(), for a count from 1 to kMost.
