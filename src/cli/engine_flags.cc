@@ -25,7 +25,9 @@ constexpr const char* kHarmlessValues =
     "--grammar-backend,--moe-runner-backend,--schedule-conservativeness,"
     "--max-prefill-tokens,--stream-interval,--tokenizer-worker-num,--swap-space,--log-level-http,"
     "--uvicorn-log-level,--decode-log-interval,--log-requests-level,--max-log-len,--nccl-port,"
-    "--distributed-executor-backend,--max-seq-len-to-capture,--torch-compile-max-bs";
+    "--distributed-executor-backend,--max-seq-len-to-capture,--torch-compile-max-bs,"
+    "--moe-a2a-backend,--swa-full-tokens-ratio,--mamba-full-memory-ratio,--mamba-scheduler-strategy,"
+    "--mamba-track-interval,--max-mamba-cache-size";
 
 // Flags that would change results or placement with any value but these.
 void add_restricted_flags(Command command) {

@@ -15,8 +15,6 @@
 namespace katydid::cli {
 namespace {
 
-// Shorter than the ten seconds after which a container is killed.
-constexpr auto kDrainTime = std::chrono::seconds(5);
 constexpr auto kLoadLogPeriod = std::chrono::seconds(10);
 
 struct ServeFlags {
@@ -62,8 +60,12 @@ void serve(ServeFlags& flags) {
     }
     std::this_thread::sleep_for(std::chrono::milliseconds(50));
   }
+  if (terminate.caught()) {
+    // How long that may take is for the supervisor to decide, with a second signal.
+    log_line(LogLevel::kInfo, "finishing the open requests; another signal ends them at once");
+    server->drain();
+  }
   log_line(LogLevel::kInfo, "shutting down");
-  if (terminate.caught()) server->drain(kDrainTime);
   server.reset();
 }
 

@@ -15,6 +15,7 @@ namespace {
 // Every byte of every reply is run past each stop string, on a thread that all requests share.
 constexpr size_t kMaxStopStrings = 256;
 constexpr size_t kMaxStopBytes = 16384;
+constexpr size_t kMaxCompiledStopBytes = 128 << 10;
 // These are copied for each prompt, and a salt is also hashed while scheduling and kept with its prefixes.
 constexpr size_t kMaxStopTokens = 1024;
 constexpr size_t kMaxSaltBytes = 4096;
@@ -112,11 +113,16 @@ void check_stop_strings(const char* field, const std::vector<std::string>& stops
 
 std::vector<StopPattern> compile_stop_patterns(const SamplingParameters& sampling) {
   std::vector<StopPattern> patterns;
+  size_t bytes = 0;
   for (const std::string& source : sampling.stop_regex) {
     try {
-      if (!source.empty()) patterns.emplace_back(source);
+      if (!source.empty()) bytes += patterns.emplace_back(source).compiled_bytes();
     } catch (const Error& error) {
       reject("stop_regex", "stop_regex {} is not a valid regular expression: {}", source, error.what());
+    }
+    if (bytes > kMaxCompiledStopBytes) {
+      reject("stop_regex", "stop_regex may compile to {}; repeat its groups fewer times",
+             formatted_bytes(kMaxCompiledStopBytes));
     }
   }
   return patterns;

@@ -194,6 +194,8 @@ class Dispatcher::Generation : public std::enable_shared_from_this<Generation> {
                           most)});
     }
     if (stream_) {
+      const bool may_wait = event.finish_reason == FinishReason::kNone && reply_->is_behind();
+      if (may_wait && responder_->postpone(event)) return;
       const std::string events = responder_->stream(event, usage_);
       if (!events.empty()) reply_->stream(events);
       streaming_ = streaming_ || !events.empty();

@@ -32,6 +32,7 @@ using Tcp = asio::ip::tcp;
 
 constexpr size_t kMaxHeaderBytes = 64 << 10;
 constexpr size_t kReadBytes = 16 << 10;
+constexpr size_t kBehindBytes = 64 << 10;
 constexpr auto kSweepPeriod = std::chrono::milliseconds(100);
 constexpr auto kLingerTime = std::chrono::seconds(5);
 constexpr auto kShutdownTime = std::chrono::milliseconds(500);
@@ -92,6 +93,11 @@ class Outbox final : public HttpReply {
 
   void stream(std::string_view events) override { append_events(events, false); }
   void end_stream(std::string_view last_events) override { append_events(last_events, true); }
+
+  bool is_behind() override {
+    const std::lock_guard lock(mutex_);
+    return unsent_.size() > kBehindBytes;
+  }
 
   void on_disconnect(std::function<void()> callback) override {
     std::unique_lock lock(mutex_);

@@ -48,6 +48,8 @@ class HttpReply {
   // is busy leave together.
   virtual void stream(std::string_view events) = 0;
   virtual void end_stream(std::string_view last_events) = 0;
+  // Whether so much of the stream waits for the client that one more event would gain it nothing.
+  virtual bool is_behind() { return false; }
 
   // Calls `callback` once if the client leaves before the answer is complete: on the I/O thread, or at once
   // if it has already left.

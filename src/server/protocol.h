@@ -41,6 +41,10 @@ class Responder {
   virtual std::string end_stream(const Usage& usage) = 0;
   virtual std::string fail_stream(const Failure& failure) = 0;
 
+  // In place of `stream`, for an event that is not its choice's last. True if the choice's next event will
+  // tell all that this one would have.
+  virtual bool postpone(const Event& /*event*/) { return false; }
+
   // The name by which a client can abort one of the job's requests.
   virtual std::string request_name(size_t /*index*/) const { return {}; }
 };

@@ -134,6 +134,14 @@ std::shared_ptr<const OutputSyntax> reasoning_syntax(const ServingOptions& optio
       .reasoning = format, .starts_in_reasoning = format->is_open_after(prompt_ending(prompt, engine))});
 }
 
+void constrain_after_reasoning(const ServingOptions& options, SamplingParameters& sampling) {
+  if (!sampling.constraint || !options.reply_formats) return;
+  sampling.constraint =
+      std::make_shared<Constraint>(reply_constraint({.content = sampling.constraint.get(),
+                                                     .reasoning = options.reply_formats->reasoning,
+                                                     .starts_in_reasoning = true}));
+}
+
 std::string new_call_id(const OutputSyntax* syntax, std::string_view prefix) {
   constexpr std::string_view kDigits = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
   thread_local std::mt19937_64 random(uint64_t{std::random_device()()} << 32 | std::random_device()());

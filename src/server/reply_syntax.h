@@ -33,6 +33,10 @@ std::string prompt_ending(std::span<const int32_t> tokens, const Engine& engine)
 std::shared_ptr<const OutputSyntax> reasoning_syntax(const ServingOptions& options,
                                                      std::span<const int32_t> prompt, const Engine& engine);
 
+// Leaves the continuation of a ready prompt free until it has closed its reasoning, if the model has any.
+// Throws InvalidRequest.
+void constrain_after_reasoning(const ServingOptions& options, SamplingParameters& sampling);
+
 // A fresh id for a call, in a form that the model's template takes back: mostly `prefix` and 24 hex digits.
 std::string new_call_id(const OutputSyntax* syntax, std::string_view prefix = "call_");
 

@@ -159,11 +159,10 @@ void Server::start(Engine engine) {
   phase_ = Phase::kServing;
 }
 
-void Server::drain(std::chrono::milliseconds patience) {
+void Server::drain() {
   if (!dispatcher_) return;
   phase_ = Phase::kDraining;
-  const auto deadline = std::chrono::steady_clock::now() + patience;
-  while (!dispatcher_->idle() && std::chrono::steady_clock::now() < deadline) {
+  while (!dispatcher_->idle() && !dispatcher_->paused() && dispatcher_->engine().healthy()) {
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
 }

@@ -36,8 +36,8 @@ class Server final : private HttpHandler {
 
   // Call once.
   void start(Engine engine);
-  // Answers 503 to new requests, and gives the open ones this long to finish.
-  void drain(std::chrono::milliseconds patience);
+  // Answers 503 to new requests, and waits for the open ones, unless a pause or a stall holds them up.
+  void drain();
   // Why no request can be served again, if none can.
   std::optional<std::string> failure() const;
 

@@ -55,16 +55,19 @@ std::string StopMatcher::finish() {
 void StopMatcher::match_strings(std::string_view piece, bool may_stop) {
   for (const char byte : piece) {
     text_ += byte;
+    const std::string* longest = nullptr;
     for (Stop& stop : stops_) {
       stop.progress = advance(stop.text, stop.fallback, stop.progress, byte);
       if (stop.progress < stop.text.size()) continue;
-      if (may_stop) {
-        consider({text_.size() - std::min(text_.size(), stop.text.size()), text_.size()}, stop.text);
-      } else {
+      if (!may_stop) {
         stop.progress = stop.fallback.back();
+      } else if (longest == nullptr || stop.text.size() > longest->size()) {
+        longest = &stop.text;
       }
     }
-    if (stopped()) return;
+    if (longest == nullptr) continue;
+    // With `keep_stop`, its start may have been sent and forgotten.
+    return consider({text_.size() - std::min(text_.size(), longest->size()), text_.size()}, *longest);
   }
 }
 

@@ -53,6 +53,12 @@ StopPattern::StopPattern(std::string source) : source_(std::move(source)) {
   has_back_references_ = highest_reference > 0;
 }
 
+size_t StopPattern::compiled_bytes() const {
+  size_t bytes = 0;
+  pcre2_pattern_info(code_.get(), PCRE2_INFO_SIZE, &bytes);
+  return bytes;
+}
+
 std::optional<StopPattern::Match> StopPattern::search(std::string_view text, int64_t& credit) {
   thread_local const Pcre2Owned<pcre2_match_data> data(pcre2_match_data_create(1, nullptr),
                                                        pcre2_match_data_free);

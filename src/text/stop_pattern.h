@@ -24,6 +24,8 @@ class StopPattern {
   explicit StopPattern(std::string source);
 
   const std::string& source() const { return source_; }
+  // A repeated group is compiled once for each repeat, so a short source can take 64 KiB.
+  size_t compiled_bytes() const;
 
   // The leftmost match in `text`, which is valid UTF-8 and begins with the text of the call before. A match
   // is found once. Takes the work that it does from `credit`, and throws an Error if that runs out.

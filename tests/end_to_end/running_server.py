@@ -67,7 +67,8 @@ class RunningServer(Endpoint):
 
 
 @contextlib.contextmanager
-def serving(binary, *arguments):
+def serving(binary, *arguments, status=0):
+    """`status` is what it must exit with, or None for any."""
     with tempfile.TemporaryDirectory() as folder, open(Path(folder) / "log", "w") as log:
         command = [binary, "serve", *map(str, arguments), "--port", "0"]
         with subprocess.Popen(command, stderr=log, env=OFFLINE) as process:
@@ -75,7 +76,7 @@ def serving(binary, *arguments):
                 server = RunningServer(process, Path(log.name))
                 yield server
                 process.terminate()
-                assert process.wait(PATIENCE) == 0, server.log()
+                assert status in (process.wait(PATIENCE), None), server.log()
             finally:
                 process.kill()
 

@@ -5,7 +5,7 @@ import itertools
 import json
 
 from running_server import serving, wait_until
-from tokenizers import Tokenizer, decoders, models
+from tokenizers import BertWordPieceTokenizer, Tokenizer, decoders, models
 
 SPECIAL = ["</s>", "<pad>", "[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"]
 CONFIG = {
@@ -68,6 +68,16 @@ def write_model(folder, template, words=(), **config):
     if template:
         (folder / "chat_template.jinja").write_text(template)
     return tokenizer
+
+
+def word_piece_tokenizer():
+    tokens = ["[UNK]", "[CLS]", "[SEP]", "the", "t", "##e", "##ee", "'", "s", "o", "鱻"]
+    return BertWordPieceTokenizer({token: number for number, token in enumerate(tokens)}).to_str()
+
+
+def write_encoder(folder, architecture):
+    write_model(folder, None, architectures=[architecture], model_type="bert", id2label={0: "fit"})
+    (folder / "tokenizer.json").write_text(word_piece_tokenizer())
 
 
 @contextlib.contextmanager

@@ -25,7 +25,7 @@ def test_the_log_tells_of_load_unless_asked_not_to_and_of_ignored_flags(binary, 
     # The quiet one starts first, so its line would be due first.
     with (
         serving(binary, *flags, "--disable-log-stats", "--attention-backend", "fa3") as quiet,
-        serving(binary, *flags, "--trust-remote-code") as usual,
+        serving(binary, *flags, "--trust-remote-code", "--mamba-full-memory-ratio", 0.9) as usual,
     ):
         for server in quiet, usual:
             server.json("/generate", {"text": "a"})
@@ -87,13 +87,47 @@ def test_disconnects_free_the_cache(server, stream):
     assert server.metric("generation_tokens_total") < generated + 4000
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_ends_streams_and_the_process_cleanly(binary, smol, number):
-    with serving(binary, smol) as server:
-        response = server.send("/v1/completions", ENDLESS | {"stream": True, "n": 2}).getresponse()
-        server.process.send_signal(number)
-        *_, last, done, _ = response.read().decode().split("\n\n")
-        assert done == "data: [DONE]"
-        # A fast machine can finish the reply in the time that SIGTERM allows.
-        assert "shutting down" in last or (number == signal.SIGTERM and '"length"' in last)
-        assert server.process.wait(PATIENCE) == 0
+@pytest.fixture
+def busy(binary, tmp_path):
+    """A server, and its stream of a reply that would take hours."""
+    write_model(tmp_path, None, max_position_embeddings=2**19)
+    flags = ["--load-format", "dummy", "--device", "cpu", "--threads", 1, "--max-total-tokens", "512K"]
+    with serving(binary, tmp_path, *flags, status=None) as server:
+        body = ENDLESS | {"stream": True, "max_tokens": 500_000}
+        yield server, server.send("/v1/completions", body).getresponse()
+
+
+def last_event(response):
+    *_, last, done, _ = response.read().decode().split("\n\n")
+    assert done == "data: [DONE]"
+    return last
+
+
+def begin_draining(server):
+    server.process.terminate()
+    wait_until(lambda: server.request("/health").status == 503)
+
+
+def test_an_interrupt_ends_streams_and_the_process_cleanly(busy):
+    server, response = busy
+    server.process.send_signal(signal.SIGINT)
+    assert "shutting down" in last_event(response)
+    assert server.process.wait(PATIENCE) == 0
+
+
+def test_termination_waits_for_the_open_requests(busy):
+    server, response = busy
+    begin_draining(server)
+    assert server.request("/v1/completions", ENDLESS).status == 503
+    generated = server.metric("generation_tokens_total")
+    wait_until(lambda: server.metric("generation_tokens_total") > generated + 100)
+    server.request("/abort_request", {"abort_all": True})
+    assert '"finish_reason":"abort"' in last_event(response)
+    assert server.process.wait(PATIENCE) == 0
+
+
+def test_a_second_signal_does_not_wait(busy):
+    server, _ = busy
+    begin_draining(server)
+    server.process.terminate()
+    assert server.process.wait(PATIENCE) == 128 + signal.SIGTERM

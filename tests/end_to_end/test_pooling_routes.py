@@ -1,10 +1,12 @@
 """Embeddings and reranking, against what tests/oracle/pooling.py had transformers compute."""
 
+import concurrent.futures
 import json
 
 import numpy as np
 import pytest
-from running_server import serving
+from running_server import serving, wait_until
+from scripted_model import write_encoder, write_model
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -88,6 +90,39 @@ def test_scores_agree_with_transformers(reranker, expected):
 def test_a_decoder_gives_its_last_token(binary, smol, connect, expected):
     with serving(binary, smol, "--device", "cpu", "--is-embedding") as running:
         assert_close(vectors(connect(running), expected["texts"][:2]), expected["last_token"])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "path", "field"),
+    [
+        ("BertModel", "/v1/embeddings", "input"),
+        ("BertModel", "/encode", "text"),
+        ("BertForSequenceClassification", "/v1/rerank", "documents"),
+        ("LlamaForCausalLM", "/v1/embeddings", "input"),
+    ],
+)
+def test_answers_do_not_depend_on_clients_that_come_and_go(binary, tmp_path, architecture, path, field):
+    """On random weights, so that it runs under the sanitizers too."""
+    flags = ["--load-format", "dummy", "--device", "cpu", "--threads", 2, "--max-running-requests", 5]
+    if architecture.startswith("Bert"):
+        write_encoder(tmp_path, architecture)
+    else:
+        write_model(tmp_path, None)
+        flags.append("--is-embedding")
+    bodies = [
+        {field: ["the tee " * count, "o's " * count, "鱻"], "query": "the", "rid": "same"}
+        for count in range(1, 25)
+    ]
+    with serving(binary, tmp_path, *flags) as running, concurrent.futures.ThreadPoolExecutor(8) as pool:
+
+        def after_one_that_leaves(body):
+            running.send(path, body).close()
+            return running.json(path, body)
+
+        alone = [running.json(path, body) for body in bodies]
+        assert len({json.dumps(answer) for answer in alone}) == len(bodies)
+        assert list(pool.map(after_one_that_leaves, bodies)) == alone
+        wait_until(lambda: running.metric("num_running_reqs") == running.metric("num_used_tokens") == 0)
 
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, "model": "any"}

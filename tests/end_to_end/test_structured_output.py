@@ -348,6 +348,12 @@ def test_reasoning_is_free_and_comes_first(binary, tmp_path, connect):
             connect(running), closing, response_format=as_format(record(ok=BOOLEAN)), **fields
         )
         calls = chat_walk(connect(running), closing, tools=TOOLS, tool_choice="required", **fields)
+        sampling = {"regex": "[0-9]{2}", "max_new_tokens": 2000, "n": 8, "sampling_seed": 1}
+        body = {"text": "[THINK]", "sampling_params": sampling | {"logit_bias": closing}}
+        at_once = running.json("/generate", body)
+        afterwards = running.json("/generate", body | {"require_reasoning": True})
+    assert all(re.fullmatch("[0-9]{2}", answer["text"]) for answer in at_once)
+    assert all(re.fullmatch(r"(?s).*\[/THINK]\n*[0-9]{2}", answer["text"]) for answer in afterwards)
     for choice in answers:
         validate(json.loads(choice.message.content), record(ok=BOOLEAN))
     assert all(called(choice) for choice in calls)

@@ -336,6 +336,7 @@ TEST_F(EngineTest, BadRequestsNameTheirFieldWhileOthersCarryOn) {
       {"logit_bias", {{1}, {.logit_bias = {{1, NAN}}}}},
       {"stop", {{1}, {.stop = {std::string(100'000, 'x')}}}},
       {"stop_regex", {{1}, {.stop_regex = {"^([a-c$"}}}},
+      {"stop_regex", {{1}, {.stop_regex = std::vector<std::string>(100, "((ab){20}){20}")}}},
       {"stop_regex", {{1}, {.stop_regex = {std::string(100'000, 'x')}}}},
       {"stop_token_ids", {{1}, {.stop_token_ids = {-1}}}},
       {"stop_token_ids", {{1}, {.stop_token_ids = std::vector<int32_t>(100'000)}}},

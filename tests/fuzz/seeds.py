@@ -92,13 +92,6 @@ def small_tokenizer(pipeline):
     return saved
 
 
-def word_piece_tokenizer():
-    from tokenizers import BertWordPieceTokenizer
-
-    tokens = ["[UNK]", "[CLS]", "[SEP]", "the", "t", "##e", "##ee", "'", "s", "o", "鱻"]
-    return BertWordPieceTokenizer({token: number for number, token in enumerate(tokens)}).to_str()
-
-
 def lossless_tokenizer(family):
     import test_tokenizer as cases
 
@@ -111,6 +104,7 @@ def lossless_tokenizer(family):
 
 def tokenizer(folder):
     import test_tokenizer as cases
+    from scripted_model import word_piece_tokenizer
 
     for family in ["llama3", "tekken", "deepseek", "falcon", "mistral"]:
         kind = "sentence_piece" if family == "mistral" else "byte_level"
@@ -168,7 +162,6 @@ def calls(folder):
 
 
 QUESTION = {"messages": [{"role": "user", "content": "Hi"}]}
-RERANKER = {"architectures": ["BertForSequenceClassification"], "model_type": "bert", "id2label": {0: "fit"}}
 # The least that each route takes, and the tests that add to it.
 ROUTES = [
     (QUESTION, ["chat_route", "bad_requests", "reasoning_and_calls", "structured_output"]),
@@ -212,14 +205,13 @@ def objects_in(test):
 
 def requests(folder):
     from schema_cases import PARTS, REFUSED, WITH_REFERENCES
-    from test_reasoning_and_calls import chat_template, write_model
+    from scripted_model import chat_template, write_encoder, write_model
     from test_structured_output import TOOLS, as_format
 
     (folder / "model").mkdir(exist_ok=True)
     write_model(folder / "model", chat_template("qwen"))
     (folder / "reranker").mkdir(exist_ok=True)
-    write_model(folder / "reranker", None, **RERANKER)
-    (folder / "reranker/tokenizer.json").write_text(word_piece_tokenizer())
+    write_encoder(folder / "reranker", "BertForSequenceClassification")
     fields = set(literals("src/server/**/*.cc"))
     seeds = []
     for route, (least, tests) in enumerate(ROUTES):

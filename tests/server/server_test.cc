@@ -13,7 +13,6 @@
 namespace katydid::server {
 namespace {
 
-using namespace std::chrono_literals;
 using katydid::testing::comes_true;
 using katydid::testing::RawClient;
 using ::testing::HasSubstr;
@@ -126,11 +125,49 @@ TEST_F(Serving, DrainingFinishesOpenRequestsAndRefusesNewOnes) {
   script_.allow_steps(1);
   RawClient client(port());
   client.post(kRoute, kStreamed).read_through("data: ");
-  [[maybe_unused]] const auto draining = std::async(std::launch::async, [&] { server_->drain(60s); });
+  [[maybe_unused]] const auto draining = std::async(std::launch::async, [&] { server_->drain(); });
   EXPECT_TRUE(health_becomes("503"));
   EXPECT_THAT(post(kWhole), AllOf(StartsWith("HTTP/1.1 503"), HasSubstr("shutting down")));
   script_.resume();
   EXPECT_THAT(client.read_to_end(), HasSubstr(R"("finish_reason":"length")"));
+}
+
+TEST_F(Serving, DrainingWaitsForNeitherAPauseNorAStall) {
+  for (const bool pauses : {true, false}) {
+    listen();
+    load({.stall_seconds = 0.05});
+    if (pauses) {
+      RawClient(port()).post("/pause_generation", "{}").read_to_end();
+    } else {
+      script_.stall();
+    }
+    RawClient client(port());
+    client.post(kRoute, kWhole);
+    ASSERT_TRUE(pauses ? metric_becomes("num_queue_reqs", 1) : health_becomes("503"));
+    server_->drain();
+    EXPECT_TRUE(metric_becomes("num_requests_total", 0));
+    script_.resume();
+    server_.reset();
+  }
+}
+
+TEST_F(Serving, ASlowReaderOfCumulativeEventsSkipsSomeAndMissesNothing) {
+  listen({.http = {.max_unsent_bytes = 1 << 20}});
+  load();
+  // All of the events would come to 20 MB.
+  const auto body = [](bool stream) {
+    return formatted(R"({{"input_ids": [1], "return_logprob": true, "top_logprobs_num": 32, "stream": {},
+        "sampling_params": {{"max_new_tokens": 250, "ignore_eos": true, "temperature": 0}}}})",
+                     stream);
+  };
+  RawClient client(port());
+  client.post("/generate", body(true));
+  ASSERT_TRUE(metric_becomes("num_requests_total", 1));
+  const std::string events = client.read_to_end();
+  const std::string whole = RawClient(port()).post("/generate", body(false)).read_to_end();
+  const std::string scores = whole.substr(whole.find(R"("output_token_logprobs")"));
+  EXPECT_NE(events.find(scores), std::string::npos);
+  EXPECT_NE(events.find("data: [DONE]"), std::string::npos);
 }
 
 TEST_F(Serving, StoppingAnswersOpenRequestsWithoutWaitingForTheDevice) {

@@ -81,6 +81,13 @@ class GenerateResponder final : public Responder {
     return "data: " + answer(event, format_.batch ? formatted(R"(,"index":{})", event.choice) : "") + "\n\n";
   }
 
+  // Cumulative events come to the square of a reply's length, which a slow reader could never catch up with.
+  bool postpone(const Event& event) override {
+    if (format_.incremental) return false;
+    take(event);
+    return true;
+  }
+
   std::string end_stream(const Usage& /*usage*/) override { return std::string(kDone); }
 
   std::string fail_stream(const Failure& failure) override {
@@ -129,7 +136,8 @@ class GenerateResponder final : public Responder {
     }
   }
 
-  void take(const Event& event, Choice& choice) const {
+  void take(const Event& event) {
+    Choice& choice = choices_[event.choice];
     const std::vector<int32_t>& scored = choice.prompt->scored;
     // A choice that is aborted while it reads its prompt has only some of the scores, if any.
     const bool has_scores =
@@ -142,14 +150,14 @@ class GenerateResponder final : public Responder {
     choice.text.append(quoted, 1, quoted.size() - 2);
     for (const int32_t token : event.tokens) add_element(choice.tokens, std::to_string(token));
     add_scores(choice.output, event.logprobs);
+    reasoning_[event.choice].add(event.tokens, engine_);
   }
 
   // `more` holds further members, each after a comma.
   std::string answer(const Event& event, std::string more) {
     Choice& choice = choices_[event.choice];
     const PromptFormat& prompt = *choice.prompt;
-    take(event, choice);
-    reasoning_[event.choice].add(event.tokens, engine_);
+    take(event);
     const bool finished = event.finish_reason != FinishReason::kNone;
     Json counts = {{"id", prompt.id},
                    {"finish_reason", finish_reason(event)},
@@ -255,6 +263,7 @@ class GenerateReader {
       if (fields[wrong]) reject(fields[wrong].name(), "{} is called {} here", fields[wrong].name(), right);
     }
     SamplingParameters& sampling = common_.sampling = read_sampling_fields(fields, {});
+    if (body_["require_reasoning"].boolean().value_or(false)) constrain_after_reasoning(options_, sampling);
     // Unlike elsewhere, null is not the default: it lifts the limit.
     default_limit_ = !fields || !fields.json().contains("max_new_tokens");
     sampling.max_tokens = default_limit_ ? kDefaultNewTokens : fields["max_new_tokens"].integer();
