@@ -33,7 +33,7 @@ TEST_F(ConstraintTest, OverlapAndPreemptionChangeNoReply) {
   options_.max_total_tokens = 256;
   DeviceScript script;
   Engine crowded = script.start(options_);
-  const std::vector<Event> actual = generate_together(crowded, requests);
+  const std::vector<Event> actual = generate_together(crowded, requests, &script);
   EXPECT_GT(crowded.statistics().preemptions, 0);
   for (size_t index = 0; index < requests.size(); ++index) {
     EXPECT_EQ(actual[index].logprobs, expected[index].logprobs) << index;

@@ -35,6 +35,7 @@ std::vector<Setting> settings() {
     const std::string name = device == Device::kCpu ? "cpu" : "cuda";
     all.push_back({name + "_bf16", device});
     all.push_back({name + "_fp8_weights", device, "fp8"});
+    all.push_back({name + "_fp8_weights_and_cache", device, "fp8", CacheType::kFloat8});
   }
   return all;
 }

@@ -239,7 +239,7 @@ TEST_F(EngineTest, AbortedStreamsLeaveNothingHeld) {
   Engine engine = script_.start(options_);
   script_.stall();
   std::vector<Submission> streams;
-  for (int32_t index = 0; index < 20; ++index) streams.emplace_back(engine, seeded_request(index, 8, 500));
+  for (int32_t index = 0; index < 20; ++index) streams.emplace_back(engine, seeded_request(index, 8, 300));
   script_.allow_steps(5);
   for (const Submission& stream : streams) {
     stream.events(1);

@@ -50,11 +50,6 @@ TEST_F(LatentEngineTest, RepliesDoNotDependOnChunksPagesOrCachedPrefixes) {
   EXPECT_FALSE(first_replies[0].logprobs == first_replies[1].logprobs) << "the cache's type took effect";
 }
 
-TEST_F(LatentEngineTest, OtherModelsRefuseAnFp8Cache) {
-  options_.kv_cache_type = CacheType::kFloat8;
-  EXPECT_FAILS_WITH(const Engine engine(options_), "--kv-cache-dtype");
-}
-
 TEST_F(LatentEngineTest, DeterminismIsRefusedOnAGpuAlone) {
   struct ClaimsToBeAGpu final : ForwardingBackend {
     using ForwardingBackend::ForwardingBackend;

@@ -28,20 +28,6 @@ std::vector<Request> sixteen_requests() {
   return requests;
 }
 
-// Holds the device back until all are queued, so that they do meet however the threads are timed.
-std::vector<Event> generate_at_once(Engine& engine, DeviceScript& script,
-                                    const std::vector<Request>& requests) {
-  script.stall();
-  std::vector<Submission> submissions;
-  submissions.reserve(requests.size());
-  for (const Request& request : requests) submissions.emplace_back(engine, request);
-  script.resume();
-  std::vector<Event> replies;
-  replies.reserve(requests.size());
-  for (const Submission& submission : submissions) replies.push_back(submission.whole());
-  return replies;
-}
-
 class RepeatabilityTest : public TinyEngineTest {
  protected:
   // Each request alone, in one chunk, with nothing cached.
@@ -66,7 +52,7 @@ class RepeatabilityTest : public TinyEngineTest {
   Statistics expect_as_cold_together() {
     DeviceScript script;
     Engine engine = script.start(options_);
-    expect_as_cold(generate_at_once(engine, script, requests_));
+    expect_as_cold(generate_together(engine, requests_, &script));
     return engine.statistics();
   }
 
@@ -104,6 +90,7 @@ TEST_F(RepeatabilityTest, InAnyChunkAndPageSize) {
 TEST_F(RepeatabilityTest, AfterPreemption) {
   options_.max_total_tokens = 400;
   options_.page_size = 4;
+  options_.schedule_policy = SchedulePolicy::kArrival;  // which shares the least, and so preempts the most
   for (const auto& [overlap, prefix_cache] : {std::pair{true, true}, {true, false}, {false, true}}) {
     options_.overlap = overlap;
     options_.prefix_cache = prefix_cache;
@@ -249,7 +236,7 @@ class cuda_EngineTest : public TeacherForcingTest {  // NOLINT(readability-ident
     Engine engine = script.start(options_);
     EXPECT_TRUE(engine.info().on_gpu);
     for (int32_t round = 0; round < 2; ++round) {
-      EXPECT_TRUE(within_bfloat16_error(requests_, generate_at_once(engine, script, requests_)));
+      EXPECT_TRUE(within_bfloat16_error(requests_, generate_together(engine, requests_, &script)));
     }
     return engine.statistics();
   }

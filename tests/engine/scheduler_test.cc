@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <deque>
+#include <set>
 #include <tuple>
 
 #include "tests/engine/fake_device.h"
@@ -352,10 +353,12 @@ TEST(SchedulerTest, FewRequestsEverPassOneThatIsNotCached) {
                         .overlap = seed % 2 == 0};
     Simulation simulation(limits);
     std::vector<SequenceId> ids;
+    std::set<SequenceId> uncached;
     while (ids.size() < 200) {
       while (simulation.scheduler.statistics().queued < 60) {
         const uint64_t theme = dice.one_in(10) ? 100 + ids.size() : dice.between(0, 1);
         ids.push_back(simulation.add(themed(theme, dice.between(9, 40), dice.between(1, 6))));
+        if (theme >= 100) uncached.insert(ids.back());
       }
       simulation.step();
     }
@@ -364,7 +367,8 @@ TEST(SchedulerTest, FewRequestsEverPassOneThatIsNotCached) {
       const auto passes = std::count_if(id, ids.end(), [&](SequenceId later) {
         return simulation.outcomes[later].first_step < simulation.outcomes[*id].first_step;
       });
-      ASSERT_LT(passes, WaitingQueue::passing_window(limits.slots));
+      // The others may also stand back while a running prompt computes their prefix.
+      ASSERT_LT(uncached.contains(*id) ? passes : 0, WaitingQueue::passing_window(limits.slots));
       all_passes += static_cast<int32_t>(passes);
     }
   }

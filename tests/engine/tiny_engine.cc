@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/random.h"
+#include "tests/support/scripted_backend.h"
 
 namespace katydid::testing {
 namespace {
@@ -92,10 +93,13 @@ Event Submission::whole() const {
   return joined;
 }
 
-std::vector<Event> generate_together(Engine& engine, const std::vector<Request>& requests) {
+std::vector<Event> generate_together(Engine& engine, const std::vector<Request>& requests,
+                                     DeviceScript* script) {
+  if (script != nullptr) script->stall();
   std::vector<Submission> submissions;
   submissions.reserve(requests.size());
   for (const Request& request : requests) submissions.emplace_back(engine, request);
+  if (script != nullptr) script->resume();
   std::vector<Event> replies;
   replies.reserve(requests.size());
   for (const Submission& submission : submissions) replies.push_back(submission.whole());

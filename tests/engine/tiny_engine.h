@@ -56,8 +56,12 @@ class Submission {
   RequestId id_;
 };
 
-// Submits them all before waiting for any.
-std::vector<Event> generate_together(Engine& engine, const std::vector<Request>& requests);
+class DeviceScript;
+
+// Submits them all before waiting for any. The engine's script, if given, holds the device back until then,
+// so that they do meet however the threads are timed.
+std::vector<Event> generate_together(Engine& engine, const std::vector<Request>& requests,
+                                     DeviceScript* script = nullptr);
 
 // Whether a condition comes true within a time that only a hang would exceed.
 bool eventually(const std::function<bool()>& condition);
