@@ -13,6 +13,7 @@ namespace katydid {
 namespace {
 
 constexpr std::string_view kOverridesFlag = "--json-model-override-args";
+constexpr const char* kTextSection = "text_config";
 
 // Python writes Infinity and NaN bare, which is not JSON. They become {"__float__": "Infinity"}, the form
 // that transformers 5 writes.
@@ -145,7 +146,29 @@ Config Config::overridden(std::string_view overrides) const {
   Config result(std::move(object), formatted("{} (with {})", source_, kOverridesFlag), prefix_);
   result.overridden_keys_ = overridden_keys_;
   for (const auto& change : changes.items()) result.overridden_keys_.push_back(change.key());
+  if (changes.contains(kTextSection)) {
+    for (const auto& change : changes[kTextSection].items())
+      result.overridden_keys_.push_back(formatted("{}.{}", kTextSection, change.key()));
+  }
   return result;
+}
+
+Config Config::language_model() const {
+  std::optional<Config> text = section(kTextSection);
+  if (!text) return *this;
+  const std::string inside = formatted("{}.", kTextSection);
+  Json inherited = Json::object();
+  constexpr const char* kTied = "tie_word_embeddings";
+  if (has(kTied) && !is_overridden(inside + kTied)) inherited[kTied] = object_->at(kTied);
+  for (const std::string& key : overridden_keys_) {
+    if (key == kTextSection) continue;
+    if (!key.starts_with(inside)) inherited[key] = object_->at(key);
+    text->overridden_keys_.push_back(key.substr(key.starts_with(inside) ? inside.size() : 0));
+  }
+  auto object = std::make_shared<Json>(*text->object_);
+  merge(*object, inherited);
+  text->object_ = std::move(object);
+  return *text;
 }
 
 bool Config::is_overridden(std::string_view key) const {

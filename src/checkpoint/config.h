@@ -27,6 +27,10 @@ class Config {
   // key by key, except that rope_scaling is replaced whole; null unsets a key. Blank text changes nothing.
   Config overridden(std::string_view overrides) const;
 
+  // The text_config of a multimodal model, with its tie_word_embeddings and with all that was overridden, at
+  // either level. Any other model's settings are returned as they are.
+  Config language_model() const;
+
   bool has(std::string_view key) const;
   // Tells an explicit null from a missing key, for the few settings whose default is not null.
   bool is_null(std::string_view key) const;

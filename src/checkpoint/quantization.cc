@@ -12,12 +12,14 @@ namespace {
 using Dialect = ModuleList::Dialect;
 
 constexpr std::string_view kFloat8 = "fp8";
+constexpr std::string_view kFloat4 = "mxfp4";
 constexpr std::string_view kCompressedTensors = "compressed-tensors";
 constexpr std::string_view kModelOpt = "modelopt";
 
 // The values of --quantization, each with the quant_method that it stands for.
 constexpr std::pair<std::string_view, std::string_view> kRequests[] = {
     {kFloat8, kFloat8},
+    {kFloat4, kFloat4},
     {kCompressedTensors, kCompressedTensors},
     {kModelOpt, kModelOpt},
     {"modelopt_fp8", kModelOpt}};
@@ -26,8 +28,10 @@ std::string_view method_requested(std::string_view requested) {
   for (const auto& [name, method] : kRequests) {
     if (name == requested) return method;
   }
-  fail("--quantization {} is not supported; use fp8, or leave it out for a checkpoint that is already FP8",
-       requested);
+  fail(
+      "--quantization {} is not supported; use fp8, or leave it out for a checkpoint that is already FP8 or "
+      "MXFP4",
+      requested);
 }
 
 // Returns the setting, or the first of `supported` when there is none.
@@ -138,10 +142,12 @@ Quantization read_stored(const Config& config, const std::filesystem::path& fold
     if (!section->has("quant_method") && marked_as_modelopt) return read_modelopt(*section);
     const auto method = section->get<std::string>("quant_method");
     if (method == kFloat8) return read_float8(*section);
+    if (method == kFloat4) return {.method = method};
     if (method == kCompressedTensors) return read_compressed_tensors(*section);
     if (method == kModelOpt) return read_modelopt(*section);
-    config.refuse(key, formatted("asks for {} weights, but only FP8 is supported, from fp8, {} or {}", method,
-                                 kCompressedTensors, kModelOpt));
+    config.refuse(key,
+                  formatted("asks for {} weights, but only mxfp4 and FP8, from fp8, {} or {}, are supported",
+                            method, kCompressedTensors, kModelOpt));
   }
   std::error_code ignored;
   if (folder.empty() || !std::filesystem::exists(folder / kModelOptFile, ignored)) return {};
@@ -149,6 +155,8 @@ Quantization read_stored(const Config& config, const std::filesystem::path& fold
 }
 
 }  // namespace
+
+bool Quantization::float4() const { return method == kFloat4; }
 
 std::optional<ScaleLayout> Quantization::layout_of(const std::string& module) const {
   if (skipped.contains(module)) return std::nullopt;
@@ -171,6 +179,8 @@ Quantization read_quantization(const Config& config, const std::filesystem::path
   if (requested.empty()) return quantization;
   const std::string_view method = method_requested(requested);
   if (method == kFloat8) {
+    if (quantization.float4())
+      fail("--quantization is fp8, but the checkpoint is already mxfp4; leave it out");
     quantization.at_load = quantization.schemes.empty();
   } else if (method != quantization.method) {
     fail("--quantization is {}, but the checkpoint is {}; only fp8 can be made at load", requested,

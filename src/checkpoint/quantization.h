@@ -24,7 +24,7 @@ struct Float8Scheme {
   ScaleLayout layout = ScaleLayout::kBlock;
 };
 
-// What of a model is FP8. By default nothing is.
+// What of a model is FP8 or MXFP4. By default nothing is.
 struct Quantization {
   std::string method;  // the checkpoint's quant_method
   std::vector<Float8Scheme> schemes;
@@ -32,6 +32,8 @@ struct Quantization {
   bool at_load = false;       // the checkpoint is not quantised, and the backend is to do that
   bool float8_cache = false;  // --kv-cache-dtype
 
+  // Whether the experts are MXFP4.
+  bool float4() const;
   // How the config says that a linear module is stored, or nothing if it is not FP8.
   std::optional<ScaleLayout> layout_of(const std::string& module) const;
 };
@@ -39,8 +41,8 @@ struct Quantization {
 // Refuses a value of --quantization that no checkpoint could satisfy. Empty is none.
 void check_requested_quantization(std::string_view requested);
 
-// Reads quantization_config, or else ModelOpt's file in `folder`, and refuses by name all but FP8 E4M3.
-// `requested` is --quantization.
+// Reads quantization_config, or else ModelOpt's file in `folder`, and refuses by name all but FP8 E4M3 and
+// MXFP4. `requested` is --quantization.
 Quantization read_quantization(const Config& config, const std::filesystem::path& folder = {},
                                std::string_view requested = {});
 

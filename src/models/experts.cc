@@ -28,7 +28,9 @@ class Mixture final : public Sublayer {
                         .gate_up = &gate_up,
                         .down = &down,
                         .activation = parts_.activation,
-                        .out = out};
+                        .out = out,
+                        .gate_up_bias = address_of(parts_.experts.gate_up_bias),
+                        .down_bias = address_of(parts_.experts.down_bias)};
     op.routing.selection_bias = address_of(parts_.selection_bias);
     if (parts_.shared) {
       if (parts_.shared->gate.weight != nullptr) op.shared_gate = logits_of(step, parts_.shared->gate, input);

@@ -13,6 +13,7 @@ namespace {
 struct Hidden {
   Tensor residual;
   Tensor pending;
+  const Vector* pending_gain = nullptr;
 };
 
 Tensor add_norm(Step& step, const Hidden& hidden, const Norm& norm, const Tensor& out) {
@@ -22,7 +23,8 @@ Tensor add_norm(Step& step, const Hidden& hidden, const Norm& norm, const Tensor
                    .gain = address_of(norm.gain),
                    .bias = address_of(norm.bias),
                    .epsilon = norm.epsilon,
-                   .out = out});
+                   .out = out,
+                   .pending_gain = address_of(hidden.pending_gain)});
   return out;
 }
 
@@ -46,8 +48,12 @@ class SelfAttention final : public Sublayer {
   void forward(Step& step, const Tensor& input, const Tensor& out) const override {
     const Tensor qkv = step.take(input.rows, parts_.qkv.weight->outputs());
     project(step, parts_.qkv, input, qkv);
+    const int32_t width = shape_.query_heads * shape_.head_size;
+    const bool gated = parts_.gates.weight != nullptr;
+    const Tensor gates = gated ? step.take(input.rows, width) : Tensor{};
+    if (gated) project(step, parts_.gates, input, gates);
     const Tensor attended =
-        step.take(input.rows, shape_.query_heads * shape_.head_size, step.input_type(*parts_.out.weight));
+        step.take(input.rows, width, gated ? step.activation_type() : step.input_type(*parts_.out.weight));
     step.run(
         Attention{.qkv = qkv,
                   .shape = shape_,
@@ -61,8 +67,10 @@ class SelfAttention final : public Sublayer {
                   .cache = step.state(state_),
                   .out = attended,
                   .bidirectional = parts_.bidirectional,
+                  .sinks = address_of(parts_.sinks),
                   .key_scale = cache_scales_->key,
-                  .value_scale = cache_scales_->value});
+                  .value_scale = cache_scales_->value,
+                  .gates = gates});
     project(step, parts_.out, attended, out);
   }
 
@@ -134,7 +142,8 @@ Tensor Decoder::forward(Step& step) const {
   step.run(Embed{.table = embedding->packed.get(),
                  .position_table = position_embedding != nullptr ? position_embedding->packed.get() : nullptr,
                  .out = stream.residual,
-                 .type_table = type_embedding != nullptr ? type_embedding->packed.get() : nullptr});
+                 .type_table = type_embedding != nullptr ? type_embedding->packed.get() : nullptr,
+                 .scale = embedding_scale});
   // Only the rows that give logits need go through the last MLP.
   const bool narrows = logit_rows < token_rows && !post_norm && pooling == Pooling::kLast &&
                        blocks.back().sublayer->takes_any_rows();
@@ -143,7 +152,7 @@ Tensor Decoder::forward(Step& step) const {
       if (logit_rows == 0) break;
       step.run(GatherLogitRows{.input = stream.residual, .out = kept.residual});
       step.run(GatherLogitRows{.input = stream.pending, .out = kept.pending});
-      stream = kept;
+      stream = {kept.residual, kept.pending, stream.pending_gain};
       branch.rows = logit_rows;
     }
     const Step::Scratch scratch(step);
@@ -153,6 +162,7 @@ Tensor Decoder::forward(Step& step) const {
     if (post_norm) std::swap(stream.residual, spare);
     block.sublayer->forward(step, input, branch);
     stream.pending = branch;
+    stream.pending_gain = block.output_gain;
   }
   if (logit_rows == 0) return {};
 

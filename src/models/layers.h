@@ -38,6 +38,8 @@ struct SelfAttentionParts {
   std::optional<float> scale;  // by default one over the square root of the head size
   int32_t window = 0;          // 0 is none
   bool bidirectional = false;
+  const Vector* sinks = nullptr;  // optional
+  Projection gates;               // optional: takes the same type of input as qkv
 };
 
 // Grouped-query attention.
@@ -50,6 +52,7 @@ std::unique_ptr<Sublayer> mlp(const Projection& up, Activation activation, const
 struct Block {
   Norm norm;
   std::unique_ptr<Sublayer> sublayer;
+  const Vector* output_gain = nullptr;  // optional: of an RMS norm of the sublayer's output
 };
 
 // A whole language model, or an encoder.
@@ -59,6 +62,7 @@ struct Decoder {
   int32_t context_limit = 0;
   int32_t selected_tokens = 0;  // for each query, where attention is sparse
   const Matrix* embedding = nullptr;
+  float embedding_scale = 1;
   const Matrix* position_embedding = nullptr;  // optional
   std::vector<Block> blocks;
   Norm final_norm;

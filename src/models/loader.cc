@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "base/format.h"
+#include "base/error.h"
 #include "models/settings.h"
 
 namespace katydid {
@@ -14,16 +14,27 @@ Shard row_shard_of(Shard shard) { return shard == Shard::kInput ? Shard::kReplic
 
 }  // namespace
 
+std::vector<LinearPart> parts_in_turn(std::string_view name, const std::vector<Extent>& outputs,
+                                      int32_t runs) {
+  std::vector<LinearPart> parts;
+  int32_t period = 0;
+  for (const Extent& extent : outputs) {
+    parts.push_back({.name = name, .outputs = extent, .runs = {.count = runs, .first = period}});
+    period += extent.size / runs;
+  }
+  for (LinearPart& part : parts) part.runs.period = period;
+  return parts;
+}
+
 Loader Loader::at(std::string_view name) const {
   Loader inner = *this;
   inner.prefix_ += formatted("{}.", name);
   return inner;
 }
 
-Loader Loader::body(std::string_view name) const {
-  Loader inner = at(name);
-  parameters_->optional_prefix = inner.prefix_;
-  return inner;
+Loader Loader::body(const std::vector<std::string_view>& names) const {
+  for (const std::string_view name : names) parameters_->body_prefixes.push_back(at(name).prefix_);
+  return at(names.front());
 }
 
 std::vector<Loader> Loader::layers(std::string_view name, const Config& config, std::string_view key,
@@ -40,6 +51,10 @@ std::vector<Loader> Loader::layers(std::string_view name, const Config& config, 
 
 void Loader::ignore(std::string_view ending) const { parameters_->ignored_endings.emplace_back(ending); }
 
+void Loader::ignore_module(std::string_view name) const {
+  parameters_->ignored_prefixes.push_back(at(name).prefix_);
+}
+
 void Loader::also_named(std::string_view usual, std::string_view other) const {
   parameters_->other_names.emplace_back(usual, other);
 }
@@ -54,6 +69,7 @@ Projection Loader::linear(const std::vector<LinearPart>& parts, const Extent& in
     weights.emplace_back(linear_source(part, inputs, shard)).transposed = form.transposed;
     biases.emplace_back(source(part.name, "bias", part.outputs, row_shard_of(shard))).sections =
         part.sections;
+    biases.back().runs = part.runs;
   }
   const Matrix& matrix = add_matrix({.sources = std::move(weights),
                                      .gated = form.gated,
@@ -85,6 +101,45 @@ ExpertWeights Loader::experts(std::string_view name, const Extent& count, const 
   return {first, &add_matrix(std::move(down), Role::kBody)};
 }
 
+ExpertWeights Loader::interleaved_experts(std::string_view name, const Extent& count,
+                                          const Extent& intermediate, const Extent& hidden) const {
+  const Loader all = at(name);
+  const bool float4 = parameters_->quantization.float4();
+  for (const Extent* inputs : {&hidden, &intermediate}) {
+    if (float4 && inputs->size % kFloat4Block != 0)
+      fail("{}: {} must be a multiple of {} for mxfp4", parameters_->config_source, inputs->origin,
+           kFloat4Block);
+  }
+  const auto stack = [&](std::string_view tensor, int32_t parts, const Extent& outputs, const Extent& inputs,
+                         Shard shard) {
+    Matrix matrix{.gated = parts == 2,
+                  .experts = count.size,
+                  .feeds_residual = shard == Shard::kInput,
+                  .float4 = float4};
+    for (int32_t index = 0; index < count.size * parts; ++index) {
+      Source& source = matrix.sources.emplace_back(all.linear_source({tensor, outputs}, inputs, shard));
+      source.fused = {source.module, index / parts, count.size, index % parts, parts, true};
+      source.name = formatted("{}[{}]", source.module, index);
+      source.transposed = true;
+    }
+    return &add_matrix(std::move(matrix), Role::kBody);
+  };
+  const auto biases = [&](std::string_view tensor, const Extent& outputs, Shard shard, Coding coding) {
+    Source all_biases = source(name, tensor, count, Shard::kReplicated);
+    all_biases.columns = outputs;
+    all_biases.kept_columns = share_of(outputs, shard, rank_);
+    return add_vector({std::move(all_biases)}, 0, 1, coding);
+  };
+  ExpertWeights weights{
+      stack("gate_up_proj", 2, intermediate, hidden, Shard::kOutput),
+      stack("down_proj", 1, hidden, intermediate, Shard::kInput),
+      biases("gate_up_proj_bias", {2 * intermediate.size, "twice " + intermediate.origin, 2}, Shard::kOutput,
+             Coding::kInterleaved),
+      biases("down_proj_bias", hidden, Shard::kReplicated, Coding::kPlain)};
+  if (rank_.index != 0) weights.down_bias = nullptr;
+  return weights;
+}
+
 const Matrix* Loader::head_experts(const LinearPart& part, const Extent& inputs, const HeadRows& rows) const {
   return &add_matrix({.sources = {linear_source(part, inputs, Shard::kHeads)},
                       .experts = local_heads(part.outputs),
@@ -101,9 +156,9 @@ const Matrix* Loader::embedding(std::string_view name, const Extent& rows, const
   return &parameters_->matrices.emplace_back(Matrix{.sources = {std::move(table)}});
 }
 
-Norm Loader::rms_norm(std::string_view name, const Extent& size, double epsilon) const {
-  return {.gain = add_vector({source(name, "weight", size, Shard::kReplicated)}, 1),
-          .epsilon = static_cast<float>(epsilon)};
+Norm Loader::rms_norm(std::string_view name, const Extent& size, double epsilon, Coding coding) const {
+  const VectorForm form{.coding = coding, .dummy_mean = coding == Coding::kLessOne ? 0.0F : 1.0F};
+  return {.gain = at(name).vector("weight", size, form), .epsilon = static_cast<float>(epsilon)};
 }
 
 Norm Loader::layer_norm(std::string_view name, const Extent& size, double epsilon) const {
@@ -113,6 +168,22 @@ Norm Loader::layer_norm(std::string_view name, const Extent& size, double epsilo
   return norm;
 }
 
+const Vector* Loader::vector(std::string_view name, const Extent& size, const VectorForm& form) const {
+  const Source values{
+      .name = formatted("{}{}", prefix_, name), .rows = size, .kept_rows = share_of(size, form.shard, rank_)};
+  return add_vector({values}, form.dummy_mean, 1, form.coding);
+}
+
+const Vector* Loader::filter(const std::vector<LinearPart>& channels, const Extent& taps) const {
+  std::vector<Source> sources;
+  for (const LinearPart& part : channels) {
+    Source& weight = sources.emplace_back(linear_source(part, taps, Shard::kHeads));
+    weight.module.clear();
+    weight.convolution = true;
+  }
+  return add_vector(std::move(sources), 0);
+}
+
 const Vector* Loader::selection_bias(std::string_view router, std::string_view tensor,
                                      const Extent& experts) const {
   // A trained bias evens out the experts' load, and a random one would skew it.
@@ -120,6 +191,8 @@ const Vector* Loader::selection_bias(std::string_view router, std::string_view t
 }
 
 const RotaryTable* Loader::rotary_table(Rope rope) const {
+  if (!rope.long_frequencies.empty())
+    facts_->default_context = std::min(rope.short_context, rope.context_limit);
   return &parameters_->rotary_tables.emplace_back(RotaryTable{{}, std::move(rope)});
 }
 
@@ -149,6 +222,11 @@ int32_t Loader::index_state(const LatentShape& shape) const {
   return add_state({.kind = StateKind::kIndex, .bytes_per_token = shape.index_bytes_per_token()});
 }
 
+int32_t Loader::recurrent_state(const DeltaShape& shape) const {
+  facts_->delta_shape = shape;
+  return add_state({.kind = StateKind::kRecurrent, .bytes_per_state = shape.state_bytes(0)});
+}
+
 int32_t Loader::add_state(const LayerState& state) const {
   facts_->states.push_back(state);
   return static_cast<int32_t>(facts_->states.size()) - 1;
@@ -165,6 +243,7 @@ Source Loader::linear_source(const LinearPart& part, const Extent& inputs, Shard
   Source weight = source(part.name, "weight", part.outputs, row_shard_of(shard));
   weight.module = formatted("{}{}", prefix_, part.name);
   weight.sections = part.sections;
+  weight.runs = part.runs;
   weight.columns = inputs;
   weight.kept_columns = share_of(inputs, shard == Shard::kInput ? shard : Shard::kReplicated, rank_);
   return weight;
@@ -185,8 +264,9 @@ Matrix& Loader::add_matrix(Matrix matrix, Role role) const {
   return parameters_->matrices.emplace_back(std::move(matrix));
 }
 
-const Vector* Loader::add_vector(std::vector<Source> sources, float dummy_mean, float dummy_spread) const {
-  return &parameters_->vectors.emplace_back(Vector{{}, std::move(sources), dummy_mean, dummy_spread});
+const Vector* Loader::add_vector(std::vector<Source> sources, float dummy_mean, float dummy_spread,
+                                 Coding coding) const {
+  return &parameters_->vectors.emplace_back(Vector{{}, std::move(sources), dummy_mean, dummy_spread, coding});
 }
 
 }  // namespace katydid

@@ -36,6 +36,30 @@ bool hold_same_values(const StoredTensor& first, const StoredTensor& second) {
   return true;
 }
 
+HostMatrix as_stored(HostMatrix matrix, const Source& source) {
+  if (!source.transposed) return matrix;
+  matrix.row_stride = 1;
+  matrix.column_stride = matrix.rows;
+  return matrix;
+}
+
+HostMatrix interleaved_part(const HostMatrix& expert, const FusedPlace& place) {
+  HostMatrix part = slice(expert, {place.part, expert.rows / place.parts}, {0, expert.columns}, place.name);
+  part.row_stride *= place.parts;
+  return part;
+}
+
+void check_float4(const StoredTensor& blocks, const StoredTensor& exponents) {
+  constexpr int kNan = 0xFF;
+  for (const StoredTensor* tensor : {&blocks, &exponents}) {
+    if (tensor->dtype != "U8")
+      fail("{}: {} is {}, but MXFP4 is stored as U8", tensor->file, tensor->name, tensor->dtype);
+  }
+  if (std::memchr(exponents.data, kNan, exponents.bytes) != nullptr)
+    fail("{}: {} holds a scale of nan", exponents.file, exponents.name);
+  Safetensors::release(exponents);
+}
+
 class Matcher {
  public:
   Matcher(const Parameters& parameters, Safetensors& tensors) : parameters_(parameters), tensors_(tensors) {}
@@ -58,8 +82,11 @@ class Matcher {
 
  private:
   std::string_view without_prefix(std::string_view name) const {
-    return name.substr(name.starts_with(parameters_.optional_prefix) ? parameters_.optional_prefix.size()
-                                                                     : 0);
+    size_t longest = 0;
+    for (const std::string& prefix : parameters_.body_prefixes) {
+      if (name.starts_with(prefix)) longest = std::max(longest, prefix.size());
+    }
+    return name.substr(longest);
   }
 
   const StoredTensor* find(const std::string& name) {
@@ -71,9 +98,13 @@ class Matcher {
         spellings.push_back(std::string(name).replace(start, usual.size(), other));
     }
     for (const std::string_view spelling : spellings) {
-      for (const std::string_view candidate : {spelling, without_prefix(spelling)}) {
-        if (tensors_.contains(candidate)) return &tensors_.read(candidate);
+      if (tensors_.contains(spelling)) return &tensors_.read(spelling);
+      const std::string bare(without_prefix(spelling));
+      if (bare == spelling) continue;
+      for (const std::string& prefix : parameters_.body_prefixes) {
+        if (tensors_.contains(prefix + bare)) return &tensors_.read(prefix + bare);
       }
+      if (tensors_.contains(bare)) return &tensors_.read(bare);
     }
     return nullptr;
   }
@@ -87,10 +118,15 @@ class Matcher {
       fail("{}: {} is FP8, but neither a quantization_config in {} nor {} says so", tensor.file, tensor.name,
            parameters_.config_source, kModelOptFile);
     }
-    std::vector<int64_t> shape{int64_t{source.rows.size} *
-                               (place != nullptr ? place->parts : source.sections)};
+    std::vector<int64_t> shape{int64_t{source.stored_rows()} * (place != nullptr ? place->parts : 1)};
+    if (source.convolution) shape.push_back(1);
     if (source.columns) shape.insert(source.transposed ? shape.begin() : shape.end(), source.columns->size);
     if (place != nullptr) shape.insert(shape.begin(), place->experts);
+    check_shape(tensor, source, shape);
+  }
+
+  void check_shape(const StoredTensor& tensor, const Source& source,
+                   const std::vector<int64_t>& shape) const {
     if (tensor.shape == shape) return;
     fail("{}: {} has shape {}, but {} calls for {} ({}{})", tensor.file, tensor.name,
          shape_text(tensor.shape), parameters_.config_source, shape_text(shape), source.rows.origin,
@@ -114,7 +150,31 @@ class Matcher {
     check(tensor, source, &place);
     const int32_t rows = source.rows.size;
     const HostMatrix expert = open(tensor, source, place.experts, rows * place.parts).matrix(place.expert);
+    if (place.interleaved) return {&tensor, interleaved_part(as_stored(expert, source), place)};
     return {&tensor, slice(expert, {place.part * rows, rows}, {0, expert.columns}, tensor.name)};
+  }
+
+  Match match_float4(const StoredTensor& blocks, const Source& source) {
+    if (!parameters_.quantization.float4()) {
+      fail("{}: {} is MXFP4, but no quantization_config in {} says so", blocks.file, blocks.name,
+           parameters_.config_source);
+    }
+    const FusedPlace& place = source.fused;
+    const StoredTensor* exponents = find(place.name + "_scales");
+    if (exponents == nullptr) fail("{}: there is {}, but no {}_scales", blocks.file, blocks.name, place.name);
+    const int32_t rows = source.rows.size * place.parts;
+    const int32_t columns = source.columns->size;
+    check_shape(blocks, source, {place.experts, rows, columns / kFloat4Block, kFloat4Block / 2});
+    check_shape(*exponents, source, {place.experts, rows, columns / kFloat4Block});
+    if (place.expert == 0 && place.part == 0) check_float4(blocks, *exponents);
+    const HostMatrix all{.data = blocks.data,
+                         .row_stride = columns,
+                         .mapping = blocks.mapping,
+                         .float4 = true,
+                         .exponents = reinterpret_cast<const uint8_t*>(exponents->data)};
+    KATYDID_CHECK(int64_t{place.experts} * rows <= INT32_MAX);
+    const HostMatrix expert = slice(all, {place.expert * rows, rows}, {0, columns}, blocks.name);
+    return {&blocks, interleaved_part(expert, place), exponents};
   }
 
   Match match(const Source& source) {
@@ -122,6 +182,9 @@ class Matcher {
     const StoredTensor* twin = find(source.tied_name);
     if (tensor == nullptr && twin == nullptr) {
       if (const StoredTensor* fused = find(source.fused.name)) return match_fused(*fused, source);
+      if (const StoredTensor* blocks =
+              source.fused.interleaved ? find(source.fused.name + "_blocks") : nullptr)
+        return match_float4(*blocks, source);
       const LayerStack* stack = stack_of(source.name);
       fail("{} has no tensor {}, which {} calls for{}", tensors_.source(), source.name,
            parameters_.config_source, stack != nullptr ? " (" + stack->count.origin + ")" : "");
@@ -136,12 +199,7 @@ class Matcher {
       }
       Safetensors::release(*twin);
     }
-    HostMatrix whole = open(*tensor, source, 1, source.rows.size * source.sections).matrix(0);
-    if (source.transposed) {
-      whole.row_stride = 1;
-      whole.column_stride = whole.rows;
-    }
-    return {tensor, whole};
+    return {tensor, as_stored(open(*tensor, source, 1, source.stored_rows()).matrix(0), source)};
   }
 
   void check_alike(const Matrix& matrix) const {
@@ -183,6 +241,9 @@ class Matcher {
     std::vector<std::string> strays;
     for (const std::string& name : tensors_.unread()) {
       if (ends_with_any(name, parameters_.ignored_endings)) continue;
+      if (std::ranges::any_of(parameters_.ignored_prefixes,
+                              [&](const std::string& prefix) { return name.starts_with(prefix); }))
+        continue;
       if (!parameters_.quantization.method.empty() && ends_with_any(name, kCalibrationEndings)) {
         calibration.push_back(name);
         continue;

@@ -10,7 +10,8 @@ namespace katydid {
 
 struct Match {
   const StoredTensor* tensor = nullptr;
-  HostMatrix whole;  // all the source's sections; a vector is one column
+  HostMatrix whole;                         // all the source's sections; a vector is one column
+  const StoredTensor* exponents = nullptr;  // of MXFP4
 };
 
 struct Matches {

@@ -22,15 +22,24 @@ constexpr Family kFamilies[] = {
     {"DeepseekV2ForCausalLM", "deepseek_v2", build_deepseek_v2},
     {"DeepseekV3ForCausalLM", "deepseek_v3", build_deepseek_v3},
     {"DeepseekV32ForCausalLM", "deepseek_v32", build_deepseek_v32},
+    {"Gemma3ForCausalLM", "gemma3_text", build_gemma3},
+    {"Gemma3ForConditionalGeneration", "gemma3", build_gemma3},
     {"GlmMoeDsaForCausalLM", "glm_moe_dsa", build_glm_moe_dsa},
     {"GPT2LMHeadModel", "gpt2", build_gpt2},
+    {"GptOssForCausalLM", "gpt_oss", build_gpt_oss},
     {"LlamaForCausalLM", "llama", build_llama},
     {"MistralForCausalLM", "mistral", build_mistral},
     {"MixtralForCausalLM", "mixtral", build_mixtral},
+    {"Phi3ForCausalLM", "phi3", build_phi3},
     {"Qwen2ForCausalLM", "qwen2", build_qwen2},
     {"Qwen2MoeForCausalLM", "qwen2_moe", build_qwen2_moe},
     {"Qwen3ForCausalLM", "qwen3", build_qwen3},
     {"Qwen3MoeForCausalLM", "qwen3_moe", build_qwen3_moe},
+    {"Qwen3NextForCausalLM", "qwen3_next", build_qwen3_next},
+    {"Qwen3_5ForCausalLM", "qwen3_5_text", build_qwen3_5},
+    {"Qwen3_5ForConditionalGeneration", "qwen3_5", build_qwen3_5},
+    {"Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", build_qwen3_5_moe},
+    {"Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe", build_qwen3_5_moe},
 };
 
 // Whether `name` is a language model's class without its head, as Qwen3Model is Qwen3ForCausalLM's.
@@ -114,11 +123,15 @@ Model::Model(const Config& config, const Quantization& quantization, const Pooli
   const auto [family, headless] = find_family(config);
   facts_.pooling = pooling;
   if (headless || pooling.wanted) facts_.task = Task::kEmbed;
-  if (const auto layers = config.section("per_layer_config"); layers && !layers->keys().empty())
-    config.refuse("per_layer_config", "is not supported");
+  const Config language_model = config.language_model();
+  if (const auto layers = language_model.section("per_layer_config"); layers && !layers->keys().empty())
+    language_model.refuse("per_layer_config", "is not supported");
   parameters_->quantization = quantization;
   parameters_->config_source = config.source();
   decoder_ = std::make_unique<Decoder>(family.build(config, Loader(*parameters_, facts_)));
+  if (quantization.float4() && std::ranges::none_of(parameters_->matrices, &Matrix::float4))
+    config.refuse("quantization_config",
+                  "asks for mxfp4 weights, which only the experts of gpt-oss can have");
   facts_.architecture = family.architecture;
   facts_.model_type = config.get<std::string>("model_type", std::string(family.model_type));
   facts_.vocabulary = decoder_->vocabulary;
@@ -126,8 +139,8 @@ Model::Model(const Config& config, const Quantization& quantization, const Pooli
   facts_.context_limit = decoder_->context_limit;
   facts_.context_is_fixed = decoder_->position_embedding != nullptr;
   facts_.bidirectional = decoder_->bidirectional;
-  if (!facts_.bidirectional && !config.get<bool>("is_causal", true))
-    config.refuse("is_causal", "must be true");
+  if (!facts_.bidirectional && !language_model.get<bool>("is_causal", true))
+    language_model.refuse("is_causal", "must be true");
   if (facts_.bidirectional || facts_.task != Task::kGenerate) settle_pooling(facts_, *decoder_);
 }
 
@@ -159,7 +172,8 @@ bool Model::computes_as(const Model& other, Backend& backend) const {
     model.decoder_->forward(dry_run);
     for (const RotaryTable& table : model.parameters_->rotary_tables) {
       settings.insert(settings.end(), table.rope.frequencies.begin(), table.rope.frequencies.end());
-      settings.push_back(table.rope.magnitude);
+      settings.insert(settings.end(), table.rope.long_frequencies.begin(), table.rope.long_frequencies.end());
+      note(settings, table.rope.magnitude, table.rope.short_context);
     }
     const ModelFacts& facts = model.facts_;
     note(settings, facts.task, facts.pooling.normalise, facts.pooling.lower_case, facts.sigmoid_scores);

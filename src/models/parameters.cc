@@ -5,6 +5,7 @@
 #include <span>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "models/matching.h"
 #include "ops/quantization_math.h"
 
@@ -33,6 +34,7 @@ uint64_t seed_of(const std::string& name) {
 }
 
 size_t expected_bytes(const Matrix& matrix) {
+  if (matrix.float4) return kept_elements(matrix.sources) / kFloat4Block * (kFloat4Block / 2 + 1);
   if (!matrix.float8) return kPackedElementBytes * matrix.experts * matrix.rows() * matrix.columns();
   size_t scales = 0;
   for (const Source& source : matrix.sources) {
@@ -43,7 +45,7 @@ size_t expected_bytes(const Matrix& matrix) {
 
 // A vector is seen as one column.
 HostMatrix dummy_matrix(const Source& source, float gain) {
-  HostMatrix whole{.rows = source.rows.size * source.sections,
+  HostMatrix whole{.rows = source.stored_rows(),
                    .columns = source.columns ? source.columns->size : 1,
                    .seed = seed_of(source.name)};
   whole.row_stride = whole.columns;
@@ -92,10 +94,8 @@ std::vector<HostMatrix> kept_parts(const std::vector<Source>& sources, const std
   std::vector<HostMatrix> parts;
   for (const Source& source : sources) {
     const HostMatrix whole = whole_of(source, matches, dummy_gain);
-    for (int32_t section = 0; section < source.sections; ++section) {
-      const Range rows{section * source.rows.size + source.kept_rows.first, source.kept_rows.size};
+    for (const Range rows : source.kept_runs())
       parts.push_back(slice(whole, rows, source.kept_columns, source.name));
-    }
   }
   return parts;
 }
@@ -106,10 +106,14 @@ std::vector<HostMatrix> wide_parts(const Matrix& matrix, const std::optional<Mat
   std::vector<HostMatrix> parts;
   for (const Source& source : matrix.sources) {
     const HostMatrix whole = whole_of(source, matches, 1);
-    for (int32_t expert = 0; expert < matrix.experts; ++expert) {
-      Range rows = source.kept_rows;
-      if (const std::optional<HeadRows>& head = matrix.head_rows)
-        rows = {rows.first + expert * source.rows.unit + head->rows.first, head->rows.size};
+    std::vector<Range> runs = source.kept_runs();
+    if (const std::optional<HeadRows>& head = matrix.head_rows) {
+      runs.clear();
+      for (int32_t expert = 0; expert < matrix.experts; ++expert)
+        runs.push_back(
+            {source.kept_rows.first + expert * source.rows.unit + head->rows.first, head->rows.size});
+    }
+    for (const Range rows : runs) {
       HostMatrix part = whole.type == DType::kFloat8 ? widener.widen(whole, rows, source.kept_columns)
                                                      : slice(whole, rows, source.kept_columns, source.name);
       if (matrix.head_rows && matrix.head_rows->transposed) {
@@ -126,48 +130,88 @@ void release(const std::vector<Source>& sources, const std::optional<Matches>& m
   if (!matches) return;
   const StoredTensor* previous = nullptr;  // experts may share one
   for (const Source& source : sources) {
-    const StoredTensor* tensor = matches->of_source.at(&source).tensor;
-    if (std::exchange(previous, tensor) != tensor) Safetensors::release(*tensor);
+    const Match& match = matches->of_source.at(&source);
+    if (std::exchange(previous, match.tensor) == match.tensor) continue;
+    Safetensors::release(*match.tensor);
+    if (match.exponents != nullptr) Safetensors::release(*match.exponents);
   }
 }
 
 void check_float8_stacking(const Matrix& matrix) {
-  if (matrix.sources.size() == 1 && matrix.sources.front().sections == 1) return;
+  if (matrix.sources.size() == 1 && matrix.sources.front().kept_runs().size() == 1) return;
   for (const Source& source : matrix.sources) {
-    if (source.kept_rows.size % kFloat8StackingRows == 0) continue;
-    fail("{} cannot be FP8: its {} rows ({}) are not a multiple of {}", source.name, source.kept_rows.size,
-         source.rows.origin, kFloat8StackingRows);
+    const int32_t rows = source.kept_runs().front().size;
+    if (rows % kFloat8StackingRows == 0) continue;
+    fail("{} cannot be FP8: its {} rows ({}) are not a multiple of {}", source.name, rows, source.rows.origin,
+         kFloat8StackingRows);
   }
 }
 
-std::pair<bool, bool> format_of(const HostWeight& weight) {
-  return {weight.float8(), std::ranges::any_of(weight.parts, [](const HostMatrix& part) {
-            return part.type == DType::kFloat8 && part.scales.block_rows == 1;
-          })};
+PackedFormat format_of(const HostWeight& weight) {
+  if (weight.float4()) return PackedFormat::kFloat4;
+  if (!weight.float8()) return PackedFormat::kWide;
+  const bool by_row = std::ranges::any_of(weight.parts, [](const HostMatrix& part) {
+    return part.type == DType::kFloat8 && part.scales.block_rows == 1;
+  });
+  return by_row ? PackedFormat::kFloat8ByRow : PackedFormat::kFloat8;
+}
+
+float decoded(Coding coding, float stored) {
+  if (coding == Coding::kLogarithm) return std::exp(stored);
+  return coding == Coding::kLessOne ? stored + 1 : stored;
 }
 
 void load_vector(Vector& vector, const std::optional<Matches>& matches, Backend& backend) {
   const float offset = matches ? 0 : vector.dummy_mean;
   std::vector<float> values;
   for (const HostMatrix& part : kept_parts(vector.sources, matches, vector.dummy_spread)) {
-    for (int32_t row = 0; row < part.rows; ++row) values.push_back(offset + part.element(row, 0));
+    const int32_t half = part.columns / 2;
+    for (int32_t row = 0; row < part.rows; ++row) {
+      for (int32_t place = 0; place < part.columns; ++place) {
+        const int32_t column =
+            vector.coding == Coding::kInterleaved ? place % half * 2 + place / half : place;
+        values.push_back(decoded(vector.coding, offset + part.element(row, column)));
+      }
+    }
   }
   if (!vector.memory) vector.memory = backend.allocate(values.size() * sizeof(float));
   backend.upload(vector.memory.get(), values.data(), values.size() * sizeof(float));
 }
 
 void load_rotary_table(RotaryTable& table, Backend& backend, int32_t context) {
+  Rope rope = table.rope;
+  if (!rope.long_frequencies.empty() && context > rope.short_context) {
+    rope.frequencies = rope.long_frequencies;
+    log_message(
+        LogLevel::kWarning,
+        "with a context beyond {0}, every sequence gets longrope's long_factor, although the model was "
+        "made to use short_factor for those of up to {0} tokens",
+        rope.short_context);
+  }
   table.memory = backend.allocate(context * row_bytes(table));
   std::vector<float> rows;
   for (int64_t first = 0; first < context; first += kRotaryRowsPerUpload) {
     rows.resize(std::min<int64_t>(kRotaryRowsPerUpload, context - first) * table.rope.rotary_size());
-    fill_rotary_table(table.rope, static_cast<int32_t>(first), rows);
+    fill_rotary_table(rope, static_cast<int32_t>(first), rows);
     backend.upload(static_cast<std::byte*>(table.memory.get()) + first * row_bytes(table), rows.data(),
                    rows.size() * sizeof(float));
   }
 }
 
 }  // namespace
+
+std::vector<Range> Source::kept_runs() const {
+  std::vector<Range> kept;
+  const int32_t length = rows.size / runs.count;
+  const int32_t end = kept_rows.first + kept_rows.size;
+  for (int32_t section = 0; section < sections; ++section) {
+    for (int32_t row = kept_rows.first; row < end; row += kept.back().size) {
+      kept.push_back({section * rows.size + row / length * runs.period + runs.first + row % length,
+                      std::min(length - row % length, end - row)});
+    }
+  }
+  return kept;
+}
 
 int32_t Matrix::columns() const {
   return head_rows && head_rows->transposed ? head_rows->rows.size : sources.front().kept_columns.size;
@@ -232,6 +276,7 @@ void Parameters::fill(const std::optional<Matches>& matches, Backend& backend) {
                       .gated = matrix.gated,
                       .experts = matrix.experts,
                       .quantize = matrix.float8 && (!matches || quantization.at_load)};
+    for (HostMatrix& part : weight.parts) part.float4 = matches ? part.float4 : matrix.float4;
     std::vector<float> dummy_scales;
     if (!matches && matrix.float8 && matrix.float8 != ScaleLayout::kBlock)
       dummy_scales = scale_dummy(weight, *matrix.float8);

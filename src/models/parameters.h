@@ -26,6 +26,17 @@ struct FusedPlace {
   int32_t experts = 1;
   int32_t part = 0;
   int32_t parts = 1;
+  // The parts take turns by rows. The tensor is then transposed, or else MXFP4 in <name>_blocks and
+  // <name>_scales.
+  bool interleaved = false;
+};
+
+// Where a source's rows lie in a tensor that has others too: in `count` equal runs, each of which starts
+// `first` rows into a `period`.
+struct RowRuns {
+  int32_t count = 1;
+  int32_t first = 0;
+  int32_t period = 0;  // 0 if there are no others
 };
 
 // A tensor that the config calls for, and the part of it that this rank keeps.
@@ -38,8 +49,14 @@ struct Source {
   bool transposed = false;        // stored as [columns, rows]
   Range kept_rows;                // of each section
   Range kept_columns{0, 1};
-  std::string module;  // set for a linear module's weight, the one kind of tensor that may be FP8
-  FusedPlace fused;    // where else it may be stored
+  std::string module;        // set for a linear module's weight, the one kind of tensor that may be FP8
+  FusedPlace fused;          // where else it may be stored
+  RowRuns runs;              // only with one section
+  bool convolution = false;  // stored as [rows, 1, columns]
+
+  int32_t stored_rows() const { return runs.period > 0 ? runs.count * runs.period : rows.size * sections; }
+  // Those of the stored rows that this rank keeps, in order.
+  std::vector<Range> kept_runs() const;
 };
 
 // The same rows of every head of a weight. Each head becomes an expert.
@@ -47,6 +64,9 @@ struct HeadRows {
   Range rows;
   bool transposed = false;
 };
+
+// How a matrix was given to the backend.
+enum class PackedFormat : uint8_t { kWide, kFloat8, kFloat8ByRow, kFloat4 };
 
 // Layers point to these from the start; Parameters::load fills them.
 
@@ -57,12 +77,12 @@ struct Matrix {
   bool feeds_residual = false;
   // Its scales, if the config or --quantization makes it FP8. Stored tensors overrule the config.
   std::optional<ScaleLayout> float8;
+  bool float4 = false;                   // likewise
   const Matrix* same_type_as = nullptr;  // an earlier one, which is FP8 if and only if this is
   bool never_float8 = false;             // so sources that are stored as FP8 are widened at load
   std::optional<HeadRows> head_rows;     // all that is kept of its one source
   std::unique_ptr<Weight> packed;
-  // Of what was packed: whether it is FP8, and whether with a scale for each row.
-  std::pair<bool, bool> packed_format;
+  PackedFormat packed_format = PackedFormat::kWide;
 
   int32_t rows() const;  // of one expert
   int32_t columns() const;
@@ -78,10 +98,19 @@ inline const float* address_of(const Floats* optional) {
   return optional != nullptr ? static_cast<const float*>(optional->memory.get()) : nullptr;
 }
 
+// How a checkpoint holds the values that an op takes.
+enum class Coding : uint8_t {
+  kPlain,
+  kLessOne,
+  kLogarithm,
+  kInterleaved,  // the two halves of each row take turns
+};
+
 struct Vector : Floats {
-  std::vector<Source> sources;  // end to end
+  std::vector<Source> sources;  // end to end, row by row
   float dummy_mean = 0;
   float dummy_spread = 1;
+  Coding coding = Coding::kPlain;
 };
 
 struct RotaryTable : Floats {
@@ -111,7 +140,8 @@ struct LayerStack {
 struct Parameters {
   std::string config_source;
   Quantization quantization;
-  std::string optional_prefix;  // some checkpoints leave it off their names
+  std::vector<std::string> body_prefixes;  // a checkpoint may have any of them, or none, in place of another
+  std::vector<std::string> ignored_prefixes;
   std::vector<std::string> ignored_endings;
   std::vector<std::pair<std::string, std::string>> other_names;  // parts of names, and what may replace each
   std::vector<LayerStack> stacks;

@@ -31,7 +31,12 @@ HostMatrix slice(HostMatrix whole, Range rows, Range columns, std::string_view n
         first_block(rows, scales.block_rows) * scales.stride + first_block(columns, scales.block_columns);
   }
   const int64_t offset = rows.first * whole.row_stride + columns.first * whole.column_stride;
-  if (whole.data != nullptr) {
+  if (whole.exponents != nullptr) {
+    if (offset % kFloat4Block != 0 || columns.size % kFloat4Block != 0)
+      fail("{} cannot be divided inside a block of its scales", name);
+    whole.data = static_cast<const std::byte*>(whole.data) + offset / 2;
+    whole.exponents += offset / kFloat4Block;
+  } else if (whole.data != nullptr) {
     whole.data = static_cast<const std::byte*>(whole.data) + offset * size_of(whole.type);
   } else {
     whole.first_index += offset;

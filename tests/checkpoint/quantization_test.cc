@@ -24,7 +24,6 @@ TEST(QuantizationConfig, RefusesOtherFormatsByName) {
   const std::string float8 = R"("type": "float", "num_bits": 8)";
   const std::pair<std::string, const char*> cases[] = {
       {R"("quant_method": "gptq")", "asks for gptq"},
-      {R"("quant_method": "mxfp4")", "asks for mxfp4"},
       {R"("bits": 4)", "quant_method is missing"},
       {R"("quant_method": "fp8", "fmt": "e5m2")", "fmt is e5m2"},
       {R"("quant_method": "fp8", "weight_block_size": [1, 32])", "weight_block_size is 1 x 32"},

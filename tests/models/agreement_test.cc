@@ -212,7 +212,7 @@ void check_agreement(const BackendChoice& backend, const fs::path& folder, const
     EXPECT_FALSE(agrees("wrong experts", trial.error(Feeding::kWhole), expected));
   }
   const TemporaryFolder perturbed;
-  copy_with_scaled_tensor(folder, perturbed.path(), expected.norm_gain, kWrongGain);
+  copy_with_scaled_tensor(folder, perturbed.path(), expected.norm_gain, kWrongGain, expected.gain_offset);
   EXPECT_FALSE(
       agrees("wrong gain", Trial(backend, perturbed.path(), expected).error(Feeding::kWhole), expected));
   std::cout << '\n';

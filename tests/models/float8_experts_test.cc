@@ -103,14 +103,17 @@ TEST(Float8Models, DummyWeightsShareScalesAsTheCheckpointsWould) {
   const auto config = [](const char* algorithm) {
     return config_of(
         "llama_defaults",
-        formatted(R"({{"quantization_config": {{"quant_algo": "{}", "ignore": ["lm_head"]}}}})", algorithm));
+        formatted(
+            R"({{"intermediate_size": 112, "quantization_config": {{"quant_algo": "{}", "ignore": ["lm_head"]}}}})",
+            algorithm));
   };
   EXPECT_EQ(observe(config("FP8")).scaling, "--tttttttt");
   EXPECT_EQ(observe(config("FP8_PER_CHANNEL_PER_TOKEN")).scaling, "--cccccccc");
   EXPECT_EQ(observe(config("FP8_PB_WO")).scaling, "----------");
 
   // They are the 16-bit dummies, rounded.
-  const std::vector<float> wide = logits_with(config_of("llama_defaults"), nullptr);
+  const std::vector<float> wide =
+      logits_with(config_of("llama_defaults", R"({"intermediate_size": 112})"), nullptr);
   const std::vector<float> narrow = logits_with(config("FP8"), nullptr);
   double errors = 0;
   double squares = 0;

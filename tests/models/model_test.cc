@@ -35,7 +35,7 @@ TEST(ModelConfig, RefusesWhatItCannotHonourByName) {
       {R"({"per_layer_config": {"1": {"sliding_window": 4}}})", "per_layer_config is not supported"},
       {R"({"hidden_act": "relu2"})", "hidden_act is relu2"},
       {R"({"rope_scaling": {"type": "dynamic", "factor": 2}})", "rope_scaling.type is dynamic"},
-      {R"({"rope_parameters": {"rope_type": "longrope"}})", "rope_parameters.rope_type is longrope"},
+      {R"({"rope_parameters": {"rope_type": "longrope"}})", "rope_parameters.long_factor is missing"},
       {R"({"rope_scaling": {"factor": 2}})", "rope_scaling.rope_type is missing"},
       {R"({"rope_scaling": {"rope_type": "llama3", "factor": 8}})", "low_freq_factor is missing"},
       {R"({"rope_scaling": {"rope_type": "linear", "factor": 0}})", "rope_scaling.factor"},

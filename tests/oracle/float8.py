@@ -9,13 +9,14 @@ from typing import Any
 from unittest import mock
 
 import torch
+from float4 import widen_float4
 from safetensors.torch import load_file, save_file
 
 BLOCK = 128
 LARGEST = 448
 SCALE_SUFFIXES = ("_scale_inv", "_scale")
-# Latent attention multiplies by these in 16 bits, however they are stored.
-NEVER_FLOAT8 = ("kv_b_proj", "wk", "weights_proj")
+# Latent and linear attention multiply by these in 16 bits, however they are stored.
+NEVER_FLOAT8 = ("kv_b_proj", "wk", "weights_proj", "in_proj_a", "in_proj_b", "in_proj_ba")
 
 
 def through_float8(values: Any, largest: Any) -> Any:
@@ -52,12 +53,12 @@ def dequantized(elements: Any, scales: Any) -> Any:
 
 
 def is_quantized_at_load(name: str, tensor: Any) -> bool:
-    kept = ("embed_tokens", "wte", "wpe", "lm_head", "gate", "shared_expert_gate", *NEVER_FLOAT8)
+    kept = ("embed_tokens", "wte", "wpe", "lm_head", "gate", "router", "shared_expert_gate", *NEVER_FLOAT8)
     return bool(tensor.ndim == 2) and name.split(".")[-2] not in kept
 
 
 def write_widened(source: Path, target: Path, at_load: bool) -> set[str]:
-    """Copies a checkpoint with its FP8 weights as FP32, and returns their names. If none, writes nothing."""
+    """Copies a checkpoint with any quantised weights as FP32, or else writes nothing. Returns the FP8 ones' names."""
     files = sorted(source.glob("model*.safetensors"))
     tensors = {name: tensor for file in files for name, tensor in load_file(file).items()}
     names = set()
@@ -70,7 +71,7 @@ def write_widened(source: Path, target: Path, at_load: bool) -> set[str]:
             sections = tensor.chunk(3 if "c_attn" in name else 1, 1)
             tensors[name] = torch.cat([quantized_matrix(section) for section in sections], 1)
             names.add(name)
-    if names:
+    if widen_float4(tensors) or names:
         config = json.loads((source / "config.json").read_text("utf-8-sig"))
         config.pop("quantization_config", None)
         (target / "config.json").write_text(json.dumps(config))
@@ -97,7 +98,8 @@ def quantize_inputs(model: Any, weights: set[str]) -> None:
     for weight in weights:
         if weight.split(".")[-2] in NEVER_FLOAT8:
             continue
-        block, experts, _ = weight.replace(".block_sparse_moe.", ".mlp.").partition(".experts.")
+        own_name = weight.replace(".block_sparse_moe.", ".mlp.").replace("model.language_model.", "model.")
+        block, experts, _ = own_name.partition(".experts.")
         modules.add(f"{block}.experts" if experts else block.removesuffix(".weight"))
     for name in modules:
         module = model.get_submodule(name)

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 import transformers
 from float8 import quantize_inputs, write_widened
+from hybrid_cases import HYBRID_CASES
 from perplexity import TEXT, perplexity
 from pooling import SEEDED, seeded_values, trained_values
-from recipes import DEVICE, random_tokens, write_config, write_weights
+from recipes import DEVICE, GAINS_LESS_ONE, random_tokens, write_config, write_weights
 from routing import decisive_tokens, differently_routed, has_experts, routing
 from seeded_cases import BLOCKS, CASES, LARGE_CONFIG, Case, attention_block
 from selection import Selection, as_text, indexers, selecting, swap_distances
@@ -123,15 +124,18 @@ def expected_values(
     """With `decisive`, a mixture of experts gets as many other tokens, which keep its routing from ties."""
     with tempfile.TemporaryDirectory() as widened:
         float8_weights = write_widened(folder, Path(widened), at_load=bool(quantization))
-        plain = Path(widened) if float8_weights else folder
+        plain = Path(widened) if any(Path(widened).iterdir()) else folder
         exact, coarse = load(plain, torch.float32), load(plain, torch.bfloat16)
     if decisive and has_experts(exact):
         token_lists = [decisive_tokens(exact, len(prompt), len(prompt) + new_tokens) for prompt in prompts]
     else:
         token_lists = [continue_greedily(exact, prompt, new_tokens) for prompt in prompts]
     gains = [
-        name for name, _ in exact.named_parameters() if name.endswith(("layernorm.weight", "ln_1.weight"))
+        name.removeprefix(f"{exact.base_model_prefix}.").removeprefix("language_model.")
+        for name, _ in exact.named_parameters()
+        if name.endswith(("layernorm.weight", "ln_1.weight")) and "vision" not in name
     ]
+    rope = getattr(exact.config.get_text_config(), "rope_parameters", None) or {}
     if any("q_norm" in name for name, _ in exact.named_parameters()):
         del gains[0]  # the heads' own norms undo most of a change in the gain before attention
     if "q_a_layernorm" in gains[0]:
@@ -141,10 +145,12 @@ def expected_values(
     expected = {
         "made_with": f"transformers {transformers.__version__}, torch {torch.__version__}, {DEVICE}",
         "bfloat16_error": compared["bfloat16_error"],
-        "norm_gain": gains[0].removeprefix(f"{exact.base_model_prefix}."),
-        "rope_theta": (getattr(exact.config, "rope_parameters", None) or {}).get("rope_theta"),
+        "norm_gain": gains[0],
+        "rope_theta": rope.get("full_attention", rope).get("rope_theta"),
         "sequences": compared["sequences"],
     }
+    if exact.config.model_type.startswith(GAINS_LESS_ONE):
+        expected["gain_offset"] = 1
     if has_experts(exact):
         expected["experts_per_token"] = exact.config.num_experts_per_tok
     if indexers(exact):
@@ -174,16 +180,20 @@ def write_expected(path: Path, expected: dict[str, Any]) -> None:
     print(path, *(value for key, value in expected.items() if key.endswith("bfloat16_error")))
 
 
+def random_prompts(config: dict[str, Any], tokens: int) -> list[list[int]]:
+    vocabulary = config.get("text_config", config)["vocab_size"]
+    return [random_tokens(length, length, vocabulary) for length in (tokens, 5)]
+
+
 def generate_seeded(names: list[str]) -> None:
-    for name in names or CASES:
-        case = CASES[name]
+    cases = CASES | HYBRID_CASES
+    for name in names or cases:
+        case = cases[name]
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(temporary)
             tensors = write_config(folder, case)
             write_weights(folder, tensors, case.storage, reproducible=True)
-            prompts = [
-                random_tokens(length, length, case.config["vocab_size"]) for length in (case.prompt, 5)
-            ]
+            prompts = random_prompts(case.config, case.prompt)
             manifest = {
                 "config": case.config,
                 "storage": case.storage,
@@ -231,11 +241,12 @@ def generate_pooled() -> None:
 def generate_random(folder: Path, config: dict[str, Any], tokens: int) -> None:
     folder.mkdir(parents=True)
     quantization = config.get("quantization_config")
-    if quantization and "weight_block_size" not in quantization:
-        raise SystemExit("of the quantised formats, only block FP8 can be made at random")
-    case = Case(config, float8=[BLOCKS] if quantization else [])
+    float8 = quantization and "weight_block_size" in quantization
+    if quantization and not float8 and quantization.get("quant_method") != "mxfp4":
+        raise SystemExit("of the quantised formats, only block FP8 and MXFP4 can be made at random")
+    case = Case(config, float8=[BLOCKS] if float8 else [])
     write_weights(folder, write_config(folder, case), "BF16", reproducible=False)
-    prompts = [random_tokens(length, length, config["vocab_size"]) for length in (tokens, 5)]
+    prompts = random_prompts(config, tokens)
     write_expected(folder / "expected.json", expected_values(folder, prompts, 16, decisive=True))
 
 

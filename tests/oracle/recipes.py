@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from float4 import in_float4
 from float8 import BLOCK, LARGEST
 from numpy.typing import NDArray
 from safetensors.torch import save_file
@@ -20,7 +21,11 @@ STORAGE_TYPES = {
     "F16": torch.float16,
     "F32": torch.float32,
     "F8_E4M3": torch.float8_e4m3fn,
+    "U8": torch.uint8,
 }
+# Means and amplitudes. Some heads remember a few tokens and some a hundred, and sinks rival the keys.
+SPECIAL_VECTORS = {"A_log": (-1.5, 2), "dt_bias": (-1, 1), "sinks": (2, 2)}
+GAINS_LESS_ONE = ("gemma3", "qwen3_5", "qwen3_next")
 
 
 def random_bits(key: int, count: int) -> NDArray[np.uint64]:
@@ -50,12 +55,29 @@ def describe_tensor(name: str, shape: list[int], inputs: int) -> dict[str, Any]:
     return {"name": name, "shape": shape, "mean": mean, "amplitude": round(amplitude * 1024) / 1024}
 
 
+def fit_to_family(tensor: dict[str, Any], model_type: str) -> dict[str, Any]:
+    name = tensor["name"]
+    if special := SPECIAL_VECTORS.get(name.rpartition(".")[2]):
+        return tensor | {"mean": special[0], "amplitude": special[1]}
+    if model_type.startswith(GAINS_LESS_ONE) and name.endswith("norm.weight") and "linear_attn" not in name:
+        return tensor | {"mean": 0.25 if name.endswith(("q_norm.weight", "k_norm.weight")) else 0.5}
+    if model_type == "gpt_oss" and name.endswith(("gate_up_proj", "down_proj")):
+        # Some gates and ups reach their limit.
+        return tensor | {"amplitude": tensor["amplitude"] * (4 if "gate_up" in name else 1 / 16)}
+    return tensor
+
+
+def renamed(name: str, case: Case) -> str:
+    old = next((old for old in case.renamed if name.startswith(old)), "")
+    return (case.renamed.get(old, "") + name.removeprefix(old)).removeprefix(case.dropped_prefix)
+
+
 def as_on_the_hub(name: str, shape: list[int], model_type: str) -> list[tuple[str, list[int]]]:
     """transformers holds all of a layer's experts in two tensors, and saves them one by one."""
     gate, up, down = "gate_proj", "up_proj", "down_proj"
     if model_type == "mixtral":
         name, gate, up, down = name.replace(".mlp.", ".block_sparse_moe."), "w1", "w3", "w2"
-    if len(shape) < 3:
+    if len(shape) < 3 or ".experts." not in name or model_type == "gpt_oss":
         return [(name, shape)]
     experts, _, fused = name.rpartition(".")
     modules = [gate, up] if fused == "gate_up_proj" else [down]
@@ -87,15 +109,20 @@ def write_config(folder: Path, case: Case) -> list[dict[str, Any]]:
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
     tensors = []
+    model_type = model.config.model_type
+    float4 = case.config.get("quantization_config", {}).get("quant_method") == "mxfp4"
     for own_name, parameter in model.named_parameters():
         transposed = isinstance(model.get_submodule(own_name.rpartition(".")[0]), transformers.Conv1D)
         stored = [(own_name, list(parameter.shape))]
         if not case.fused_experts:
-            stored = as_on_the_hub(*stored[0], model.config.model_type)
+            stored = as_on_the_hub(*stored[0], model_type)
         for name, shape in stored:
-            tensor = describe_tensor(
-                name.removeprefix(case.dropped_prefix), shape, shape[0 if transposed else -1]
-            )
+            inputs_first = transposed or (model_type == "gpt_oss" and len(shape) == 3)
+            inputs = shape[-2 if inputs_first and len(shape) > 1 else -1]
+            tensor = fit_to_family(describe_tensor(renamed(name, case), shape, inputs), model_type)
+            if float4 and len(shape) == 3:
+                tensors += in_float4(tensor)
+                continue
             form = next((form for form in case.float8 if re.search(form.names, name)), None)
             tensors += in_float8(tensor, form) if form and len(shape) > 1 else [tensor]
     for name, buffer in model.named_buffers():

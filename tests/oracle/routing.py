@@ -23,7 +23,7 @@ def routing(model: Any) -> Iterator[list[tuple[Any, Any, Any]]]:
     decisions = []
     with ExitStack() as stack:
         for name, module in model.named_modules():
-            if name.endswith(".mlp.gate"):
+            if name.endswith((".mlp.gate", ".mlp.router")):
                 stack.enter_context(
                     module.register_forward_hook(
                         lambda router, _, output: decisions.append((router, output[0], output[2]))

@@ -24,6 +24,7 @@ class Case:
     storage: str = "BF16"
     shards: int = 1
     dropped_prefix: str = ""
+    renamed: dict[str, str] = field(default_factory=dict)  # the first prefix that a name has is replaced
     buffers: dict[str, list[int]] = field(default_factory=dict)  # stored tensors that are not weights
     fused_experts: bool = False  # as save_pretrained writes them without save_original_format
     float8: list[Float8] = field(default_factory=list)  # the first that finds a weight has it

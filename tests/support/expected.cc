@@ -33,11 +33,11 @@ std::vector<float> values_of(const SeededTensor& tensor) {
 }
 
 // Returns how many tensors it changed.
-int scale_in_place(const fs::path& path, const std::string& ending, float factor) {
+int scale_in_place(const fs::path& path, const std::string& ending, float factor, float offset) {
   std::fstream file(path, std::ios::in | std::ios::out | std::ios::binary);
-  const auto read = [&](int64_t offset, int64_t size) {
+  const auto read = [&](int64_t start, int64_t size) {
     std::string bytes(size, '\0');
-    KATYDID_CHECK(file.seekg(offset).read(bytes.data(), size));
+    KATYDID_CHECK(file.seekg(start).read(bytes.data(), size));
     return bytes;
   };
   int64_t header_size = 0;
@@ -51,7 +51,8 @@ int scale_in_place(const fs::path& path, const std::string& ending, float factor
     const DType type = type_named(entry.at("dtype"));
     std::string bytes = read(start, range[1] - range[0]);
     for (int64_t index = 0; index < entry.at("shape").at(0).get<int64_t>(); ++index) {
-      store_element(bytes.data(), type, index, factor * load_element(bytes.data(), type, index));
+      store_element(bytes.data(), type, index,
+                    factor * (load_element(bytes.data(), type, index) + offset) - offset);
     }
     KATYDID_CHECK(file.seekp(start) << bytes);
     ++changed;
@@ -76,6 +77,7 @@ Expected read_expected(const fs::path& file, bool float8_input) {
                           .lead_error = own.at("largest_in_lead").get<double>(),
                           .rope_interleave = json.at("indexer_rope_interleave").get<bool>()};
   }
+  expected.gain_offset = json.value("gain_offset", 0.0F);
   expected.experts_per_token = json.value("experts_per_token", 0);
   if (!json.at("rope_theta").is_null()) expected.rope_theta = json.at("rope_theta").get<double>();
   for (const Json& entry : json.at(variant + "sequences")) {
@@ -101,6 +103,7 @@ SeededCheckpoint read_seeded_checkpoint(const fs::path& file) {
                                   .seed = checkpoint.tensors.size(),
                                   .mean = tensor.at("mean").get<float>(),
                                   .amplitude = tensor.at("amplitude").get<float>()});
+    checkpoint.tensors.back().bytes = tensor.value("type", "") == "U8";
     if (tensor.contains("type")) checkpoint.tensors.back().type = type_named(tensor.at("type"));
   }
   return checkpoint;
@@ -115,9 +118,15 @@ void SeededCheckpoint::write(const fs::path& folder) const {
         shards == 1 ? "model.safetensors" : formatted("model-{:05}-of-{:05}.safetensors", shard + 1, shards);
     SafetensorsWriter writer;
     for (size_t next = shard; next < tensors.size(); next += shards) {
-      writer.add(tensors[next].name, tensors[next].type.value_or(storage), tensors[next].shape,
-                 values_of(tensors[next]));
-      index["weight_map"][tensors[next].name] = file;
+      const SeededTensor& tensor = tensors[next];
+      if (tensor.bytes) {
+        std::string bytes;
+        for (const float value : values_of(tensor)) bytes += static_cast<char>(static_cast<int>(value));
+        writer.add_raw(tensor.name, "U8", tensor.shape, bytes);
+      } else {
+        writer.add(tensor.name, tensor.type.value_or(storage), tensor.shape, values_of(tensor));
+      }
+      index["weight_map"][tensor.name] = file;
     }
     writer.write(folder / file);
   }
@@ -125,14 +134,14 @@ void SeededCheckpoint::write(const fs::path& folder) const {
 }
 
 void copy_with_scaled_tensor(const fs::path& from, const fs::path& to, const std::string& ending,
-                             float factor) {
+                             float factor, float offset) {
   int changed = 0;
   for (const fs::directory_entry& entry : fs::directory_iterator(from)) {
     const fs::path copy = to / entry.path().filename();
     if (copy.extension() != ".json" && copy.extension() != ".safetensors") continue;
     fs::copy_file(entry.path(), copy);
     fs::permissions(copy, fs::perms::owner_write, fs::perm_options::add);
-    if (copy.extension() == ".safetensors") changed += scale_in_place(copy, ending, factor);
+    if (copy.extension() == ".safetensors") changed += scale_in_place(copy, ending, factor, offset);
   }
   KATYDID_CHECK(changed == 1);
 }

@@ -57,6 +57,7 @@ struct Expected {
   std::optional<ExpectedSelection> selection;
   // What to perturb, to show that the comparison would notice.
   std::string norm_gain;  // the end of a tensor's name
+  float gain_offset = 0;  // what the model adds to that tensor
   std::optional<double> rope_theta;
   int32_t experts_per_token = 0;
 };
@@ -72,6 +73,7 @@ struct SeededTensor {
   float mean = 0;
   float amplitude = 1;
   std::optional<DType> type;  // by default, the checkpoint's
+  bool bytes = false;         // U8, rounded down
 };
 
 // The recipe for a checkpoint, which the files in tests/oracle/expected/seeded hold too.
@@ -87,8 +89,9 @@ struct SeededCheckpoint {
 
 SeededCheckpoint read_seeded_checkpoint(const std::filesystem::path& file);
 
-// Copies a checkpoint, with the tensor whose name ends in `ending` multiplied by `factor`.
+// Copies a checkpoint, with the tensor whose name ends in `ending` changed so that its sum with `offset` is
+// multiplied by `factor`.
 void copy_with_scaled_tensor(const std::filesystem::path& from, const std::filesystem::path& to,
-                             const std::string& ending, float factor);
+                             const std::string& ending, float factor, float offset = 0);
 
 }  // namespace katydid::testing

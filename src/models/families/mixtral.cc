@@ -18,7 +18,7 @@ Decoder build_mixtral(const Config& config, const Loader& root) {
                     .positions = 131072,
                     .key_value_heads = 8,
                     .epsilon = 1e-5,
-                    .rope_theta = 1e6},
+                    .rope = {.theta = 1e6}},
        .window = {.size = config.size("sliding_window", 0)},
        .feed_forward = [&](const Loader& layer, int32_t /*index*/, const Extent& hidden,
                            Activation activation) {
