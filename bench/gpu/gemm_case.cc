@@ -16,14 +16,21 @@ int32_t size_in(const Baseline& baseline, const Baseline::Row& row, const std::s
 
 std::optional<GemmCase> read_case(const Baseline& baseline, const Baseline::Row& row) {
   const std::string& op = baseline.text(row, "op");
-  const std::set<std::string> known = {
-      "gemm_bf16",           "gemm_heads",         "gemm_fp8_block",        "grouped_bf16_contiguous",
-      "grouped_bf16_masked", "grouped_fp8_masked", "grouped_fp8_contiguous"};
+  const std::set<std::string> known = {"gemm_bf16",
+                                       "gemm_heads",
+                                       "gemm_fp8_block",
+                                       "grouped_bf16_contiguous",
+                                       "grouped_bf16_masked",
+                                       "grouped_fp8_masked",
+                                       "grouped_fp8_contiguous",
+                                       "gemm_mxfp4",
+                                       "grouped_mxfp4_contiguous"};
   if (!known.contains(op)) return std::nullopt;
   const auto size = [&](const std::string& name) { return size_in(baseline, row, name); };
   const auto has = [&](const std::string& name) { return baseline.sizes(row, "shape").contains(name); };
   const bool float8 = op.find("fp8") != std::string::npos;
   return GemmCase{.float8 = float8,
+                  .float4 = op.find("mxfp4") != std::string::npos,
                   .gated = has("gated"),
                   .float8_out = op == "gemm_heads" ? has("fp8_out") : float8 && has("gated"),
                   .heads = op == "gemm_heads" ? size("heads") : 0,
@@ -43,6 +50,7 @@ cuda::Gemm outline(const GemmCase& shape) {
   cuda::Gemm gemm{
       .input = {nullptr, type, tokens, heads * shape.columns},
       .weights = {.type = type,
+                  .float4 = shape.float4,
                   .gated = shape.gated,
                   .matrices = heads,
                   .rows = outputs,

@@ -37,8 +37,9 @@ class GemmTrial {
     bench.device().copy(groups_.get(), groups.data(), groups.size() * sizeof(RowGroup));
 
     do {
-      const HostWeight weight =
+      HostWeight weight =
           random_weight(experts, shape.rows, shape.columns, shape.gated, shape.float8, sets_.size());
+      for (HostMatrix& part : weight.parts) part.float4 = shape.float4;
       Set& set = sets_.emplace_back(Set{
           bench.pack(weight), bench.random_input(sizes.input.type, sizes.input.rows, sizes.input.columns)});
       set.out = bench.output(sizes.out.type, sizes.out.rows, sizes.out.columns);

@@ -1,5 +1,6 @@
 // The two ways to time the ops of a step on a GPU.
 
+#include <algorithm>
 #include <map>
 #include <utility>
 
@@ -62,9 +63,8 @@ struct Launch {
 class RecordTracer final : public GpuTracer<Launch> {
  public:
   // Some drivers let CUPTI start and then tell it nothing, so this tries it on a kernel.
-  explicit RecordTracer(Backend& backend) {
-    backend.pack({.parts = {{.rows = 1, .columns = 1, .row_stride = 1}}});
-    cuda::check(cudaDeviceSynchronize(), "trying CUPTI");
+  explicit RecordTracer(Backend& backend) : backend_(backend) {
+    run_one_kernel();
     if (KernelRecords::take().empty()) fail("CUPTI records no kernels");
   }
 
@@ -73,6 +73,8 @@ class RecordTracer final : public GpuTracer<Launch> {
   void end() override { call_ = nullptr; }
 
   std::vector<Slice> trace(const std::function<void()>& step) override {
+    // CUPTI holds up the first launch after its records were taken by a millisecond.
+    run_one_kernel();
     std::vector<Slice> launches;
     for (const Launch& launch : notes_of(step)) {
       const char* name = "";
@@ -80,6 +82,7 @@ class RecordTracer final : public GpuTracer<Launch> {
       launches.push_back({launch.call, name});
     }
     std::vector<Slice> kernels = KernelRecords::take();
+    if (!kernels.empty()) kernels.erase(std::ranges::min_element(kernels, {}, &Slice::start));
     if (kernels.size() < launches.size()) {
       log_message(LogLevel::kWarning, "CUPTI recorded {} of a step's {} kernels; --events does without it",
                   kernels.size(), launches.size());
@@ -91,6 +94,12 @@ class RecordTracer final : public GpuTracer<Launch> {
  private:
   void launched(const void* kernel) override { notes().push_back({call_, kernel}); }
 
+  void run_one_kernel() {
+    backend_.pack({.parts = {{.rows = 1, .columns = 1, .row_stride = 1}}});
+    cuda::check(cudaDeviceSynchronize(), "trying CUPTI");
+  }
+
+  Backend& backend_;
   KernelRecords records_;
   std::shared_ptr<const OpCall> call_;
 };

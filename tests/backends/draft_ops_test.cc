@@ -225,7 +225,7 @@ TEST_P(TentativeSampling, DrawsWhatPlainStepsDraw) {
 
 TEST_P(TentativeSampling, LogitsMayBeNarrowerThanTheVocabulary) {
   const Batch batch = sampling_batch({{.slot = 0, .top_logprobs = 5},
-                                      {.slot = 1, .scored_token = 2},
+                                      {.slot = 1, .scored_token = 2, .top_logprobs = 0},
                                       {.seed = 1, .slot = 2, .temperature = 100}});
   const StepResult result = step(batch, {}, 3);
   const double total = std::log(1 + std::exp(-1.0) + std::exp(-2.0));

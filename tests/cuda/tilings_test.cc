@@ -20,6 +20,7 @@ struct TilingCase {
   std::vector<int32_t> group_rows;  // one entry makes a dense GEMM
   bool gated = false;
   bool bias = false;
+  bool float4 = false;       // in place of BF16
   bool wide_output = false;  // FP32, or for a gated GEMM on FP8 weights, BF16
 };
 
@@ -96,13 +97,15 @@ class CudaTilings : public ::testing::TestWithParam<DType> {
                               .columns = shape.columns,
                               .row_stride = shape.columns,
                               .seed = random_bits(1, part),
-                              .amplitude = 0.02F * static_cast<float>(part + 1)});
+                              .amplitude = 0.02F * static_cast<float>(part + 1),
+                              .float4 = shape.float4});
     }
     const auto packed = WeightPacker(*device_).pack(weight);
     const DType narrow = shape.gated ? GetParam() : DType::kBFloat16;
     const DType wide = shape.gated && float8 ? DType::kBFloat16 : DType::kFloat32;
+    const Activation gating = shape.float4 && shape.bias ? Activation::kClampedSwish : Activation::kSilu;
     Gemm gemm{random_tensor(GetParam(), tokens, shape.columns), packed->matrices, nullptr,
-              shape.gated ? Activation::kSilu : Activation::kNone,
+              shape.gated ? gating : Activation::kNone,
               blank(shape.wide_output ? wide : narrow, tokens, shape.outputs)};
     if (shape.bias) gemm.bias = random_tensor(DType::kFloat32, weight.experts, weight.rows()).as<float>();
     if (groups.size() > 1) {
@@ -209,6 +212,28 @@ TEST_P(CudaTilings, Heads) {
     check_heads(tokens, 9, 128, 512, 512, GetParam());
     if (GetParam() == DType::kBFloat16) check_heads(tokens, 3, 48, 16, 32, GetParam());
   }
+}
+
+TEST_P(CudaTilings, Float4) {
+  if (GetParam() == DType::kFloat8) GTEST_SKIP() << "MXFP4 is multiplied in BF16";
+  for (const bool gated : {false, true}) {
+    for (const int32_t tokens : {1, 23, 70, 300}) {
+      check_every_tiling({.outputs = 584,
+                          .columns = 2848,
+                          .group_rows = {tokens},
+                          .gated = gated,
+                          .bias = tokens > 1,
+                          .float4 = true});
+    }
+    check_every_tiling({.outputs = 2880,
+                        .columns = 416,
+                        .group_rows = {0, 600, 1, 0, 129, 64, 257, 90, 170},
+                        .gated = gated,
+                        .float4 = true});
+  }
+  check_every_tiling(
+      {.outputs = 333, .columns = 576, .group_rows = {130}, .float4 = true, .wide_output = true});
+  check_every_tiling({.outputs = 70000, .columns = 416, .group_rows = {12}, .float4 = true});
 }
 
 TEST_P(CudaTilings, Grouped) {

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "backends/cuda/hopper/attention.h"
-#include "backends/cuda/knob.h"
 #include "backends/cuda/portable/rows.h"
 
 namespace katydid::cuda {
@@ -43,13 +42,14 @@ void AttentionRunner::run(const Attention& op, const StepPlan& plan) const {
   const bool quantize_after = op.out.type == DType::kFloat8 && op.shape.head_size % kScaleBlock != 0;
   Attention attention = op;
   if (quantize_after) attention.out = op.qkv;
-  if (plan.one_token_each && !deterministic_ && !knob("UNFUSED")) {
+  if (plan.one_token_each && !deterministic_) {
     portable::attend_decodes(device_, attention, plan, /*prepare=*/true, memory_.workspace);
   } else {
     portable::rotate_and_store(device_, attention, plan);
     attend(attention, plan);
   }
   if (quantize_after) portable::run_convert(device_, op.qkv, op.out);
+  if (op.gates.present()) portable::run_gates(device_, op.gates, op.out);
 }
 
 void AttentionRunner::attend(const Attention& op, const StepPlan& plan) const {

@@ -69,8 +69,9 @@ void AttentionPlanner::plan(const Batch& batch, StepShape shape, StepForm form) 
   whole_prefills_.clear();
   int32_t row = 0;
   for (const BatchSequence& sequence : batch.sequences) {
-    const bool decoding = sequence.new_tokens <= (deterministic_ ? 1 : kMostTokensToDecode) &&
-                          std::ssize(whole_decodes_) + sequence.new_tokens <= decode_room;
+    const bool decoding =
+        form == StepForm::kDrafts || (sequence.new_tokens <= (deterministic_ ? 1 : kMostTokensToDecode) &&
+                                      std::ssize(whole_decodes_) + sequence.new_tokens <= decode_room);
     const int32_t stride = decoding ? 1 : tile_tokens_;
     for (int32_t token = 0; token < sequence.new_tokens; token += stride) {
       (decoding ? whole_decodes_ : whole_prefills_)
@@ -86,7 +87,7 @@ void AttentionPlanner::plan(const Batch& batch, StepShape shape, StepForm form) 
   split_prefills();
   finish(decodes_, form, most_decodes(decode_room));
   const int32_t tiles = std::min(shape.token_rows, decode_room + shape.token_rows / tile_tokens_);
-  finish(prefills_, form, form == StepForm::kDecode ? 0 : most_prefills(tiles));
+  finish(prefills_, form, form == StepForm::kDecode || form == StepForm::kDrafts ? 0 : most_prefills(tiles));
 }
 
 // Blocks start in order, so the longest go first. Those of the last wave are cut to fill it.

@@ -15,6 +15,7 @@ inline constexpr int32_t kPrefillTileRows = 128;
 enum class StepForm : uint8_t {
   kExact,   // nothing: the step is not a graph
   kDecode,  // all but its shape; every sequence brings one token
+  kDrafts,  // all but its shape; every sequence brings one token and perhaps drafts
   kMixed,   // all but its shape; it has no more sequences than the shape has logit rows
 };
 

@@ -12,6 +12,7 @@
 #include "backends/cuda/latent.h"
 #include "backends/cuda/mixture.h"
 #include "backends/cuda/packed_weight.h"
+#include "backends/cuda/portable/gated_delta.h"
 #include "backends/cuda/portable/rows.h"
 #include "backends/cuda/sampler.h"
 #include "backends/cuda/step_graphs.h"
@@ -132,14 +133,16 @@ class CudaBackend final : public Backend {
       recorded->graph.replay(device_);
       sample_ = recorded->sample;
     } else {
-      plan(batch, {static_cast<int32_t>(batch.tokens.size()), static_cast<int32_t>(batch.sampling.size())},
+      plan(batch,
+           {static_cast<int32_t>(batch.tokens.size()), static_cast<int32_t>(batch.sampling.size()),
+            batch.program},
            StepForm::kExact);
       forward(plan_.shape);
     }
     if (batch.masks > 0) {
       awaiting_masks_ = &batch;
     } else {
-      sampler_->send_results(batch, delivered_);
+      sampler_->send_results(batch, sample_, delivered_);
     }
   }
 
@@ -148,7 +151,7 @@ class CudaBackend final : public Backend {
                   std::ssize(masks) == int64_t{awaiting_masks_->masks} * mask_words(capacity_.vocabulary));
     device_.make_current();
     sampler_->sample_masked_rows(sample_, plan_, masks);
-    sampler_->send_results(*std::exchange(awaiting_masks_, nullptr));
+    sampler_->send_results(*std::exchange(awaiting_masks_, nullptr), sample_);
   }
 
   StepResult collect() override { return sampler_->collect(); }
@@ -186,7 +189,7 @@ class CudaBackend final : public Backend {
   void run(const Attention& op) override {
     check_op(op, activation_type());
     KATYDID_CHECK(op.scale > 0 && op.qkv.rows == plan_.shape.token_rows);
-    attention_->run(op, plan_);
+    attention_->run(op, op.window > 0 ? planner_->with_window_pages(plan_) : plan_);
   }
 
   void run(const LatentAttention& op) override {
@@ -196,9 +199,17 @@ class CudaBackend final : public Backend {
     latent_->run(op, plan_);
   }
 
-  void run(const GatedDelta& /*op*/) override { fail("UNBUILT: GatedDelta"); }
+  void run(const GatedDelta& op) override {
+    check_op(op, activation_type());
+    KATYDID_CHECK(op.shape == capacity_.delta_shape && op.projected.rows == plan_.shape.token_rows);
+    portable::run_gated_delta(device_, op, plan_, capacity_.draft_tokens, options_.deterministic);
+  }
 
-  void run(const CopyRows& /*op*/) override { fail("UNBUILT: CopyRows"); }
+  void run(const CopyRows& op) override {
+    check_op(op, activation_type());
+    KATYDID_CHECK(op.order == RowOrder::kSame || plan_.gathered_rows != nullptr);
+    portable::run_copy_rows(device_, op, plan_);
+  }
 
   void run(const GatherLogitRows& op) override { portable::run_gather(device_, op, plan_); }
 
@@ -218,7 +229,7 @@ class CudaBackend final : public Backend {
  private:
   void plan(const Batch& batch, StepShape shape, StepForm form) {
     plan_ = planner_->plan(batch, shape, form);
-    if (latent_) latent_->plan(batch, shape);
+    if (latent_) latent_->plan(batch, shape, form == StepForm::kDrafts);
   }
 
   void multiply(const Linear& op, const Grouping& grouping) {

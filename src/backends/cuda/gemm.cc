@@ -26,7 +26,7 @@ void GemmRunner::run(const Gemm& gemm) const {
   KATYDID_CHECK(gemm.out.rows == gemm.input.rows);
   const PackedMatrices& weights = gemm.weights;
   if (gemm.per_head()) {
-    KATYDID_CHECK(weights.type == DType::kBFloat16 && !weights.gated && !gemm.grouped() &&
+    KATYDID_CHECK(weights.form() == WeightForm::kPlain && !weights.gated && !gemm.grouped() &&
                   gemm.bias == nullptr);
     KATYDID_CHECK(gemm.input.columns >= weights.matrices * gemm.input_stride && gemm.input_stride % 8 == 0);
     KATYDID_CHECK(gemm.out.columns == weights.matrices * weights.rows && weights.rows % 16 == 0);

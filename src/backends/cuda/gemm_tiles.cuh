@@ -181,10 +181,10 @@ __device__ __forceinline__ void finish_quads(const Gemm& gemm, const GemmTile& t
       scale_and_bias(gemm, {tile.matrix, tile.first_output + column}, values);
       if constexpr (kGated) scale_and_bias(gemm, {tile.matrix + 1, tile.first_output + column}, up);
     }
-    activate(gemm.activation, values);
     if constexpr (kGated) {
-#pragma unroll
-      for (int index = 0; index < 4; ++index) values[index] *= up[index];
+      apply_gates(gemm.activation, values, up);
+    } else {
+      activate(gemm.activation, values);
     }
     // A head's tile may reach past its own outputs into the next head's.
     const int output = tile.first_output + column;

@@ -18,17 +18,17 @@ const LatentShape& sparse_shape(const Capacity& capacity) {
 
 IndexPlanner::IndexPlanner(const Capacity& capacity, int32_t blocks, size_t wave_bytes)
     : tokens_(capacity.tokens),
-      slots_(capacity.slots),
+      decoded_rows_(capacity.draft_tokens > 0 ? capacity.logit_rows : capacity.slots),
       context_(capacity.context),
       shape_(sparse_shape(capacity)),
       group_tokens_(std::min(kMostIndexGroupTokens, kIndexGroupHeads / shape_.index_heads)),
       blocks_(blocks) {
   const int64_t row_tiles = divide_up(int64_t{context_}, kIndexTileKeys);
   const auto affordable = static_cast<int64_t>(wave_bytes / (row_tiles * kIndexTileKeys * sizeof(float)));
-  const int64_t wanted = std::max<int64_t>({affordable, slots_, int64_t{2} * group_tokens_});
+  const int64_t wanted = std::max<int64_t>({affordable, decoded_rows_, int64_t{2} * group_tokens_});
   full_rows_ = context_ > shape_.top_k ? static_cast<int32_t>(std::min<int64_t>(wanted, tokens_)) : 0;
   if (full_rows_ * row_tiles > std::numeric_limits<int32_t>::max() / 2)
-    fail("{} sequences of {} tokens have too many index scores", slots_, context_);
+    fail("{} sequences of {} tokens have too many index scores", decoded_rows_, context_);
 }
 
 size_t IndexPlanner::most_spans() const {
@@ -37,16 +37,17 @@ size_t IndexPlanner::most_spans() const {
   return waves * blocks_ + tokens_;
 }
 
-void IndexPlanner::plan(const Batch& batch, StepShape shape) {
-  decoding_ = batch.sequences.size() == batch.tokens.size() && shape.token_rows <= slots_;
+void IndexPlanner::plan(const Batch& batch, StepShape shape, bool drafts) {
+  decoding_ = (drafts || batch.sequences.size() == batch.tokens.size()) && shape.token_rows <= decoded_rows_;
+  const int32_t stride = decoding_ ? 1 : group_tokens_;
   waves_.clear();
   rows_.clear();
   spans_.clear();
   int32_t row = 0;
   for (const BatchSequence& sequence : batch.sequences) {
     const int32_t first_scored = std::max(0, shape_.top_k - sequence.past_tokens);
-    for (int32_t token = first_scored; token < sequence.new_tokens; token += group_tokens_) {
-      const int32_t tokens = std::min(group_tokens_, sequence.new_tokens - token);
+    for (int32_t token = first_scored; token < sequence.new_tokens; token += stride) {
+      const int32_t tokens = std::min(stride, sequence.new_tokens - token);
       add_group({row + token, tokens, sequence.past_tokens + token + tokens, sequence.first_page});
     }
     row += sequence.new_tokens;

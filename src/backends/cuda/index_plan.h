@@ -58,7 +58,7 @@ class IndexPlanner {
   size_t most_rows() const { return tokens_; }
   size_t most_spans() const;
 
-  void plan(const Batch& batch, StepShape shape);
+  void plan(const Batch& batch, StepShape shape, bool drafts = false);
 
   // A decode step's groups are single tokens, and its waves and the lengths of its lists depend only on its
   // shape.
@@ -73,7 +73,7 @@ class IndexPlanner {
   void end_wave();
 
   int32_t tokens_;
-  int32_t slots_;
+  int32_t decoded_rows_;  // the most in a decode step
   int32_t context_;
   LatentShape shape_;
   int32_t group_tokens_;

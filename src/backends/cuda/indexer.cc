@@ -62,8 +62,8 @@ PreparedQueries IndexRunner::queries_in(const LatentAttention& op, void* scratch
   return lay_out_queries(carver, op);
 }
 
-void IndexRunner::plan(const Batch& batch, StepShape shape) {
-  planner_.plan(batch, shape);
+void IndexRunner::plan(const Batch& batch, StepShape shape, bool drafts) {
+  planner_.plan(batch, shape, drafts);
   const std::vector<RowGroup> scored = {{.rows = planner_.any_scored() ? shape.token_rows : 0}};
   scored_rows_ = {buffer_.add(scored), 1, shape.token_rows};
   const IndexRow* rows = buffer_.add(planner_.rows());

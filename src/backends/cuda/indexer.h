@@ -28,7 +28,7 @@ class IndexRunner {
 
   // Queues one copy. For a step of at most Capacity::slots rows whose sequences have one new token each, or
   // that is empty, every launch below depends on the shape alone.
-  void plan(const Batch& batch, StepShape shape);
+  void plan(const Batch& batch, StepShape shape, bool drafts = false);
 
   // One group, for the product that makes the queries: all of the step's rows, or none if no token needs
   // scores.

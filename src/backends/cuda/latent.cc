@@ -94,9 +94,9 @@ size_t LatentRunner::scratch_bytes(const LatentAttention& op) {
   return carver.used();
 }
 
-void LatentRunner::plan(const Batch& batch, StepShape shape) {
+void LatentRunner::plan(const Batch& batch, StepShape shape, bool drafts) {
   attender_.plan(batch, shape);
-  if (indexer_) indexer_->plan(batch, shape);
+  if (indexer_) indexer_->plan(batch, shape, drafts);
 }
 
 void LatentRunner::run(const LatentAttention& op, const StepPlan& plan) const {

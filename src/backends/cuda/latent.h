@@ -46,7 +46,8 @@ class LatentRunner {
   static size_t scratch_bytes(const LatentAttention& op);
 
   // Comes with each StepPlanner::plan.
-  void plan(const Batch& batch, StepShape shape);
+  // With `drafts`, the step is planned as one that decodes, though a sequence may have several tokens.
+  void plan(const Batch& batch, StepShape shape, bool drafts = false);
   void run(const LatentAttention& op, const StepPlan& plan) const;
 
  private:

@@ -55,9 +55,10 @@ void MixtureRunner::run(const MixtureOfExperts& op, const TokenPlace* places) co
                           op.input.rows * op.routing.experts_per_token};
 
   portable::route_and_group(device_, op, dispatch);
-  gemm_.run({dispatch.inputs, PackedWeight::of(*op.gate_up), nullptr, op.activation, activated, grouping});
   gemm_.run(
-      {activated, PackedWeight::of(*op.down), nullptr, Activation::kNone, dispatch.outputs, grouping, true});
+      {dispatch.inputs, PackedWeight::of(*op.gate_up), op.gate_up_bias, op.activation, activated, grouping});
+  gemm_.run({activated, PackedWeight::of(*op.down), op.down_bias, Activation::kNone, dispatch.outputs,
+             grouping, true});
   portable::combine_experts(device_, op, dispatch);
 }
 

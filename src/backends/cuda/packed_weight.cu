@@ -2,6 +2,7 @@
 #include <numeric>
 #include <vector>
 
+#include "backends/cuda/float4_packing.h"
 #include "backends/cuda/packed_weight.h"
 #include "backends/cuda/primitives.cuh"
 #include "backends/cuda/uploader.h"
@@ -110,11 +111,35 @@ void pack_piece(const Device& device, Uploader& uploader, void* staging, Argumen
          piece);
 }
 
+// The same for MXFP4, by runs of whole rows.
+void pack_float4_piece(const Device& device, Uploader& uploader, void* staging, Arguments piece) {
+  const HostMatrix& whole = piece.source;
+  const auto fitting = static_cast<int32_t>(kStagingBytes / whole.row_stride / kFloat4Rows * kFloat4Rows);
+  require(fitting > 0, "a weight has rows too long for the GPU to load");
+  for (int32_t first = 0; first < whole.rows; first += fitting) {
+    HostMatrix source = whole;
+    source.rows = std::min(fitting, whole.rows - first);
+    const int64_t skipped = first * whole.row_stride;
+    source.first_index += skipped;
+    if (whole.data != nullptr) {
+      const int64_t elements = (source.rows - 1) * whole.row_stride + whole.columns;
+      auto* exponents = static_cast<uint8_t*>(staging) + kStagingBytes / 2;
+      uploader.copy(staging, static_cast<const std::byte*>(whole.data) + skipped / 2, elements / 2,
+                    whole.mapping);
+      uploader.copy(exponents, whole.exponents + skipped / kFloat4Block, elements / kFloat4Block);
+      source.data = staging;
+      source.exponents = exponents;
+    }
+    pack_float4(device, source, piece.destination, piece.matrix, piece.first_row + first);
+  }
+}
+
 bool has_scales(const HostMatrix& part) { return part.scales.values != nullptr; }
 
 bool has_channel_scales(const HostWeight& weight) {
-  return std::any_of(weight.parts.begin(), weight.parts.end(),
-                     [](const HostMatrix& part) { return has_scales(part) && part.scales.block_rows == 1; });
+  return weight.float4() || std::any_of(weight.parts.begin(), weight.parts.end(), [](const HostMatrix& part) {
+           return has_scales(part) && part.scales.block_rows == 1;
+         });
 }
 
 // A stored part's scales, in host copies of the packed tables.
@@ -151,6 +176,7 @@ std::unique_ptr<PackedWeight> WeightPacker::pack(const HostWeight& weight) {
 
   PackedMatrices& matrices = packed->matrices;
   matrices.type = weight.float8() ? DType::kFloat8 : DType::kBFloat16;
+  matrices.float4 = weight.float4();
   matrices.gated = weight.gated;
   matrices.matrices = weight.experts * (weight.gated ? 2 : 1);
   matrices.rows = packed->outputs();
@@ -158,7 +184,7 @@ std::unique_ptr<PackedWeight> WeightPacker::pack(const HostWeight& weight) {
 
   const bool per_channel = has_channel_scales(weight);
   const size_t all_rows = size_t{1} * matrices.matrices * matrices.rows;
-  const size_t element_bytes = all_rows * matrices.slabs * kSlabBytes;
+  const size_t element_bytes = matrices.element_bytes();
   const size_t channels = per_channel ? round_up(all_rows, 4) : 0;
   const size_t blocks =
       weight.float8() ? size_t{1} * matrices.matrices * divide_up(matrices.rows, kScaleRows) * matrices.slabs
@@ -176,11 +202,12 @@ std::unique_ptr<PackedWeight> WeightPacker::pack(const HostWeight& weight) {
 void WeightPacker::fill(const HostWeight& weight, PackedWeight& packed) {
   PackedMatrices& matrices = packed.matrices;
   const bool per_channel = matrices.channel_scales != nullptr;
-  require(weight.float8() == packed.float8_input && has_channel_scales(weight) == per_channel,
+  require(weight.float8() == packed.float8_input && weight.float4() == matrices.float4 &&
+              has_channel_scales(weight) == per_channel,
           "a weight cannot change its type or the layout of its scales");
-  const size_t element_bytes = size_t{1} * matrices.matrices * matrices.rows * matrices.slabs * kSlabBytes;
+  const size_t element_bytes = matrices.element_bytes();
   auto* scales = reinterpret_cast<float*>(matrices.data + element_bytes);
-  const ptrdiff_t channels = per_channel ? matrices.block_scales - scales : 0;
+  const ptrdiff_t channels = weight.float8() ? matrices.block_scales - scales : 0;
   const size_t scale_count = (packed.bytes - element_bytes) / sizeof(float);
 
   std::vector<float> host_scales(has_scales(weight.parts.front()) ? scale_count : 0, 1.0F);
@@ -189,11 +216,13 @@ void WeightPacker::fill(const HostWeight& weight, PackedWeight& packed) {
   for (const HostMatrix& part : weight.parts) {
     const auto matrix = static_cast<int32_t>(rows_done / matrices.rows);
     const auto first_row = static_cast<int32_t>(rows_done % matrices.rows);
-    require(!weight.float8() || first_row % kScaleRows == 0, "stacked FP8 weights need multiples of 16 rows");
+    require(matrices.form() == WeightForm::kPlain || first_row % kScaleRows == 0,
+            "stacked FP8 and MXFP4 weights need multiples of 16 rows");
     require(has_scales(part) != host_scales.empty(),
             "weights that are multiplied together must all be FP8, or none");
     matrices.equal_scale_rows = std::gcd(matrices.equal_scale_rows, first_row);
-    pack_piece(device_, *uploader_, staging_.get(), {part, matrices, matrix, first_row, 0});
+    (part.float4 ? pack_float4_piece : pack_piece)(device_, *uploader_, staging_.get(),
+                                                   {part, matrices, matrix, first_row, 0});
     if (has_scales(part)) {
       PackedMatrices tables = matrices;
       tables.channel_scales = host_scales.data();

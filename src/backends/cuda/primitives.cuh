@@ -190,14 +190,17 @@ struct alignas(kCount * sizeof(Element) < 16 ? kCount * sizeof(Element) : 16) Ve
 template <int kCount>
 using Floats = Vector<kCount, float>;
 
-// Loads the first `valid` of kCount elements, and zeros for the rest: in one access where it can.
-template <int kCount, typename Element>
+// Loads the first `valid` of kCount elements, and zeros for the rest: in one access where it can. With
+// kWhole, here and below, the caller vouches that the elements are aligned and that all or none are valid.
+//
+// Loads overlap only until the first is used, and widening is a use.
+template <int kCount, bool kWhole = false, typename Element>
 __device__ __forceinline__ Vector<kCount, Element> load_packed(const Element* source, int valid = kCount) {
   using Packed = Vector<kCount, Element>;
   Packed packed = {};
-  if (valid >= kCount && reinterpret_cast<uintptr_t>(source) % alignof(Packed) == 0) {
+  if (valid >= kCount && (kWhole || reinterpret_cast<uintptr_t>(source) % alignof(Packed) == 0)) {
     packed = *reinterpret_cast<const Packed*>(source);
-  } else if (valid > 0) {
+  } else if (!kWhole && valid > 0) {
 #pragma unroll
     for (int index = 0; index < kCount; ++index) {
       if (index < valid) packed[index] = source[index];
@@ -214,21 +217,21 @@ __device__ __forceinline__ Floats<kCount> widen(const Vector<kCount, Element>& p
   return values;
 }
 
-template <int kCount, typename Element>
+template <int kCount, bool kWhole = false, typename Element>
 __device__ __forceinline__ Floats<kCount> load_floats(const Element* source, int valid = kCount) {
-  return widen(load_packed<kCount>(source, valid));
+  return widen(load_packed<kCount, kWhole>(source, valid));
 }
 
-template <int kCount, typename Element>
+template <bool kWhole = false, int kCount, typename Element>
 __device__ __forceinline__ void store_floats(Element* destination, const Floats<kCount>& values,
                                              int valid = kCount) {
   using Packed = Vector<kCount, Element>;
   Packed packed;
 #pragma unroll
   for (int index = 0; index < kCount; ++index) packed[index] = static_cast<Element>(values[index]);
-  if (valid >= kCount && reinterpret_cast<uintptr_t>(destination) % alignof(Packed) == 0) {
+  if (valid >= kCount && (kWhole || reinterpret_cast<uintptr_t>(destination) % alignof(Packed) == 0)) {
     *reinterpret_cast<Packed*>(destination) = packed;
-  } else {
+  } else if (!kWhole) {
 #pragma unroll
     for (int index = 0; index < kCount; ++index) {
       if (index < valid) destination[index] = packed[index];
@@ -249,19 +252,19 @@ __device__ __forceinline__ BlockScale scale_of_block(const Floats<kCount>& value
 
 // Stores kCount columns of a row in the tensor's own format, leaving out those past its edge. For FP8 the
 // whole warp must call it, with lanes on consecutive columns from the start of a scale block.
-template <int kCount>
+template <int kCount, bool kWhole = false>
 __device__ __forceinline__ void store_columns(const Tensor& out, int row, int column, Floats<kCount> values) {
   const int valid = out.columns - column;
   const int64_t offset = int64_t{row} * out.columns + column;
   if (out.type == DType::kBFloat16) {
-    store_floats(out.as<BFloat16>() + offset, values, valid);
+    store_floats<kWhole>(out.as<BFloat16>() + offset, values, valid);
   } else if (out.type == DType::kFloat32) {
-    store_floats(out.as<float>() + offset, values, valid);
+    store_floats<kWhole>(out.as<float>() + offset, values, valid);
   } else {
     const BlockScale block = scale_of_block(values, valid);
 #pragma unroll
     for (int index = 0; index < kCount; ++index) values[index] *= block.multiplier;
-    store_floats(out.as<__nv_fp8_e4m3>() + offset, values, valid);
+    store_floats<kWhole>(out.as<__nv_fp8_e4m3>() + offset, values, valid);
     if (valid > 0 && column % kScaleBlock == 0) {
       out.scales()[column / kScaleBlock * out.scale_stride() + row] = block.scale;
     }
@@ -298,6 +301,24 @@ __device__ __forceinline__ void activate(Activation activation, Floats<kCount>& 
     apply([](float x) { return x < 0 ? 0 : x; });
   } else if (activation == Activation::kTanh) {
     apply([](float x) { return 2 * sigmoid(2 * x) - 1; });
+  }
+}
+
+// Turns the gates of a gated GEMM into its outputs.
+template <int kCount>
+__device__ __forceinline__ void apply_gates(Activation activation, Floats<kCount>& gates,
+                                            const Floats<kCount>& ups) {
+  activate(activation, gates);
+#pragma unroll
+  for (int index = 0; index < kCount; ++index) {
+    if (activation == Activation::kClampedSwish) {
+      // Comparisons, unlike fminf, keep a NaN.
+      const float gate = gates[index] > kSwishLimit ? kSwishLimit : gates[index];
+      const float up = fabsf(ups[index]) > kSwishLimit ? copysignf(kSwishLimit, ups[index]) : ups[index];
+      gates[index] = __fmul_rn(gate * sigmoid(kSwishSlope * gate), __fadd_rn(up, 1.0F));
+    } else {
+      gates[index] *= ups[index];
+    }
   }
 }
 

@@ -14,9 +14,9 @@ portable::SamplerMemory lay_out(Carver& carver, const Capacity& capacity) {
   return {.last_tokens = carver.take<int32_t>(slots),
           .records = carver.take<uint32_t>(slots * capacity.vocabulary),
           .edits = carver.take<LogitEdit>(slots * kMaxLogitEdits),
-          .changed_logits = carver.take<float>(slots * capacity.vocabulary),
+          .changed_logits = carver.take<float>(rows * capacity.vocabulary),
           .token_list = carver.take<int32_t>(capacity.context),
-          .masks = carver.take<uint32_t>(slots * mask_words(capacity.vocabulary)),
+          .masks = carver.take<uint32_t>(rows * mask_words(capacity.vocabulary)),
           .chosen = carver.take<ScoredToken>(rows),
           .top = carver.take<ScoredToken>(rows * kMaxTopLogprobs),
           .listed_tokens = carver.take<int32_t>(slots * kMaxListedTokens),
@@ -30,7 +30,7 @@ Sampler::Sampler(const Device& device, const Capacity& capacity)
       vocabulary_(capacity.vocabulary),
       context_(capacity.context),
       buffer_(device.allocate_zeroed(device_bytes(capacity))),
-      host_masks_(allocate_pinned(sizeof(uint32_t) * capacity.slots * mask_words(capacity.vocabulary))) {
+      host_masks_(allocate_pinned(sizeof(uint32_t) * capacity.logit_rows * mask_words(capacity.vocabulary))) {
   Carver carver(buffer_.get());
   memory_ = lay_out(carver, capacity);
   for (Delivery& delivery : deliveries_) {
@@ -50,20 +50,23 @@ size_t Sampler::device_bytes(const Capacity& capacity) {
 }
 
 void Sampler::set_up(const SamplerSetup& setup) {
+  uint32_t* records = memory_.records + int64_t{setup.slot} * vocabulary_;
+  if (setup.extends) return record(records, setup.output_tokens, /*prompt=*/false);
   device_.copy(memory_.edits + int64_t{setup.slot} * kMaxLogitEdits, setup.edits.data(),
                setup.edits.size() * sizeof(LogitEdit));
   device_.copy(memory_.listed_tokens + int64_t{setup.slot} * kMaxListedTokens, setup.listed_tokens.data(),
                setup.listed_tokens.size() * sizeof(int32_t));
   if (!setup.penalised) return;
-  uint32_t* records = memory_.records + int64_t{setup.slot} * vocabulary_;
   check(cudaMemsetAsync(records, 0, sizeof(uint32_t) * vocabulary_, device_.stream()), "clearing penalties");
-  for (const bool prompt : {true, false}) {
-    const std::vector<int32_t>& tokens = prompt ? setup.prompt_tokens : setup.output_tokens;
-    for (size_t first = 0; first < tokens.size(); first += context_) {
-      const size_t count = std::min<size_t>(context_, tokens.size() - first);
-      device_.copy(memory_.token_list, tokens.data() + first, count * sizeof(int32_t));
-      portable::record_tokens(device_, records, memory_.token_list, static_cast<int32_t>(count), prompt);
-    }
+  record(records, setup.prompt_tokens, /*prompt=*/true);
+  record(records, setup.output_tokens, /*prompt=*/false);
+}
+
+void Sampler::record(uint32_t* records, const std::vector<int32_t>& tokens, bool prompt) const {
+  for (size_t first = 0; first < tokens.size(); first += context_) {
+    const size_t count = std::min<size_t>(context_, tokens.size() - first);
+    device_.copy(memory_.token_list, tokens.data() + first, count * sizeof(int32_t));
+    portable::record_tokens(device_, records, memory_.token_list, static_cast<int32_t>(count), prompt);
   }
 }
 
@@ -75,14 +78,14 @@ void Sampler::sample_masked_rows(const Sample& op, const StepPlan& plan, std::sp
   portable::run_sample(device_, op, plan, memory_, /*masked_rows=*/true);
 }
 
-void Sampler::send_results(const Batch& batch, const Tensor& delivered) {
+void Sampler::send_results(const Batch& batch, const Sample& op, const Tensor& delivered) {
   Delivery& delivery = deliveries_[steps_sent_++ % deliveries_.size()];
   delivery.top_counts.clear();
   delivery.listed_counts.clear();
   size_t rows_with_top = 0;
   size_t rows_with_list = 0;
   for (const SamplingRow& row : batch.sampling) {
-    delivery.top_counts.push_back(std::clamp(row.top_logprobs, 0, vocabulary_));
+    delivery.top_counts.push_back(std::clamp(row.top_logprobs, 0, op.logits.columns));
     if (row.top_logprobs > 0) rows_with_top = delivery.top_counts.size();
     delivery.listed_counts.push_back(row.listed_count);
     if (row.listed_count > 0) rows_with_list = delivery.listed_counts.size();

@@ -28,7 +28,7 @@ class Sampler {
   int32_t uncollected_steps() const { return static_cast<int32_t>(steps_sent_ - steps_collected_); }
   // Queues the copy of the results of the step just queued, and marks its end. `delivered` is what its
   // Deliver was given, if it had one.
-  void send_results(const Batch& batch, const Tensor& delivered = {});
+  void send_results(const Batch& batch, const Sample& op, const Tensor& delivered = {});
   StepResult collect();
 
  private:
@@ -42,6 +42,8 @@ class Sampler {
     std::vector<int32_t> listed_counts;  // likewise
     Event arrived;
   };
+
+  void record(uint32_t* records, const std::vector<int32_t>& tokens, bool prompt) const;
 
   const Device& device_;
   int32_t vocabulary_;

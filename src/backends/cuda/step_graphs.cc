@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "backends/cuda/knob.h"
-
 namespace katydid::cuda {
 namespace {
 
@@ -14,12 +12,11 @@ constexpr int32_t kMixedLogitRows = 64;
 
 // A step is padded to the next of these sizes. Small steps are bound by the weights, so their padding is
 // free.
-std::vector<int32_t> padded_sizes(int32_t largest, int32_t coarseness) {
+std::vector<int32_t> padded_sizes(int32_t largest, int32_t smallest, int32_t coarseness) {
   std::vector<int32_t> sizes;
-  for (int32_t size = coarseness == 1 ? 1 : 8 * coarseness; size < largest;
-       size += std::min(size, coarseness * (size < 64    ? 8
-                                            : size < 256 ? 16
-                                                         : 32))) {
+  for (int32_t size = smallest; size < largest; size += std::min(size, coarseness * (size < 64    ? 8
+                                                                                     : size < 256 ? 16
+                                                                                                  : 32))) {
     sizes.push_back(size);
   }
   if (largest > 0) sizes.push_back(largest);
@@ -29,18 +26,31 @@ std::vector<int32_t> padded_sizes(int32_t largest, int32_t coarseness) {
 }  // namespace
 
 bool GraphShape::serves(const Batch& batch) const {
-  return std::ssize(batch.tokens) <= shape.token_rows && std::ssize(batch.sampling) <= shape.logit_rows &&
-         (form == StepForm::kMixed ? std::ssize(batch.sequences) <= shape.logit_rows
-                                   : batch.sequences.size() == batch.tokens.size());
+  if (batch.program != shape.program || std::ssize(batch.tokens) > shape.token_rows ||
+      std::ssize(batch.sampling) > shape.logit_rows)
+    return false;
+  if (form == StepForm::kMixed) return std::ssize(batch.sequences) <= shape.logit_rows;
+  return std::ranges::all_of(batch.sequences, [&](const BatchSequence& sequence) {
+    return sequence.new_tokens <= 1 + draft_tokens;
+  });
 }
 
 std::vector<GraphShape> graph_shapes(const Capacity& capacity, int32_t max_graph_batch) {
   std::vector<GraphShape> shapes;
-  for (const int32_t size : padded_sizes(std::min(max_graph_batch, capacity.slots), 1))
-    shapes.push_back({{size, size}, StepForm::kDecode});
+  const int32_t most_verified =
+      capacity.draft_tokens > 0 ? std::min({max_graph_batch, capacity.tokens, capacity.logit_rows}) : 0;
+  for (int32_t program = 0; program < capacity.programs; ++program) {
+    // A drafter's steps are short, and their padding matters little.
+    for (const int32_t size :
+         padded_sizes(std::min(max_graph_batch, capacity.slots), 1, program == 0 ? 1 : 4))
+      shapes.push_back({{size, size, program}, StepForm::kDecode});
+    for (const int32_t size : padded_sizes(most_verified, 4, program == 0 ? 2 : 4))
+      shapes.push_back({{size, size, program}, StepForm::kDrafts, capacity.draft_tokens});
+  }
   // Latent attention's launches depend on its prompts.
-  if (capacity.latent_shape || knob("NOMIXED")) return shapes;
-  for (const int32_t size : padded_sizes(std::min({max_graph_batch, kMostMixedTokens, capacity.tokens}), 2))
+  if (capacity.latent_shape) return shapes;
+  for (const int32_t size :
+       padded_sizes(std::min({max_graph_batch, kMostMixedTokens, capacity.tokens}), 16, 2))
     shapes.push_back({{size, std::min({size, kMixedLogitRows, capacity.logit_rows})}, StepForm::kMixed});
   return shapes;
 }

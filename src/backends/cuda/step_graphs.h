@@ -11,6 +11,7 @@ namespace katydid::cuda {
 struct GraphShape {
   StepShape shape;
   StepForm form = StepForm::kExact;
+  int32_t draft_tokens = 0;  // that a sequence of kDrafts may have
 
   bool serves(const Batch& batch) const;
 };

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "backends/cuda/attention_plan.h"
@@ -15,6 +16,10 @@ struct alignas(16) TokenPlace {
   int32_t position = 0;
   int32_t page = -1;       // negative in a padding row
   int32_t first_page = 0;  // where its sequence starts in StepPlan::pages
+
+  KATYDID_SHARED int32_t resolved(const int32_t* last_tokens) const {
+    return token >= 0 ? token : last_tokens[slot_named_by(token)];
+  }
 };
 
 struct WorkList {
@@ -22,6 +27,16 @@ struct WorkList {
   const WorkSummary* summary = nullptr;
   int32_t room = 0;         // the works and their padding
   int32_t tile_tokens = 1;  // that a work has at most
+};
+
+// One sequence's share of a recurrent layer; see BatchSequence.
+struct RecurrentWork {
+  int32_t token_row = 0;
+  int32_t tokens = 0;  // 0 in padding
+  int32_t source = 0;  // negative at the start of a sequence
+  int32_t target = 0;
+  int32_t kept = 0;
+  int32_t tentative = 0;
 };
 
 // A batch as kernels read it, in device memory. In a graph's form every count and address here depends on the
@@ -34,7 +49,11 @@ struct StepPlan {
   const SamplingRow* sampling = nullptr;  // [logit_rows]; padding has a negative slot
   WorkList decodes;
   WorkList prefills;
-  bool one_token_each = false;  // so no token reads what another stores
+  bool one_token_each = false;                 // so no token reads what another stores
+  const RecurrentWork* recurrences = nullptr;  // [sequence_room], for a model that has such layers
+  int32_t sequence_room = 0;
+  const int32_t* gathered_rows = nullptr;  // [token_rows], when the batch or the capacity calls for them
+  const int32_t* scattered_rows = nullptr;
   const int32_t* pages = nullptr;
 };
 
@@ -47,16 +66,27 @@ class StepPlanner {
 
   // The shape may be larger than the batch.
   StepPlan plan(const Batch& batch, StepShape shape, StepForm form = StepForm::kExact);
+  // The last plan, as a layer with a window sees it.
+  StepPlan with_window_pages(StepPlan plan) const;
 
  private:
   WorkList add(const AttentionPlanner::List& list, int32_t tile_tokens);
+  const int32_t* add_rows(const std::vector<int32_t>& rows, int32_t token_rows);
+  void add_recurrences(const Batch& batch, StepForm form, StepPlan& plan);
+  void plan_windows(const Batch& batch);
 
-  int32_t page_size_;
+  Capacity capacity_;
   AttentionPlanner attention_;
   PlanBuffer buffer_;
   std::vector<TokenPlace> places_;
   std::vector<int32_t> token_types_;
   std::vector<SamplingRow> sampling_;
+  std::vector<RecurrentWork> recurrences_;
+  std::vector<int32_t> numbers_;
+  // Window pages take the same places in a buffer of their own, and so share the lists of work.
+  std::optional<PlanBuffer> window_buffer_;
+  const TokenPlace* window_places_ = nullptr;
+  const int32_t* window_pages_ = nullptr;
 };
 
 }  // namespace katydid::cuda

@@ -55,7 +55,12 @@ class Attender {
       for (; blocks > 1; --blocks) {
         step<true, true>();
 #pragma unroll
-        for (int index = 0; index < kSums; ++index) sums_[index] *= shrink_[index / 2 % 2];
+        for (int side = 0; side < 2; ++side) {
+          if (!uses(side)) break;
+#pragma unroll
+          for (int index = 0; index < kSums / 2; ++index)
+            sums_[index / 2 * 4 + side * 2 + index % 2] *= shrink_[side];
+        }
       }
       const auto finished = tile_;
       const SoftmaxState state = state_;
@@ -89,6 +94,11 @@ class Attender {
   template <typename Slot>
   __device__ __forceinline__ static void release(const Slot& slot) {
     slot.empty.arrive_if(lane_index() == 0);
+  }
+
+  // A low tile is one token's heads, so most of its rows are padding, which may hold anything.
+  __device__ __forceinline__ bool uses(int side) const {
+    return Memory::kWarpGroups > 1 || warp_ * 16 + side * 8 < arguments_.list.tile_tokens * arguments_.group;
   }
 
   // Returns the tile's blocks.
@@ -140,9 +150,13 @@ class Attender {
     if constexpr (kScoring) {
       pin(scores);
 #pragma unroll
-      for (int index = 0; index < kScores / 2; ++index)
-        weights_[index / 4][index % 4] =
-            pack_halves<Memory::kFloat8>(scores[2 * index], scores[2 * index + 1]);
+      for (int side = 0; side < 2; ++side) {
+        if (!uses(side)) break;
+#pragma unroll
+        for (int index = side; index < kScores / 2; index += 2)
+          weights_[index / 4][index % 4] =
+              pack_halves<Memory::kFloat8>(scores[2 * index], scores[2 * index + 1]);
+      }
     }
   }
 
@@ -184,24 +198,25 @@ class Attender {
   // Turns scores into weights relative to the largest so far. A block that a row cannot see changes no bit of
   // it.
   __device__ __forceinline__ void weigh(float (&scores)[kScores]) {
-    float best[4] = {scores[0], scores[1], scores[2], scores[3]};
-#pragma unroll
-    for (int index = 4; index < kScores; ++index) best[index % 4] = fmaxf(best[index % 4], scores[index]);
-    float references[2];
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      const float block_best = warp_reduce(fmaxf(best[2 * side], best[2 * side + 1]), Largest{}, 4);
+      if (!uses(side)) break;
+      const auto score = [&](int index) -> float& { return scores[index / 2 * 4 + side * 2 + index % 2]; };
+      float best[2] = {score(0), score(1)};
+#pragma unroll
+      for (int index = 2; index < kScores / 2; ++index)
+        best[index % 2] = fmaxf(best[index % 2], score(index));
+      const float block_best = warp_reduce(fmaxf(best[0], best[1]), Largest{}, 4);
       const float largest = fmaxf(state_.largest[side], __fmul_rn(block_best, scale_));
-      references[side] = reference_for(largest);
-      shrink_[side] = power_of_two(__fsub_rn(state_.largest[side], references[side]));
+      const float reference = reference_for(largest);
+      shrink_[side] = power_of_two(__fsub_rn(state_.largest[side], reference));
       state_.largest[side] = largest;
       state_.weight_sums[side] = __fmul_rn(state_.weight_sums[side], shrink_[side]);
-    }
 #pragma unroll
-    for (int index = 0; index < kScores; ++index) {
-      const int side = index / 2 % 2;
-      scores[index] = power_of_two(fmaf(scores[index], scale_, -references[side]));
-      state_.weight_sums[side] = __fadd_rn(state_.weight_sums[side], scores[index]);
+      for (int index = 0; index < kScores / 2; ++index) {
+        score(index) = power_of_two(fmaf(score(index), scale_, -reference));
+        state_.weight_sums[side] = __fadd_rn(state_.weight_sums[side], score(index));
+      }
     }
   }
 
@@ -219,7 +234,7 @@ class Attender {
   int extra_reach_[2];  // of this lane's rows over the first token, less the lane's first column
   SoftmaxState state_;
   float shrink_[2];
-  uint32_t weights_[kKeys / 16][4];
+  uint32_t weights_[kKeys / 16][4] = {};
   float sums_[kSums] = {};
 };
 

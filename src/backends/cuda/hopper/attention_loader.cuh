@@ -36,15 +36,17 @@ class AttentionLoader {
         continue;
       }
       const int32_t* pages = arguments_.plan.pages + tile.work.first_page;
-      const auto page_of = [&](int key) { return key < tile.end ? pages[key >> cache.page_shift] : 0; };
+      const auto page_of = [&](int key) {
+        return key < tile.end ? pages[key >> cache.page_shift] : kFreedPage;
+      };
       int key = tile.first_key + (lane_index() << arguments_.box_shift) % Memory::kKeys;
       int page = page_of(key);
       load_queries(tile);
 #pragma unroll 1
       for (int left = tile.blocks; left > 0; --left) {
         const int ticket = left == 1 ? take_ticket() : 0;
-        const Box keys{static_cast<int>(cache.row_of(page, tile.key_head, key)),
-                       max(0, min(tile.end - key, 1 << arguments_.box_shift))};
+        const Box keys{static_cast<int>(cache.row_of(max(page, 0), tile.key_head, key)),
+                       page == kFreedPage ? 0 : min(tile.end - key, 1 << arguments_.box_shift)};
         key += Memory::kKeys;
         page = page_of(key);
         load_block(keys);

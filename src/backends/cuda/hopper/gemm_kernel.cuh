@@ -82,7 +82,7 @@ __device__ __forceinline__ void finish_through_shared(const GemmArguments& argum
 
 template <typename Tile>
 __device__ __forceinline__ void multiply_tiles(const GemmArguments& arguments, std::byte* shared) {
-  Ring<Tile::kFloat8, Tile::kTokens, Tile::kRows> ring(arguments, shared);
+  Ring<Tile::kForm, Tile::kTokens, Tile::kRows> ring(arguments, shared);
   BlockWork<Tile::kTokens, Tile::kRows> work(arguments);
   // These warps write only after tokens have arrived, and their loader waits for the predecessor.
   for (GemmTile tile; work.next(tile);) {
@@ -112,17 +112,18 @@ __global__ __launch_bounds__(Tile::kThreads, Tile::kBlocksPerMultiprocessor) voi
   extern __shared__ __align__(1024) std::byte shared[];
   constexpr int kMultiplyingWarps = 4 * Tile::kWarpGroups;
   constexpr bool kWide = Tile::kTokens == kWideTokens;
+  constexpr bool kMapped = Tile::kForm != WeightForm::kMicroscaled;
   const int warp = warp_index();
   if (arguments.releases_at_once) release_successor();
   if (arguments.gemm.optional && uniform(__ldcg(&arguments.gemm.grouping.groups->rows)) == 0)
     return stand_aside();
   if (warp == kMultiplyingWarps && elect_one()) {
-    prefetch_map(arguments.weights);
+    if (kMapped) prefetch_map(arguments.weights);
     prefetch_map(arguments.tokens);
-    if (kWide && arguments.direct) prefetch_map(arguments.out);
+    if (kMapped && kWide && arguments.direct) prefetch_map(arguments.out);
   }
   if (warp == 0)
-    Ring<Tile::kFloat8, Tile::kTokens, Tile::kRows>(arguments, shared).initialize(kMultiplyingWarps);
+    Ring<Tile::kForm, Tile::kTokens, Tile::kRows>(arguments, shared).initialize(kMultiplyingWarps);
   __syncthreads();
   if (is_paired<Tile::kTokens>(arguments)) {
     arrive_in_cluster();
@@ -131,9 +132,15 @@ __global__ __launch_bounds__(Tile::kThreads, Tile::kBlocksPerMultiprocessor) voi
 
   if (warp >= kMultiplyingWarps) {
     if constexpr (kWide) lower_registers<40>();
-    if (warp == kMultiplyingWarps) load_weights<Tile::kFloat8, Tile::kTokens, Tile::kRows>(arguments, shared);
+    if (warp == kMultiplyingWarps) {
+      if constexpr (kMapped) {
+        load_weights<Tile::kForm, Tile::kTokens, Tile::kRows>(arguments, shared);
+      } else {
+        load_float4_weights<Tile::kTokens, Tile::kRows>(arguments, shared);
+      }
+    }
     if (warp == kMultiplyingWarps + 1)
-      load_tokens<Tile::kFloat8, Tile::kTokens, Tile::kRows>(arguments, shared);
+      load_tokens<Tile::kForm, Tile::kTokens, Tile::kRows>(arguments, shared);
   } else {
     if constexpr (kWide) raise_registers<232>();
     multiply_tiles<Tile>(arguments, shared);

@@ -11,6 +11,9 @@ namespace {
 
 // What memory delivers while a successor starts. From 6 to 14 MB does about as well.
 constexpr int64_t kReleaseLeadBytes = 8'000'000;
+// Whole dense BF16 models run 2% faster with this much, which covers a norm's start and the next GEMM's. FP8
+// models and mixtures run up to 3% slower.
+constexpr int64_t kPlainLeadBytes = 24'000'000;
 
 ByteGrid grid_of(const Tensor& tensor) { return {tensor.data, row_bytes(tensor), tensor.rows}; }
 
@@ -22,6 +25,12 @@ int32_t token_box_rows(const Gemm& gemm, const Tiling& tiling) {
       std::min(tiling.tokens, static_cast<int32_t>(std::bit_ceil(static_cast<uint32_t>(typical))));
   // A box starts where the swizzle's pattern does, every 8 rows.
   return std::max(8, tiling.sharing == Sharing::kTokens ? whole / 2 : whole);
+}
+
+GemmKernel kernel_for(const PackedMatrices& weights, const Tiling& tiling) {
+  if (weights.float4) return float4_kernel(tiling.tokens, tiling.rows);
+  const bool float8 = weights.type == DType::kFloat8;
+  return tiling.wide() ? wide_kernel(float8, tiling.rows) : narrow_kernel(float8, tiling.tokens, tiling.rows);
 }
 
 }  // namespace
@@ -49,9 +58,6 @@ void run_gemm(const Device& device, const Gemm& gemm, const Tiling& tiling) {
   const bool weights_in_halves = weights.gated || tiling.sharing == Sharing::kWeights;
   const int32_t box_rows = token_box_rows(gemm, tiling);
   GemmArguments arguments{
-      .weights =
-          make_tensor_map({weights.data, kSlabBytes, weights.rows, int64_t{weights.matrices} * weights.slabs},
-                          kSlabBytes, tiling.rows / (weights_in_halves ? 2 : 1)),
       .tokens = make_tensor_map(grid_of(gemm.input), kSlabBytes, box_rows),
       .gemm = gemm,
       .tiling = tiling,
@@ -60,25 +66,32 @@ void run_gemm(const Device& device, const Gemm& gemm, const Tiling& tiling) {
       .split_reciprocal = static_cast<uint32_t>(divide_up(uint64_t{1} << 32, tiling.splits)),
       .direct = stores_directly(gemm, tiling),
       .streams_weights = streams_weights(gemm, tiling)};
-  if (arguments.direct) {
+  if (!weights.float4) {
+    arguments.weights =
+        make_tensor_map({weights.data, kSlabBytes, weights.rows, int64_t{weights.matrices} * weights.slabs},
+                        kSlabBytes, tiling.rows / (weights_in_halves ? 2 : 1));
+  }
+  if (arguments.direct && !weights.float4) {
     const auto tile_bytes = static_cast<int32_t>(gemm.tile_outputs(tiling.rows) * size_of(gemm.out.type));
     arguments.out = make_tensor_map(grid_of(gemm.out), direct_box_bytes(tile_bytes), 16);
   }
 
-  const bool float8 = weights.type == DType::kFloat8;
-  const GemmKernel kernel =
-      tiling.wide() ? wide_kernel(float8, tiling.rows) : narrow_kernel(float8, tiling.tokens, tiling.rows);
+  const GemmKernel kernel = kernel_for(weights, tiling);
   KATYDID_CHECK(kernel.function != nullptr && tiling.splits <= std::min(kMostSplits, weights.slabs));
   KATYDID_CHECK(most_items(gemm, tiling) < kMostTiles);
   const int32_t cluster = tiling.cluster();
   const int32_t blocks =
       tiling.persistent_blocks > 0 ? tiling.persistent_blocks : most_items(gemm, tiling) * cluster;
   const int64_t slab_bytes =
-      int64_t{std::min(blocks, 2 * device.multiprocessors())} * tiling.rows * kSlabBytes;
-  arguments.release_lead = static_cast<int32_t>((kReleaseLeadBytes + slab_bytes / 2) / slab_bytes);
+      int64_t{std::min(blocks, 2 * device.multiprocessors())} * tiling.rows * slab_row_bytes(weights.form());
+  const auto slabs_in = [&](int64_t bytes) {
+    return static_cast<int32_t>((bytes + slab_bytes / 2) / slab_bytes);
+  };
+  arguments.release_lead =
+      slabs_in(weights.form() == WeightForm::kPlain && !gemm.grouped() ? kPlainLeadBytes : kReleaseLeadBytes);
   // A short GEMM would end before a successor that started after its wait was ready.
   const bool is_short = blocks == most_items(gemm, tiling) * cluster &&
-                        divide_up(weights.slabs, tiling.splits) <= arguments.release_lead;
+                        divide_up(weights.slabs, tiling.splits) <= slabs_in(kReleaseLeadBytes);
   arguments.releases_at_once = (!gemm.grouped() || gemm.groups_settled) && (is_short || gemm.optional);
   launch(device, kernel.function,
          {dim3(blocks), kernel.threads, arguments.layout.bytes, static_cast<uint32_t>(cluster)}, arguments);

@@ -29,5 +29,6 @@ struct GemmKernel {
 // Each is compiled in a file of its own, so that they build in parallel.
 GemmKernel narrow_kernel(bool float8, int32_t tokens, int32_t rows);
 GemmKernel wide_kernel(bool float8, int32_t rows);
+GemmKernel float4_kernel(int32_t tokens, int32_t rows);
 
 }  // namespace katydid::cuda::hopper

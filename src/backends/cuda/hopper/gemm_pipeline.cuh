@@ -24,18 +24,17 @@ __device__ __forceinline__ bool is_paired(const GemmArguments& arguments) {
 // when both loaders' bytes have landed, and its `empty` one when every multiplying warp that reads it is
 // done.
 // Addresses are carried from stage to stage: worked out afresh, they would leave the tensor cores waiting.
-template <bool kFloat8, int kTokens, int kRows>
+template <WeightForm kForm, int kTokens, int kRows>
 class Ring {
  public:
   struct Stage {
     uint32_t weights;
-    // What this warpgroup multiplies. Those of a wide tile divide its tokens, and those of a narrow one its
-    // rows.
+    // What this warpgroup multiplies. They divide whichever operand takes wgmma's 64-row side.
     Operand own_weights;
     Operand own_tokens;
     uint32_t control;
 
-    __device__ uint32_t tokens() const { return weights + kRows * kSlabBytes; }
+    __device__ uint32_t tokens() const { return weights + stage_weight_bytes(kForm, kRows); }
     __device__ Barrier full() const { return {control}; }
     __device__ Barrier empty() const { return {control + 8}; }
     __device__ uint32_t token_scales() const { return control + 16; }
@@ -45,10 +44,11 @@ class Ring {
 
   __device__ Ring(const GemmArguments& arguments, std::byte* shared)
       : stages_(arguments.tiling.stages), paired_(is_paired<kTokens>(arguments)) {
+    constexpr bool kDividesTokens = kTokens == kWideTokens && kForm != WeightForm::kMicroscaled;
     const int own_bytes = warp_index() / 4 * 64 * kSlabBytes;
     stage_.weights = shared_address(shared);
-    stage_.own_weights = Operand::at(stage_.weights) + (kTokens == kWideTokens ? 0 : own_bytes);
-    stage_.own_tokens = Operand::at(stage_.tokens()) + (kTokens == kWideTokens ? own_bytes : 0);
+    stage_.own_weights = Operand::at(stage_.weights) + (kDividesTokens ? 0 : own_bytes);
+    stage_.own_tokens = Operand::at(stage_.tokens()) + (kDividesTokens ? own_bytes : 0);
     stage_.control = stage_.weights + arguments.layout.controls;
   }
 
@@ -93,11 +93,11 @@ class Ring {
 
  private:
   __device__ __forceinline__ void move(int stages) {
-    constexpr int kBytes = stage_bytes(kTokens, kRows);
+    constexpr int kBytes = stage_bytes(kForm, kTokens, kRows);
     stage_.weights += stages * kBytes;
     stage_.own_weights.field += stages * (kBytes / 16);
     stage_.own_tokens.field += stages * (kBytes / 16);
-    stage_.control += stages * stage_control_bytes(kTokens, kFloat8);
+    stage_.control += stages * stage_control_bytes(kForm, kTokens);
   }
 
   __device__ __forceinline__ Stage advance() {
@@ -150,10 +150,11 @@ struct BlockWork {
 
 // Weights depend on no earlier kernel, so unless groups must be read first, this warp fills the ring while
 // the predecessor is still running.
-template <bool kFloat8, int kTokens, int kRows>
+template <WeightForm kForm, int kTokens, int kRows>
 __device__ __forceinline__ void load_weights(const GemmArguments& arguments, std::byte* shared) {
+  constexpr bool kFloat8 = kForm == WeightForm::kBlockScaled;
   const Gemm& gemm = arguments.gemm;
-  Ring<kFloat8, kTokens, kRows> ring(arguments, shared);
+  Ring<kForm, kTokens, kRows> ring(arguments, shared);
   BlockWork<kTokens, kRows> work(arguments);
   const uint64_t policy = cache_policy(arguments.streams_weights ? Reuse::kOnce : Reuse::kAgain);
   constexpr int kRun = scale_run(kTokens, kRows);
@@ -188,12 +189,41 @@ __device__ __forceinline__ void load_weights(const GemmArguments& arguments, std
   if constexpr (kFloat8) asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
+// MXFP4 is stored as it is used, so it is copied plainly. Rows past the edge keep whatever the stage held.
+template <int kTokens, int kRows>
+__device__ __forceinline__ void load_float4_weights(const GemmArguments& arguments, std::byte* shared) {
+  const PackedMatrices& weights = arguments.gemm.weights;
+  Ring<WeightForm::kMicroscaled, kTokens, kRows> ring(arguments, shared);
+  BlockWork<kTokens, kRows> work(arguments);
+  const uint64_t policy = cache_policy(arguments.streams_weights ? Reuse::kOnce : Reuse::kAgain);
+  const int slab_bytes = weights.stored_rows() * kFloat4RowBytes;
+  const int64_t matrix_bytes = int64_t{weights.slabs} * slab_bytes;
+  for (GemmTile tile; work.next(tile);) {
+    const int rows =
+        max(0, min(arguments.gemm.tile_outputs(kRows), weights.stored_rows() - tile.first_output));
+    const uint32_t bytes = rows * kFloat4RowBytes;
+    const std::byte* source = weights.slab_row(tile.matrix, work.first_slab, tile.first_output);
+#pragma unroll 1
+    for (int slab = work.first_slab; slab < work.end_slab; ++slab, source += slab_bytes) {
+      const auto stage = ring.next_empty();
+      if (!elect_one()) continue;
+      stage.full().arrive_expecting(weights.gated ? 2 * bytes : bytes);
+      if (rows == 0) continue;
+      load_bytes(stage.weights, source, bytes, stage.full(), policy);
+      if (weights.gated)
+        load_bytes(stage.weights + kRows / 2 * kFloat4RowBytes, source + matrix_bytes, bytes, stage.full(),
+                   policy);
+    }
+  }
+}
+
 // In a short GEMM everything waits for this warp, so it works out all that it can before the predecessor
 // ends.
-template <bool kFloat8, int kTokens, int kRows>
+template <WeightForm kForm, int kTokens, int kRows>
 __device__ __forceinline__ void load_tokens(const GemmArguments& arguments, std::byte* shared) {
+  constexpr bool kFloat8 = kForm == WeightForm::kBlockScaled;
   const Tensor& input = arguments.gemm.input;
-  Ring<kFloat8, kTokens, kRows> ring(arguments, shared);
+  Ring<kForm, kTokens, kRows> ring(arguments, shared);
   BlockWork<kTokens, kRows> work(arguments);
   const uint64_t policy = cache_policy(Reuse::kAgain);
 

@@ -99,8 +99,9 @@ __device__ __forceinline__ void load_keys(const Arguments& arguments, ScoreSpan 
       for (int tile = first; tile < end; ++tile, place.advance(1)) {
         const int page = __shfl_sync(kWholeWarp, pages, tile - first);
         const int position = tile * kIndexTileKeys;
-        // A decode step writes only to a sequence's last tile, so the others need not wait.
-        if (Shape::kDecoding && position + kIndexTileKeys >= span.keys) wait_for_predecessor();
+        // A decode step writes only to the end of a sequence, so the other tiles need not wait.
+        if (Shape::kDecoding && position + kIndexTileKeys + kMaxDraftTokens >= span.keys)
+          wait_for_predecessor();
         const Handover& stage = shared.stages[place.stage];
         stage.empty().wait(place.parity);
         if (elect_one()) {

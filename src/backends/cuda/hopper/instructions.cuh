@@ -186,6 +186,15 @@ __device__ __forceinline__ void load_bytes(uint32_t destination, const void* sou
       : "memory");
 }
 
+__device__ __forceinline__ void load_bytes(uint32_t destination, const void* source, uint32_t bytes,
+                                           Barrier barrier, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+      "[%3], %4;" ::"r"(destination),
+      "l"(source), "r"(bytes), "r"(barrier.address), "l"(policy)
+      : "memory");
+}
+
 // Orders this thread's ordinary accesses to shared memory before later ones by the copy engine or wgmma.
 __device__ __forceinline__ void fence_for_async_access() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

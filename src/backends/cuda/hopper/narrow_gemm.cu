@@ -14,13 +14,14 @@ template <bool kIsFloat8, int kTileTokens, int kTileRows>
 class NarrowTile {
  public:
   static constexpr bool kFloat8 = kIsFloat8;
+  static constexpr WeightForm kForm = kFloat8 ? WeightForm::kBlockScaled : WeightForm::kPlain;
   static constexpr int kTokens = kTileTokens;
   static constexpr int kRows = kTileRows;
   static constexpr int kWarpGroups = kRows == 64 ? 1 : 2;
   static constexpr int kThreads = 128 * kWarpGroups + 64;
   static constexpr int kBlocksPerMultiprocessor = narrow_blocks_per_multiprocessor(kTokens, kRows);
 
-  __device__ __forceinline__ void multiply(Ring<kFloat8, kTokens, kRows>& ring, int slabs,
+  __device__ __forceinline__ void multiply(Ring<kForm, kTokens, kRows>& ring, int slabs,
                                            const GemmTile& /*tile*/) {
 #pragma unroll 1
     for (int done = 0; done < slabs;) {
@@ -90,10 +91,10 @@ class NarrowTile {
 
   // A step is one pass over one slab.
   template <int kSlabs>
-  __device__ __forceinline__ void add_slabs(Ring<kFloat8, kTokens, kRows>& ring) {
+  __device__ __forceinline__ void add_slabs(Ring<kForm, kTokens, kRows>& ring) {
     constexpr int kSteps = kSlabs * kPasses;
     constexpr int kStepsAtOnce = kFloat8 && !kPassesAtOnce ? 1 : kSteps;
-    typename Ring<kFloat8, kTokens, kRows>::Stage stages[kSlabs];
+    typename Ring<kForm, kTokens, kRows>::Stage stages[kSlabs];
 #pragma unroll
     for (int first = 0; first < kSteps; first += kStepsAtOnce) {
       float unscaled[kStepsAtOnce][kSums];

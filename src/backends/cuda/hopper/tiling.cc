@@ -34,7 +34,8 @@ class Candidates {
     if (!can_run(kWideTokens, rows)) return;
     add_splits(kWideTokens, rows, machine_.multiprocessors(), kMostSharedBytes);
     for (const Sharing sharing : {Sharing::kNothing, Sharing::kWeights, Sharing::kTokens}) {
-      if (sharing == Sharing::kWeights && gemm_.typical_group_rows() <= kWideTokens) continue;
+      if (sharing == Sharing::kWeights && (gemm_.typical_group_rows() <= kWideTokens || gemm_.weights.float4))
+        continue;
       Tiling tiling{kWideTokens, rows, 1, sharing};
       if (sharing == Sharing::kTokens && gemm_.column_tiles(rows) == 1) continue;
       if (machine_.resident_blocks[tiling.cluster()] == 0) continue;
@@ -50,6 +51,7 @@ class Candidates {
 
  private:
   bool can_run(int32_t tokens, int32_t rows) const {
+    if (gemm_.weights.float4 && tokens == kWideTokens && rows % 128 != 0) return false;
     if (gemm_.out.type == DType::kFloat8 && gemm_.tile_outputs(rows) != kScaleBlock) return false;
     return gemm_.weights.type != DType::kFloat8 ||
            std::gcd(gemm_.weights.equal_scale_rows, gemm_.tile_outputs(rows)) % scale_run(tokens, rows) == 0;
@@ -90,26 +92,27 @@ std::string Tiling::name() const {
 }
 
 bool stores_directly(const Gemm& gemm, const Tiling& tiling) {
-  const bool activation_fits = gemm.weights.gated
-                                   ? gemm.activation == Activation::kSilu && tiling.rows % 64 == 0
-                                   : gemm.activation == Activation::kNone;
+  const bool silu = gemm.activation == Activation::kSilu;
+  const bool gates_fit = gemm.weights.float4
+                             ? (silu || gemm.activation == Activation::kClampedSwish) && tiling.rows == 256
+                             : silu && tiling.rows % 64 == 0;
+  const bool activation_fits = gemm.weights.gated ? gates_fit : gemm.activation == Activation::kNone;
   return tiling.wide() && tiling.splits == 1 && activation_fits && gemm.out.type != DType::kFloat32 &&
          row_bytes(gemm.out) % 16 == 0 && (!gemm.per_head() || gemm.weights.rows % tiling.rows == 0);
 }
 
 SharedLayout shared_layout(const Gemm& gemm, const Tiling& tiling) {
-  const uint32_t ring = tiling.stages * stage_bytes(tiling.tokens, tiling.rows);
+  const uint32_t ring = tiling.stages * stage_bytes(gemm.weights.form(), tiling.tokens, tiling.rows);
   const uint32_t sums = tiling.tokens * sums_pitch(tiling.tokens, tiling.rows) * sizeof(float);
   SharedLayout layout;
   if (stores_directly(gemm, tiling)) {
-    layout = {.outputs = ring, .controls = ring + 8 * kDirectBufferBytes};
+    layout = {.outputs = ring, .controls = ring + (gemm.weights.float4 ? 0 : 8 * kDirectBufferBytes)};
   } else if (tiling.persistent_blocks > 0) {
     layout = {.outputs = ring, .controls = ring + sums};
   } else {
     layout = {.outputs = 0, .controls = std::max(ring, sums)};
   }
-  layout.bytes = layout.controls +
-                 tiling.stages * stage_control_bytes(tiling.tokens, gemm.weights.type == DType::kFloat8);
+  layout.bytes = layout.controls + tiling.stages * stage_control_bytes(gemm.weights.form(), tiling.tokens);
   return layout;
 }
 

@@ -11,6 +11,7 @@ namespace katydid::cuda::hopper {
 
 // There is a kernel for each of these shapes of tile. A wide tile has kWideTokens tokens, on wgmma's 64-row
 // side. A narrow one puts weight rows on that side instead, since tokens can then come in any small number.
+// MXFP4 rows are on that side in every tile, and a wide one has 128 or 256.
 inline constexpr int32_t kWideTokens = 128;
 inline constexpr std::array<int32_t, 7> kWideRows = {64, 96, 128, 160, 192, 224, 256};
 inline constexpr std::array<int32_t, 3> kNarrowTokens = {16, 32, 64};
@@ -63,12 +64,16 @@ inline constexpr uint32_t kMostSharedBytes = 227 * 1024;
 inline constexpr uint32_t kSharedBytesForTwo = 113 * 1024;
 inline constexpr uint32_t kDirectBufferBytes = 2 * 16 * 128;  // for each warp of a wide tile
 
-KATYDID_SHARED constexpr uint32_t stage_bytes(int32_t tokens, int32_t rows) {
-  return (tokens + rows) * kSlabBytes;
+// The tokens that follow start where the swizzle's pattern does.
+KATYDID_SHARED constexpr uint32_t stage_weight_bytes(WeightForm form, int32_t rows) {
+  return round_up(rows * slab_row_bytes(form), 1024);
+}
+KATYDID_SHARED constexpr uint32_t stage_bytes(WeightForm form, int32_t tokens, int32_t rows) {
+  return stage_weight_bytes(form, rows) + tokens * kSlabBytes;
 }
 // A stage's two barriers, and for FP8 its token scales and then its weight scales.
-KATYDID_SHARED constexpr uint32_t stage_control_bytes(int32_t tokens, bool float8) {
-  return 2 * sizeof(uint64_t) + (float8 ? (tokens + 16) * sizeof(float) : 0);
+KATYDID_SHARED constexpr uint32_t stage_control_bytes(WeightForm form, int32_t tokens) {
+  return 2 * sizeof(uint64_t) + (form == WeightForm::kBlockScaled ? (tokens + 16) * sizeof(float) : 0);
 }
 // The padding spreads a warp's stores over the banks.
 KATYDID_SHARED constexpr int32_t sums_pitch(int32_t tokens, int32_t rows) {

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "base/format.h"
 
 namespace katydid::cuda::hopper {
 namespace {
@@ -29,7 +30,8 @@ double expected_items(const Gemm& gemm, const Tiling& tiling) {
 
 double memory_bytes(const Gemm& gemm) {
   const PackedMatrices& weights = gemm.weights;
-  const double weight_bytes = (weights.gated ? 2.0 : 1.0) * weights.rows * weights.slabs * kSlabBytes;
+  const double weight_bytes =
+      (weights.gated ? 2.0 : 1.0) * weights.rows * weights.slabs * slab_row_bytes(weights.form());
   const auto token_bytes = static_cast<double>(row_bytes(gemm.input) + row_bytes(gemm.out)) /
                            (gemm.per_head() ? weights.matrices : 1);
   return gemm.products() * (weight_bytes + gemm.typical_group_rows() * token_bytes);
@@ -55,21 +57,31 @@ struct Occupancy {
   double rounds;    // tiles on the busiest
 };
 
-double slab_microseconds(const TilingCosts& costs, const Gemm& gemm, const Tiling& tiling,
-                         const Occupancy& occupancy) {
-  const double tokens = std::min(gemm.typical_group_rows(), tiling.tokens);
-  const double rows = tiling.rows;
+double arithmetic_microseconds(const TilingCosts& costs, const Gemm& gemm, const Tiling& tiling,
+                               double tokens) {
+  if (gemm.weights.float4) {
+    const double multiplied = tiling.wide() ? 32 * std::ceil(tokens / 32) : tiling.tokens;
+    return overlapped(costs.float4_product * multiplied, costs.float4_row) * tiling.rows;
+  }
   // A wide tile's second warpgroup rests when it has no tokens.
   const double multiplied = tiling.wide() && tokens <= 64 ? 64 : tiling.tokens;
   const double per_sum = (tiling.wide() ? costs.wide_product : costs.narrow_product) +
                          (gemm.weights.type == DType::kFloat8 ? costs.scaling : 0);
-  const double arithmetic = per_sum * multiplied * rows + costs.weight_row * rows * (tiling.wide() ? 0 : 1) +
-                            costs.slab_overhead / occupancy.together;
-  const double fetched = rows * tiling.tokens / tiling.token_span() + tokens / tiling.column_tiles();
+  return (per_sum * multiplied + (tiling.wide() ? 0 : costs.weight_row)) * tiling.rows;
+}
+
+double slab_microseconds(const TilingCosts& costs, const Gemm& gemm, const Tiling& tiling,
+                         const Occupancy& occupancy) {
+  const double tokens = std::min(gemm.typical_group_rows(), tiling.tokens);
+  const double arithmetic =
+      arithmetic_microseconds(costs, gemm, tiling, tokens) + costs.slab_overhead / occupancy.together;
+  const double weight_bytes = 1.0 * tiling.rows * slab_row_bytes(gemm.weights.form());
+  const double fetched =
+      weight_bytes * tiling.tokens / tiling.token_span() + tokens * kSlabBytes / tiling.column_tiles();
   const bool refills =
       tiling.persistent_blocks > 0 || divide_up(gemm.weights.slabs, tiling.splits) > tiling.stages;
-  return overlapped(arithmetic, (rows + tokens) * kSlabBytes / costs.multiprocessor_rate,
-                    fetched * kSlabBytes * occupancy.busy / costs.cache_rate,
+  return overlapped(arithmetic, (weight_bytes + tokens * kSlabBytes) / costs.multiprocessor_rate,
+                    fetched * occupancy.busy / costs.cache_rate,
                     refills ? costs.load_latency / (tiling.stages * occupancy.together) : 0.0);
 }
 
@@ -110,7 +122,7 @@ Tiling TilingChooser::choose(const Gemm& gemm) {
                                       weights.rows,
                                       weights.equal_scale_rows,
                                       (weights.gated ? 1 : 0) + (gemm.optional ? 2 : 0),
-                                      static_cast<int32_t>(weights.type),
+                                      static_cast<int32_t>(weights.form()),
                                       static_cast<int32_t>(gemm.out.type),
                                       static_cast<int32_t>(gemm.activation)};
   Tiling& best = chosen_[key];

@@ -44,13 +44,14 @@ template <bool kIsFloat8, int kTileRows>
 class WideTile {
  public:
   static constexpr bool kFloat8 = kIsFloat8;
+  static constexpr WeightForm kForm = kFloat8 ? WeightForm::kBlockScaled : WeightForm::kPlain;
   static constexpr int kTokens = kWideTokens;
   static constexpr int kRows = kTileRows;
   static constexpr int kWarpGroups = 2;
   static constexpr int kThreads = 384;  // registers move between whole warpgroups, so the loaders need one
   static constexpr int kBlocksPerMultiprocessor = 1;
 
-  __device__ __forceinline__ void multiply(Ring<kFloat8, kTokens, kRows>& ring, int slabs,
+  __device__ __forceinline__ void multiply(Ring<kForm, kTokens, kRows>& ring, int slabs,
                                            const GemmTile& tile) {
     if (warp_ / 4 * 64 >= tile.tokens) {
 #pragma unroll 1
@@ -119,7 +120,7 @@ class WideTile {
   __device__ __forceinline__ int own_token() const { return warp_ * 16 + lane_index() / 4; }
 
   // FP8 tensor cores keep too few bits for a long sum, and each slab has scales of its own.
-  __device__ __forceinline__ void add_scaled_slab(Ring<kFloat8, kTokens, kRows>& ring, bool& next_is_full) {
+  __device__ __forceinline__ void add_scaled_slab(Ring<kForm, kTokens, kRows>& ring, bool& next_is_full) {
     // The widest tiles leave no registers for a second full set of sums.
     constexpr int kPasses = kRows > 192 ? 2 : 1;
     constexpr int kPassSums = kSums / kPasses;

@@ -2,7 +2,8 @@
 // keys for up to 16 query heads. Its warps stream alternate tiles with no barrier between them and merge at
 // the end; the last block of a token to finish merges the shares.
 
-#include "backends/cuda/knob.h"
+#include <algorithm>
+
 #include "backends/cuda/portable/attention.h"
 #include "backends/cuda/portable/head_part.cuh"
 #include "backends/cuda/portable/warp_attention.cuh"
@@ -19,23 +20,23 @@ struct Arguments {
   AttentionWorkspace workspace;
   int row_tiles;   // of each key head
   int head_lanes;  // for HeadPart, or 0 if the heads have been prepared
-  int knobs;
 };
 
-template <int kTileChannels, bool kIsFloat8>
+template <int kTileChannels, bool kIsFloat8, int kBlockWarps>
 struct DecodeShape {
   static constexpr int kChannels = kTileChannels;
   static constexpr bool kFloat8 = kIsFloat8;
   static constexpr int kKeys = kFloat8 ? 32 : 16;
-  static constexpr int kWarps = kChannels <= 128 ? 4 : 2;
+  static constexpr int kWarps = kBlockWarps;
+  static constexpr int kResidents = (kChannels <= 128 ? 12 : 6) / kWarps;
   static constexpr int kThreads = 32 * kWarps;
   using Rows = WarpAttention<kChannels, kKeys, kFloat8>;
   using Tile = typename Rows::Tile;
-  // Shared memory holds each warp's stages, and then the prepared heads: the queries, a key and a value.
+  // Shared memory holds each warp's stages, and then the prepared heads: a key, a value and the queries.
   // Their padding spreads them over the banks.
   static constexpr int kWarpBytes = kStages * Tile::kBytes;
   static constexpr int kHeadBytes = kChannels * 2 + 16;
-  static constexpr int kSharedBytes = kWarps * kWarpBytes + (kRows + 2) * kHeadBytes;
+  static constexpr int shared_bytes(int rows) { return kWarps * kWarpBytes + (2 + rows) * kHeadBytes; }
   static_assert(kRows * (kChannels + kPartialExtra) * sizeof(float) <= kWarpBytes);
 };
 
@@ -93,7 +94,7 @@ __device__ __forceinline__ void wait_and_prepare(const Arguments& arguments, con
     part.prepare(share.work.token_row, query ? share.first_head + index : op.shape.query_heads + cached_head,
                  index < count);
     if (index >= count) continue;
-    part.store<Shape::kFloat8>(heads + (query ? index : kRows + index - share.rows) * Shape::kHeadBytes);
+    part.store<Shape::kFloat8>(heads + (query ? 2 + index : index - share.rows) * Shape::kHeadBytes);
     if (!query && share.first_in_group == 0) {
       part.store<Shape::kFloat8>(
           PagedCache(op, arguments.plan.page_shift).at(page, cached_head, share.work.position));
@@ -112,7 +113,7 @@ __device__ __forceinline__ void insert_new_key(std::byte* tile, int row, const s
     if (chunk * 16 >= row_bytes) continue;
     *reinterpret_cast<uint4*>(tile + index / kChunks * Tile::kValueOffset +
                               swizzled<Tile::kRowBytes>(row, chunk)) =
-        *reinterpret_cast<const uint4*>(heads + (kRows + index / kChunks) * Shape::kHeadBytes + chunk * 16);
+        *reinterpret_cast<const uint4*>(heads + index / kChunks * Shape::kHeadBytes + chunk * 16);
   }
   __syncwarp();
 }
@@ -170,14 +171,13 @@ __device__ __forceinline__ void store_outputs(const Arguments& arguments, const 
 }
 
 template <typename Shape>
-__global__ __launch_bounds__(Shape::kThreads,
-                             3) void decode_kernel(const __grid_constant__ Arguments arguments) {
+__global__ __launch_bounds__(Shape::kThreads, Shape::kResidents) void decode_kernel(
+    const __grid_constant__ Arguments arguments) {
   using Tile = typename Shape::Tile;
   constexpr int kKeys = Shape::kKeys;
   constexpr int kStride = Shape::kWarps * kKeys;
   extern __shared__ __align__(128) std::byte shared[];
   const Attention& op = arguments.op;
-  if (arguments.knobs & 1) release_successor();
   const Share share(arguments, kKeys);
   if (share.work.tokens == 0) return stand_aside();
 
@@ -192,7 +192,8 @@ __global__ __launch_bounds__(Shape::kThreads,
   const auto load = [&](int key, int stage) {
     if (key < share.end) {
       Tile::template load<32>(shared_address(own) + stage * Tile::kBytes, cache, pages, share.key_head, key,
-                              cached_end, lane_index(), arguments.knobs & 2 ? Reuse::kAgain : Reuse::kOnce);
+                              cached_end, lane_index(),
+                              arguments.plan.one_token_each ? Reuse::kOnce : Reuse::kAgain);
     }
     commit_copies();
   };
@@ -206,7 +207,7 @@ __global__ __launch_bounds__(Shape::kThreads,
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
     const int row = lane_index() / 4 + side * 8;
-    const void* query = heads + row * Shape::kHeadBytes;
+    const void* query = heads + (2 + row) * Shape::kHeadBytes;
     if (!preparing) {
       query = op.qkv.as<BFloat16>() + int64_t{share.work.token_row} * op.qkv.columns +
               (share.first_head + row) * op.shape.head_size;
@@ -230,11 +231,28 @@ __global__ __launch_bounds__(Shape::kThreads,
   store_outputs<Shape>(arguments, share, attention, shared);
 }
 
+int blocks_of(const Arguments& arguments) {
+  return arguments.plan.decodes.room * arguments.op.shape.key_value_heads * arguments.row_tiles;
+}
+
+template <typename Shape>
+void launch_shape(const Device& device, const Arguments& arguments) {
+  const AttentionShape& shape = arguments.op.shape;
+  const size_t shared_bytes = Shape::shared_bytes(std::min(kRows, shape.query_heads / shape.key_value_heads));
+  launch(device, decode_kernel<Shape>, {dim3(blocks_of(arguments)), Shape::kThreads, shared_bytes},
+         arguments);
+}
+
+// A block reads nothing while it starts and ends. Where there are blocks enough, more and smaller ones hide
+// that.
 template <int kChannels, bool kFloat8>
 void launch_decode(const Device& device, const Arguments& arguments) {
-  using Shape = DecodeShape<kChannels, kFloat8>;
-  const dim3 grid(arguments.plan.decodes.room * arguments.op.shape.key_value_heads * arguments.row_tiles);
-  launch(device, decode_kernel<Shape>, {grid, Shape::kThreads, Shape::kSharedBytes}, arguments);
+  constexpr int kManyBlocksPerMultiprocessor = 32;
+  if constexpr (kChannels <= 128) {
+    if (blocks_of(arguments) < kManyBlocksPerMultiprocessor * device.multiprocessors())
+      return launch_shape<DecodeShape<kChannels, kFloat8, 4>>(device, arguments);
+  }
+  launch_shape<DecodeShape<kChannels, kFloat8, 2>>(device, arguments);
 }
 
 template <bool kFloat8>
@@ -248,12 +266,9 @@ void launch_for_head_size(const Device& device, const Arguments& arguments) {
 
 void attend_decodes(const Device& device, const Attention& op, const StepPlan& plan, bool prepare,
                     AttentionWorkspace workspace) {
-  const Arguments arguments{op,
-                            plan,
-                            workspace,
+  const Arguments arguments{op, plan, workspace,
                             divide_up(op.shape.query_heads / op.shape.key_value_heads, kRows),
-                            prepare ? HeadPart::lanes(op) : 0,
-                            knob("DECODE")};
+                            prepare ? HeadPart::lanes(op) : 0};
   (op.shape.float8_cache ? launch_for_head_size<true> : launch_for_head_size<false>)(device, arguments);
 }
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "backends/cuda/float4.cuh"
 #include "backends/cuda/gemm_tiles.cuh"
 #include "backends/cuda/portable/gemm.h"
 #include "backends/cuda/portable/instructions.cuh"
@@ -21,9 +22,10 @@ struct Arguments {
   float* partials;     // [tile][split][token][row]
 };
 
-template <bool kIsFloat8, int kTileTokens, int kTileRows, int kTokenWarps, int kRowWarps>
+template <WeightForm kForm, int kTileTokens, int kTileRows, int kTokenWarps, int kRowWarps>
 struct Shape {
-  static constexpr bool kFloat8 = kIsFloat8;
+  static constexpr bool kFloat8 = kForm == WeightForm::kBlockScaled;
+  static constexpr bool kFloat4 = kForm == WeightForm::kMicroscaled;
   static constexpr int kTokens = kTileTokens;
   static constexpr int kRows = kTileRows;
   static constexpr int kThreads = 32 * kTokenWarps * kRowWarps;
@@ -43,6 +45,18 @@ template <typename Shape>
 __device__ __forceinline__ void load_weights(const Gemm& gemm, const GemmTile& tile, int slab,
                                              uint32_t stage) {
   const PackedMatrices& weights = gemm.weights;
+  if constexpr (Shape::kFloat4) {
+    constexpr int kPieceChunks = kFloat4Rows * kFloat4RowBytes / 16;
+    for (int chunk = threadIdx.x; chunk < Shape::kRows / kFloat4Rows * kPieceChunks;
+         chunk += Shape::kThreads) {
+      const WeightRow source = weight_row<Shape::kRows>(gemm, tile, chunk / kPieceChunks * kFloat4Rows);
+      const bool exists = source.row < weights.rows;
+      copy_async(stage + chunk * 16,
+                 weights.slab_row(source.matrix, slab, exists ? source.row : 0) + chunk % kPieceChunks * 16,
+                 exists);
+    }
+    return;
+  }
   const int chunk = threadIdx.x % 8;
 #pragma unroll
   for (int pass = 0; pass < Shape::kRows * 8 / Shape::kThreads; ++pass) {
@@ -110,8 +124,13 @@ struct WarpSums {
       uint32_t weights[kRowBlocks][4];
 #pragma unroll
       for (int block = 0; block < kRowBlocks; ++block) {
-        load_matrices(weights[block],
-                      stage + swizzled<kSlabBytes>(first_row + block * 16 + lane % 16, step * 2 + lane / 16));
+        const int row = first_row + block * 16;
+        if constexpr (Shape::kFloat4) {
+          Float4Piece(static_cast<std::byte*>(__cvta_shared_to_generic(stage + row * kFloat4RowBytes)))
+              .widen(step, weights[block]);
+        } else {
+          load_matrices(weights[block], stage + swizzled<kSlabBytes>(row + lane % 16, step * 2 + lane / 16));
+        }
       }
 #pragma unroll
       for (int pair = 0; pair < kTokenBlocks / 2; ++pair) {
@@ -172,7 +191,9 @@ struct WarpSums {
     for (int block = 0; block < kRowBlocks; ++block) {
 #pragma unroll
       for (int index = 0; index < kTokenBlocks * 4; ++index) {
-        const int row = first_row + block * 16 + lane_index() / 4 + index / 2 % 2 * 8;
+        const int side = index / 2 % 2;
+        const int row = first_row + block * 16 +
+                        (Shape::kFloat4 ? lane_index() / 4 * 2 + side : lane_index() / 4 + side * 8);
         if (token_of(index) < tokens)
           destination[token_of(index) * pitch + row] = sums[block][index / 4][index % 4];
       }
@@ -249,16 +270,23 @@ void launch_shape(const Device& device, const Gemm& gemm, void* workspace) {
 
 void run_gemm(const Device& device, const Gemm& gemm, void* workspace) {
   const int tokens = gemm.typical_group_rows();
+  constexpr WeightForm kPlain = WeightForm::kPlain;
+  constexpr WeightForm kBlockScaled = WeightForm::kBlockScaled;
+  if (gemm.weights.float4) {
+    if (tokens > 16)
+      return launch_shape<Shape<WeightForm::kMicroscaled, 64, 128, 1, 4>>(device, gemm, workspace);
+    return launch_shape<Shape<WeightForm::kMicroscaled, 16, 64, 1, 4>>(device, gemm, workspace);
+  }
   if (gemm.weights.type == DType::kFloat8) {
-    if (tokens > 32) return launch_shape<Shape<true, 64, 256, 1, 8>>(device, gemm, workspace);
+    if (tokens > 32) return launch_shape<Shape<kBlockScaled, 64, 256, 1, 8>>(device, gemm, workspace);
     if (gemm.out.type == DType::kFloat8)
-      return launch_shape<Shape<true, 16, 256, 1, 8>>(device, gemm, workspace);
-    return launch_shape<Shape<true, 16, 64, 1, 4>>(device, gemm, workspace);
+      return launch_shape<Shape<kBlockScaled, 16, 256, 1, 8>>(device, gemm, workspace);
+    return launch_shape<Shape<kBlockScaled, 16, 64, 1, 4>>(device, gemm, workspace);
   }
   if (tokens <= 16 && gemm.out.type != DType::kFloat8)
-    return launch_shape<Shape<false, 16, 64, 1, 4>>(device, gemm, workspace);
-  if (tokens <= 64) return launch_shape<Shape<false, 64, 128, 1, 4>>(device, gemm, workspace);
-  return launch_shape<Shape<false, 128, 128, 2, 2>>(device, gemm, workspace);
+    return launch_shape<Shape<kPlain, 16, 64, 1, 4>>(device, gemm, workspace);
+  if (tokens <= 64) return launch_shape<Shape<kPlain, 64, 128, 1, 4>>(device, gemm, workspace);
+  return launch_shape<Shape<kPlain, 128, 128, 2, 2>>(device, gemm, workspace);
 }
 
 }  // namespace katydid::cuda::portable

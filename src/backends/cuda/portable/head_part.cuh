@@ -39,9 +39,10 @@ class HeadPart {
     value_ = head >= shape.query_heads + shape.key_value_heads;
     const BFloat16* source =
         op_.qkv.as<BFloat16>() + int64_t{token_row} * op_.qkv.columns + head * shape.head_size;
-#pragma unroll
-    for (int run = 0; run < 2; ++run)
-      runs_[run] = load_floats<kRun>(source + first_[run], exists ? count_[run] : 0);
+    const Vector<kRun, BFloat16> loaded[2] = {load_packed<kRun>(source + first_[0], exists ? count_[0] : 0),
+                                              load_packed<kRun>(source + first_[1], exists ? count_[1] : 0)};
+    runs_[0] = widen(loaded[0]);
+    runs_[1] = widen(loaded[1]);
     if (op_.query_gain != nullptr) normalise();
     if (value_ || !rotated_) return;
 #pragma unroll

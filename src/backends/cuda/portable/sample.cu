@@ -151,9 +151,23 @@ __device__ int draw(const Row& row, const SamplingRow& request, Ranked best) {
   }
 }
 
-__device__ Row apply_changes(const Row& given, const SamplingRow& request, const SamplerMemory& memory) {
+// Counts the drafts before a row as output. Those that are the same token all write the same value.
+__device__ void penalise_drafts(const Row& given, const SamplingRow& request, const SamplerMemory& memory,
+                                const TokenPlace* places, float* changed) {
+  const auto draft = [&](int index) {
+    return places[request.token_row - index].resolved(memory.last_tokens);
+  };
+  if (threadIdx.x >= request.drafts) return;
+  const int token = draft(threadIdx.x);
+  uint32_t record = memory.records[int64_t{request.slot} * given.vocabulary + token];
+  for (int index = 0; index < request.drafts; ++index) record += draft(index) == token;
+  if (changed[token] > -INFINITY) changed[token] = penalised_logit(given.logits[token], record, request);
+}
+
+__device__ Row apply_changes(const Row& given, const SamplingRow& request, const SamplerMemory& memory,
+                             const TokenPlace* places) {
   const int64_t start = int64_t{request.slot} * given.vocabulary;
-  float* changed = memory.changed_logits + start;
+  float* changed = memory.changed_logits + int64_t{blockIdx.x} * given.vocabulary;
   const bool penalised = request.penalised();
   const uint32_t* mask =
       request.mask < 0 ? nullptr : memory.masks + int64_t{request.mask} * mask_words(given.vocabulary);
@@ -164,6 +178,8 @@ __device__ Row apply_changes(const Row& given, const SamplingRow& request, const
     // A bias is finite, so no edit below brings a masked token back.
     changed[token] = mask == nullptr || mask_allows(mask, token) ? logit : -INFINITY;
   }
+  __syncthreads();
+  if (penalised) penalise_drafts(given, request, memory, places, changed);
   __syncthreads();
   for (int index = threadIdx.x; index < request.edit_count; index += kThreads) {
     const LogitEdit edit = memory.edits[request.slot * kMaxLogitEdits + index];
@@ -176,6 +192,7 @@ __device__ Row apply_changes(const Row& given, const SamplingRow& request, const
 struct SampleArguments {
   Tensor logits;
   const SamplingRow* requests;
+  const TokenPlace* places;
   SamplerMemory memory;
   bool masked_rows;
 };
@@ -206,7 +223,7 @@ __global__ __launch_bounds__(kThreads) void sample_kernel(const __grid_constant_
   if (usable && drawing) {
     Row row = given;
     if (request.changes_logits()) {
-      row = apply_changes(given, request, memory);
+      row = apply_changes(given, request, memory, arguments.places);
       best = row.best();
       usable = score_of(best) > -INFINITY;
     }
@@ -216,7 +233,7 @@ __global__ __launch_bounds__(kThreads) void sample_kernel(const __grid_constant_
   if (threadIdx.x != 0) return;
   memory.chosen[blockIdx.x] =
       usable ? ScoredToken{token, given.logits[token] - normaliser} : ScoredToken{-1, 0};
-  if (!drawing) return;
+  if (!drawing || request.tentative) return;
   memory.last_tokens[request.slot] = usable ? token : 0;
   if (usable && request.penalised()) ++memory.records[int64_t{request.slot} * vocabulary + token];
 }
@@ -251,7 +268,7 @@ void record_tokens(const Device& device, uint32_t* records, const int32_t* token
 void run_sample(const Device& device, const Sample& op, const StepPlan& plan, const SamplerMemory& memory,
                 bool masked_rows) {
   launch(device, sample_kernel, {dim3(op.logits.rows), kThreads},
-         SampleArguments{op.logits, plan.sampling, memory, masked_rows});
+         SampleArguments{op.logits, plan.sampling, plan.places, memory, masked_rows});
 }
 
 }  // namespace katydid::cuda::portable

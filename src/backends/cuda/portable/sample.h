@@ -14,11 +14,11 @@ struct SamplerMemory {
   uint32_t* records = nullptr;     // [slot][vocabulary], as penalised_logit reads them
   LogitEdit* edits = nullptr;      // [slot][kMaxLogitEdits]
   float* changed_logits =
-      nullptr;                    // [slot][vocabulary]: the given ones are still needed for log-probabilities
-  int32_t* token_list = nullptr;  // [context]: tokens on their way into the records
-  uint32_t* masks = nullptr;      // [SamplingRow::mask][mask_words]
-  ScoredToken* chosen = nullptr;  // [logit row]
-  ScoredToken* top = nullptr;     // [logit row][kMaxTopLogprobs]
+      nullptr;  // [logit row][vocabulary]: the given ones are still needed for log-probabilities
+  int32_t* token_list = nullptr;     // [context]: tokens on their way into the records
+  uint32_t* masks = nullptr;         // [SamplingRow::mask][mask_words]
+  ScoredToken* chosen = nullptr;     // [logit row]
+  ScoredToken* top = nullptr;        // [logit row][kMaxTopLogprobs]
   int32_t* listed_tokens = nullptr;  // [slot][kMaxListedTokens]
   float* listed = nullptr;           // [logit row][kMaxListedTokens]
 };

@@ -15,8 +15,8 @@ struct KeyTile {
   static constexpr int kValueOffset = kKeys * kRowBytes;
   static constexpr int kBytes = 2 * kValueOffset;
 
-  // `first` is a multiple of kKeys. Keys from `end` on become zeros: their weights are zero, but zero times a
-  // stray NaN would not be.
+  // `first` is a multiple of kKeys. Keys from `end` on, and freed ones, become zeros: their weights are zero,
+  // but zero times a stray NaN would not be.
   template <int kThreads>
   __device__ __forceinline__ static void load(uint32_t tile, const PagedCache& cache, const int32_t* pages,
                                               int head, int first, int end, int thread, Reuse reuse) {
@@ -27,25 +27,26 @@ struct KeyTile {
     const int wanted = chunk * 16 < cache.row_bytes ? end - first - own_key : 0;
     const int value_offset = cache.value_rows() * cache.row_bytes;
     const uint64_t policy = cache_policy(reuse);
-    const auto copy = [&](int key, const std::byte* source) {
+    const auto copy = [&](int key, const std::byte* source, bool valid) {
       // Were `tile` added last, ptxas 13.0 could keep it in a uniform register, and then writes an illegal
       // instruction for a copy that has a policy.
       const uint32_t destination =
           (tile + swizzled<kRowBytes>(own_key + key, 0) + chunk / 8 * 128) ^ (chunk % 8 * 16);
-      copy_async(destination, source, key < wanted, policy);
-      copy_async(destination + kValueOffset, source + value_offset, key < wanted, policy);
+      copy_async(destination, source, valid, policy);
+      copy_async(destination + kValueOffset, source + value_offset, valid, policy);
     };
     if (1 << cache.page_shift >= kKeys && cache.row_bytes == kRowBytes) {
       const std::byte* source = cache.at(pages[first >> cache.page_shift], head, first) + thread * 16;
 #pragma unroll
-      for (int key = 0; key < kKeys; key += kPassKeys) copy(key, source + key * kRowBytes);
+      for (int key = 0; key < kKeys; key += kPassKeys) copy(key, source + key * kRowBytes, key < wanted);
       return;
     }
 #pragma unroll 2
     for (int key = 0; key < kKeys; key += kPassKeys) {
-      const int position = key < wanted ? first + own_key + key : first;
-      copy(key,
-           cache.at(pages[position >> cache.page_shift], head, position) + (key < wanted ? chunk * 16 : 0));
+      const int position = first + own_key + key;
+      const int page = key < wanted ? pages[position >> cache.page_shift] : kFreedPage;
+      copy(key, page != kFreedPage ? cache.at(page, head, position) + chunk * 16 : cache.data,
+           page != kFreedPage);
     }
   }
 };
