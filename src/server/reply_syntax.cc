@@ -70,7 +70,7 @@ ServingOptions with_reply_formats(ServingOptions options, const Engine& engine) 
                                                        : find_call_format(options.tool_call_parser);
   }
   if (formats.reasoning != nullptr) {
-    formats.reasoning_tokens = special_tokens_in({formats.reasoning->open, formats.reasoning->close}, engine);
+    formats.reasoning_tokens = special_tokens_in(formats.reasoning->markers(), engine);
   }
   if (formats.calls != nullptr) formats.call_tokens = special_tokens_in(formats.calls->markers(), engine);
 

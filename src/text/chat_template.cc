@@ -165,14 +165,34 @@ MessageDialect learn_dialect(const jinja::Template& program, const Dict& variabl
   });
 }
 
+// A function's description is optional, but some templates fail without one.
+bool needs_descriptions(const jinja::Template& program, const Dict& variables) {
+  const auto renders = [&](const Json& tools) {
+    try {
+      const List messages = {Value(Dict{{"role", "user"}, {"content", "question"}})};
+      program.render(with_conversation(variables, messages, Value::from_json(tools), true), kSampleLimits);
+      return true;
+    } catch (const Error&) {
+      return false;
+    }
+  };
+  Json tools = parse_json(kSampleTools, "the sample tools");
+  if (!renders(tools)) return false;
+  tools[0]["function"].erase("description");
+  return !renders(tools);
+}
+
 struct Prepared {
   Prepared(const Source& source, const Dict& variables)
-      : program(source.text, source.origin), dialect(learn_dialect(program, variables)) {
+      : program(source.text, source.origin),
+        dialect(learn_dialect(program, variables)),
+        describes_tools(needs_descriptions(program, variables)) {
     if (jinja::strip(source.text, jinja::Side::kBoth).empty()) fail("{} is empty", source.origin);
   }
 
   jinja::Template program;
   MessageDialect dialect;
+  bool describes_tools;
 };
 
 Value read_tools(const Json* json) {
@@ -181,6 +201,17 @@ Value read_tools(const Json* json) {
     reject("tools", "tools must be a list of objects");
   }
   return Value::from_json(*json);
+}
+
+Value with_descriptions(const Value& tools) {
+  List described;
+  for (const Value& tool : tools) {
+    const Value function = member_of(tool, "function");
+    const bool lacks = function.is(Kind::kDict) && !member_of(function, "description").is(Kind::kString);
+    described.push_back(lacks ? with_member(tool, "function", with_member(function, "description", ""))
+                              : tool);
+  }
+  return {Kind::kList, std::move(described)};
 }
 
 Dict with_request_variables(const Dict& defaults, const Json* json) {
@@ -263,7 +294,7 @@ std::string ChatTemplate::render(const Json& messages, const ChatTemplateOptions
   if (options.continue_final_message && options.add_generation_prompt) {
     reject("continue_final_message", "continue_final_message and add_generation_prompt cannot both be set");
   }
-  const Value tools = read_tools(options.tools);
+  Value tools = read_tools(options.tools);
   const std::optional<Prepared>& chosen =
       !tools.is(Kind::kNone) && contents_->for_tools ? contents_->for_tools : contents_->plain;
   if (!chosen) {
@@ -272,6 +303,7 @@ std::string ChatTemplate::render(const Json& messages, const ChatTemplateOptions
            "choose one with --chat-template");
   }
 
+  if (chosen->describes_tools && tools.is(Kind::kList)) tools = with_descriptions(tools);
   List conversation = chosen->dialect.adapt(Value::from_json(messages));
   const std::string final_text = options.continue_final_message ? mark_end(conversation.back()) : "";
   const Dict variables = with_conversation(with_request_variables(contents_->variables, options.variables),

@@ -129,6 +129,10 @@ void MessageDialect::learn_tool_calls(const Trial& trial) {
   }
   takes_null_content_ = works(null_content);
   takes_missing_content_ = works(object({{"role", "assistant"}}));
+  const auto writes_reasoning = [&](const char* key) {
+    return shows(render(with_member(null_content, key, kFirstSample)), kFirstSample);
+  };
+  reasoning_as_thinking_ = !writes_reasoning("reasoning_content") && writes_reasoning("thinking");
 }
 
 List MessageDialect::adapt(const Value& messages) const {
@@ -152,8 +156,14 @@ Value MessageDialect::adapt_message(const Value& message, size_t index) const {
     List adapted_calls;
     for (const Value& call : calls) adapted_calls.push_back(adapt_call(call));
     adapted = with_member(adapted, "tool_calls", {Kind::kList, std::move(adapted_calls)});
-  } else if (calls.is(Kind::kNone)) {
-    // Clients echo a reply's null back, and templates ask whether the key is there.
+    // Such a template takes any content beside a call for its reasoning, and refuses to have both.
+    const Value reasoning = member_of(message, "reasoning_content");
+    if (reasoning_as_thinking_ && reasoning.is(Kind::kString) && !member_of(message, "content").truthy() &&
+        !member_of(message, "thinking").truthy()) {
+      adapted = with_member(adapted, "thinking", reasoning);
+    }
+  } else if (calls.is(Kind::kNone) || calls.is(Kind::kList)) {
+    // Clients echo a reply's null or empty list back, and templates ask whether the key is there.
     Dict members = adapted.dict();
     std::erase_if(members, [](const auto& member) { return member.first.string() == "tool_calls"; });
     adapted = Value(std::move(members));

@@ -39,6 +39,7 @@ class MessageDialect {
 
   std::array<ContentForms, kRoleCount> content_;
   bool arguments_as_text_ = false;
+  bool reasoning_as_thinking_ = false;  // the template knows the reasoning behind a call by that name alone
   // Whether a message that calls tools may have null for its content, or no content at all.
   bool takes_null_content_ = false;
   bool takes_missing_content_ = false;

@@ -54,12 +54,12 @@ def chat_template(style, opening="<think>"):
     )
 
 
-def write_model(folder, template, words=(), **config):
-    """Each of `words` becomes one token."""
+def write_model(folder, template, words=(), special=(), **config):
+    """Each of `words` and `special` becomes one token."""
     vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
     tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
-    tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.add_special_tokens([*SPECIAL, *special])
     tokenizer.add_tokens(list(words))
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "config.json").write_text(

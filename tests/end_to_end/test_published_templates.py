@@ -20,6 +20,8 @@ TEMPLATES = [
     ("qwen3_coder", "qwen3_coder", None, "<|im_end|>"),
     ("qwen3_coder_next", "qwen3_coder", None, "<|im_end|>"),
     ("qwen3_5_think", "qwen3_coder", "qwen3", "<|im_end|>"),
+    ("qwen3_5_nothink", "qwen3_coder", "qwen3", "<|im_end|>"),
+    ("gptoss", "gpt-oss", "gpt-oss", "<|call|>"),
     ("nemotron_3_nano", "qwen3_coder", "qwen3", "<|im_end|>"),
     ("llama3_1", "llama3", None, "<|eot_id|>"),
     ("llama3_2", "llama3", None, "<|eot_id|>"),
@@ -115,8 +117,28 @@ def test_a_published_template(build_dir, tmp_path, connect, packages, name, call
     with serving_script(build_dir, tmp_path, template, max_position_embeddings=8192) as server:
         info = server.json("/model_info")
         assert (info["tool_call_parser"], info["reasoning_parser"]) == (calls, reasoning)
-        # Llama's templates take one call a turn.
-        assert_reads_back(server, connect(server), render, ending, ARGUMENTS[: 1 if calls == "llama3" else 2])
+        # Some templates take one call a turn.
+        count = 1 if calls in ("llama3", "gpt-oss") else 2
+        assert_reads_back(server, connect(server), render, ending, ARGUMENTS[:count])
+
+
+@pytest.mark.parametrize("name", ["gemma3", "phi3", "phi3_5", "phi4", "phi4_mini"])
+def test_a_published_template_without_calls(build_dir, tmp_path, packages, name):
+    template = (packages / f"trl/chat_templates/{name}.jinja").read_text()
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        *QUESTION,
+        {"role": "assistant", "content": " No.\n"},
+        *QUESTION,
+    ]
+    options = {"chat_template": template, "add_generation_prompt": True}
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "</s>"}')
+    with serving_script(build_dir, tmp_path, template) as server:
+        info = server.json("/model_info")
+        assert (info["tool_call_parser"], info["reasoning_parser"]) == (None, None)
+        tokens = server.json("/tokenize", {"messages": messages})["tokens"]
+        theirs = render_jinja_template([messages], bos_token="", eos_token="</s>", **options)[0][0]
+        assert server.tokenizer.decode(tokens, skip_special_tokens=False) == theirs
 
 
 def test_deepseek_v32_against_its_encoder(build_dir, tmp_path, connect, packages, repository):

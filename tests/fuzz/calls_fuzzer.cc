@@ -47,7 +47,8 @@ ParsedOutput parse_in_pieces(const Syntax& syntax, std::string_view text, size_t
       using Kind = OutputPiece::Kind;
       require(!piece.text.empty(), "no piece is empty");
       require(unicode::find_invalid(piece.text) == std::string_view::npos, "a piece is whole characters");
-      require(piece.kind != Kind::kReasoning || (output.content.empty() && output.calls.empty()),
+      const bool framed = syntax->reasoning != nullptr && syntax->reasoning->frames.present();
+      require(piece.kind != Kind::kReasoning || framed || (output.content.empty() && output.calls.empty()),
               "reasoning comes first");
       output.add(piece);
       require(piece.kind < Kind::kCall || piece.call + 1 == std::ssize(output.calls),

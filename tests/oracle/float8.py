@@ -58,7 +58,7 @@ def is_quantized_at_load(name: str, tensor: Any) -> bool:
 
 
 def write_widened(source: Path, target: Path, at_load: bool) -> set[str]:
-    """Copies a checkpoint with any quantised weights as FP32, or else writes nothing. Returns the FP8 ones' names."""
+    """Copies a checkpoint if it has quantised weights, with those as FP32. Returns the FP8 ones' names."""
     files = sorted(source.glob("model*.safetensors"))
     tensors = {name: tensor for file in files for name, tensor in load_file(file).items()}
     names = set()

@@ -223,6 +223,21 @@ TEST_F(ChatTemplateTest, BadRequestsNameTheField) {
               HasSubstr("continue_final_message: "));
 }
 
+TEST_F(ChatTemplateTest, AFunctionGetsAnEmptyDescriptionOnlyWhereItMustHaveOne) {
+  const Json tools = json(R"([{"function": {"name": "f"}}])");
+  const auto rendered = [&](const char* source) {
+    return load(source).render(json(kPing), {.tools = &tools});
+  };
+  EXPECT_EQ(rendered("{% for t in tools or [] %}{{ '// ' + t.function.description }}{% endfor %}"), "// ");
+  EXPECT_EQ(rendered("{{ tools | tojson }}"), R"([{"function": {"name": "f"}}])");
+}
+
+TEST_F(ChatTemplateTest, AnEmptyListOfCallsIsNone) {
+  EXPECT_EQ(load("{{ 'tool_calls' in messages[0] }}")
+                .render(json(R"([{"role": "assistant", "content": "a", "tool_calls": []}])")),
+            "False");
+}
+
 TEST_F(ChatTemplateTest, RendersOnManyThreadsAtOnce) {
   const ChatTemplate chat = load(
       "{% set n = namespace(v=0) %}{% for i in range(count) %}{% set n.v = n.v + 1 %}{% endfor %}{{ n.v }}");

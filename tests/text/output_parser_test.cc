@@ -29,7 +29,7 @@ constexpr std::string_view kTools =
     "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]}}}}}])";
 
 Syntax syntax_of(std::string_view calls, std::string_view reasoning = "qwen3", std::string_view prompt = "") {
-  const ReasoningFormat* format = find_reasoning_format(reasoning);
+  const ReasoningFormat* format = find_reasoning_format(calls == "gpt-oss" ? calls : reasoning);
   return std::make_shared<OutputSyntax>(
       OutputSyntax{.reasoning = format,
                    .starts_in_reasoning = format != nullptr && format->is_open_after(prompt),
@@ -116,6 +116,35 @@ std::vector<Example> examples() {
        "<arg_key>qty</arg_key><arg_value>7</arg_value>\n</tool_call><tool_call>now</tool_call>",
        {.content = "\nOn it.", .calls = {order, now}}},
 
+      // Channels.
+      {"gpt-oss",
+       "<|channel|>analysis<|message|>Two and\ntwo.<|end|><|start|>assistant<|channel|>final<|message|>to 4 "
+       "<",
+       {.reasoning = "Two and\ntwo.", .content = "to 4 <"}},
+      {"gpt-oss", "<|channel|>final <|constrain|>json<|message|>{}<|return|>", {.content = "{}"}},
+      {"gpt-oss",
+       "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary<|message|>On "
+       "it.<|end|>"
+       "<|start|>assistant<|channel|>commentary to=functions.order <|constrain|>json<|message|>"
+       "{\"sku\":\"é\\\"}\",\"qty\":7}<|call|><|start|>assistant to=functions.now<|channel|>commentary json"
+       "<|message|>{}<|call|>",
+       {"Hm.", "On it.", {order, now}}},
+      {"gpt-oss", " to=functions.now<|channel|>commentary<|message|>{}", {.calls = {now}}},
+      {"gpt-oss", "<|channel|>analysis to=functions.now code<|message|>{}", {.calls = {now}}},
+      {"gpt-oss",
+       "<|channel|>commentary to=functions.now<|channel|>commentary<|message|> {}",
+       {.calls = {now}}},
+      {"gpt-oss",
+       "<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>analysis to=python "
+       "code<|message|>b<|end|>"
+       "<|start|>assistant<|channel|>commentary<|message|>c<|end|><|start|>assistant<|channel|>analysis<|"
+       "message|>d",
+       {.reasoning = "a\nb\nd", .content = "c"}},
+      {"gpt-oss", "<|channel|>commentary to=functions.now<|message|>no object", {.content = "no object"}},
+      {"gpt-oss", "goes on in the answer<|end|>", {.content = "goes on in the answer"}},
+      {"gpt-oss", "<|channel|>analysis<|message|>a<|end|><|start|>assist", {.reasoning = "a"}},
+      {"gpt-oss", "<|channel|>commentary to=functions.ord", {}},
+
       // As models stray from the form.
       {"hermes",
        R"(<tool_call>{"arguments": {"qty": 1}, "name": "order"}</tool_call>)",
@@ -182,6 +211,17 @@ TEST(OutputParser, APromptCanOpenTheReasoning) {
   expect_at_every_cut(syntax_of("hermes", "qwen3", "<think>"),
                       R"(so look it up.</think><tool_call>{"name": "now", "arguments": {}}</tool_call>)",
                       {.reasoning = "so look it up.", .calls = {{"now", "{}"}}});
+}
+
+TEST(OutputParser, ChannelsAreReadForReasoningOrForCallsAlone) {
+  const std::string thought = "<|channel|>analysis<|message|>Hm.<|end|>";
+  const std::string text = thought + "<|start|>assistant to=functions.now<|channel|>commentary<|message|>{}";
+  const Syntax calls = std::make_shared<OutputSyntax>(OutputSyntax{.calls = find_call_format("gpt-oss")});
+  expect_at_every_cut(calls, text, {.content = thought, .calls = {{"now", "{}"}}});
+  expect_at_every_cut(syntax_of("", "gpt-oss"), thought + "<|start|>assistant<|channel|>final<|message|>4\n",
+                      {"Hm.", "4\n"});
+  const std::string endless = "<|channel|>" + std::string(400, 'a');
+  expect_at_every_cut(syntax_of("gpt-oss"), endless, {.content = endless});
 }
 
 TEST(OutputParser, TheSchemaTypesValuesWrittenWithoutQuotes) {

@@ -154,6 +154,12 @@ def words_with_digits(digits):
 BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 UPPER, LOWER, LEAD = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", r"[^\r\n\p{L}\p{N}]?"
 TEKKEN = rf"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{BLANKS}"
+ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+O200K = (
+    rf"{LEAD}{UPPER}*{LOWER}+{ENDING}?|{LEAD}{UPPER}+{LOWER}*{ENDING}?|\p{{N}}{{1,3}}|"
+    rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{BLANKS}"
+)
+WITH_MARKS = rf"{ENDING}|{LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{BLANKS}"
 DEEPSEEK = [
     r"\p{N}{1,3}",
     "[一-龥\u3040-ゟ゠-ヿ]+",
@@ -185,6 +191,16 @@ FAMILIES = {
     | {"model": {"ignore_merges": True}, "pre_tokenizer": bytes_after(split(TEKKEN)), "post_processor": BOS},
     "qwen": BYTE_LEVEL
     | {"normalizer": normalizers.NFC(), "pre_tokenizer": bytes_after(split(words_with_digits(r"\p{N}")))},
+    "qwen3_5": BYTE_LEVEL
+    | {"normalizer": normalizers.NFC(), "pre_tokenizer": bytes_after(split(WITH_MARKS))},
+    "gpt_oss": BYTE_LEVEL | {"model": {"ignore_merges": True}, "pre_tokenizer": bytes_after(split(O200K))},
+    "phi4": BYTE_LEVEL | {"pre_tokenizer": bytes_after(split(O200K, "removed", invert=True))},
+    "gemma3": SENTENCE_PIECE
+    | {
+        "normalizer": normalizers.Replace(" ", "▁"),
+        "pre_tokenizer": pre.Split(" ", "merged_with_previous"),
+        "decoder": decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]),
+    },
     "deepseek": BYTE_LEVEL
     | {"normalizer": normalizers.Sequence([]), "pre_tokenizer": bytes_after(*map(split, DEEPSEEK))},
     "glm": BYTE_LEVEL

@@ -180,7 +180,7 @@ Json calls(const ReplyDemands& demands) {
     }
     Json one =
         sequence({marker(spelling.call_open), any_of(std::move(functions)), marker(spelling.call_close)});
-    if (demands.parallel_calls) {
+    if (demands.parallel_calls && !demands.call_format->one_call) {
       one = {
           {"type", "tags_with_separator"},
           {"tags", Json::array({{{"type", "tag"}, {"begin", ""}, {"content", std::move(one)}, {"end", ""}}})},
@@ -204,15 +204,32 @@ Json text_and_calls(const ReplyDemands& demands) {
   return any_of({calls(demands), sequence({regex(R"([^{<\s])"), text_without(openings)})});
 }
 
+// The last of a run of messages, or a remark and then a call.
+Json framed_answer(const ReplyDemands& demands, const ReasoningFormat& format) {
+  const MessageFrames& frames = format.frames;
+  std::set<std::string_view> framing;
+  for (const std::string_view dropped : frames.dropped) framing.insert(dropped.substr(0, dropped.find('*')));
+  Json text = demands.content != nullptr ? as_format(*demands.content) : text_without(framing);
+  text = sequence({any_marker(frames.answer), std::move(text)});
+  if (demands.functions.empty()) return text;
+  if (demands.content != nullptr) return any_of({std::move(text), calls(demands)});
+  Json remark =
+      sequence({literal(frames.remark), text_without(framing), literal(format.close), literal(frames.next)});
+  return any_of({std::move(text), sequence({optional(std::move(remark)), calls(demands)})});
+}
+
 Json answer(const ReplyDemands& demands) {
   if (demands.must_call) return calls(demands);
+  if (demands.reasoning != nullptr && demands.reasoning->frames.present())
+    return framed_answer(demands, *demands.reasoning);
   if (demands.content == nullptr) return text_and_calls(demands);
   Json content = as_format(*demands.content);
   return demands.functions.empty() ? content : any_of({std::move(content), calls(demands)});
 }
 
 Json reasoning(const ReasoningFormat& format, bool started) {
-  Json rest = sequence({text_without(Json::array({format.close})), literal(format.close), regex("\\n{0,2}")});
+  Json rest = sequence({text_without(Json::array({format.close})), literal(format.close),
+                        format.frames.present() ? literal(format.frames.next) : regex("\\n{0,2}")});
   return started ? rest : optional(sequence({marker("~"), literal(format.open), std::move(rest)}));
 }
 

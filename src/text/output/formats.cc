@@ -51,6 +51,38 @@ std::vector<CallSpelling> deepseek_markup_spellings() {
            .close = {"</｜DSML｜ calls>"}}};
 }
 
+// A message names its recipient after its role or after its channel, and may go on to name its type.
+CallFormat channel_calls() {
+  return {.names = {"gpt-oss", "openai"},
+          .shapes = {{.layout = Layout::kJson,
+                      .open = {"<|channel|>commentary~to=functions.", "<|channel|>analysis~to=functions.",
+                               "<|start|>assistant~to=functions."},
+                      .first_open = {"to=functions."},
+                      .name_close = {"~<|constrain|>*<|message|>", "*<|message|>"},
+                      .close = {"<|call|>", "<|end|>"}}},
+          .spellings = {{.call_open = "<|channel|>commentary to=functions.",
+                         .name_close = {" <|constrain|>json<|message|>", "<|constrain|>json<|message|>",
+                                        " json<|message|>", "<|message|>"}},
+                        {.call_open = " to=functions.",
+                         .name_close = {"<|channel|>commentary json<|message|>",
+                                        "<|channel|>commentary <|constrain|>json<|message|>"}}},
+          .one_call = true};
+}
+
+ReasoningFormat channel_reasoning() {
+  return {
+      .names = {"gpt-oss", "openai_gptoss"},
+      .open = "<|channel|>analysis<|message|>",
+      .close = "<|end|>",
+      .frames = {.reasoning = {"<|channel|>analysis*<|message|>"},
+                 // Those that end in a star are for a header that is cut short.
+                 .dropped = {"<|channel|>*<|message|>", "<|channel|>*", "<|start|>assistant", "<|start|>*",
+                             "<|end|>", "<|call|>", "<|return|>"},
+                 .next = "<|start|>assistant",
+                 .answer = {"<|channel|>final<|message|>", "<|channel|>final <|constrain|>json<|message|>"},
+                 .remark = "<|channel|>commentary<|message|>"}};
+}
+
 template <typename Format>
 const Format* find_by_name(const std::vector<Format>& formats, std::string_view name) {
   for (const Format& format : formats) {
@@ -156,6 +188,7 @@ const std::vector<CallFormat>& call_formats() {
                       .key_close = "</arg_key>~<arg_value>",
                       .value_close = "</arg_value>~",
                       .call_close = "</tool_call>"}}},
+      channel_calls(),
   };
   return formats;
 }
@@ -170,6 +203,7 @@ const std::vector<ReasoningFormat>& reasoning_formats() {
        .open = "<think>",
        .close = "</think>",
        .implied = true},
+      channel_reasoning(),
   };
   return formats;
 }
@@ -185,11 +219,18 @@ Markers CallFormat::markers() const {
   for (const CallShape& shape : shapes) {
     all.push_back(shape.id_open);
     for (const Markers* some :
-         {&shape.open, &shape.reopen, &shape.name_close, &shape.key_open, &shape.key_close,
+         {&shape.open, &shape.reopen, &shape.first_open, &shape.name_close, &shape.key_open, &shape.key_close,
           &shape.string_key_close, &shape.json_key_close, &shape.value_close, &shape.close}) {
       all.insert(all.end(), some->begin(), some->end());
     }
   }
+  return all;
+}
+
+Markers ReasoningFormat::markers() const {
+  Markers all = {open, close};
+  for (const Markers* some : {&frames.reasoning, &frames.dropped, &frames.answer})
+    all.insert(all.end(), some->begin(), some->end());
   return all;
 }
 
@@ -237,6 +278,11 @@ const ReasoningFormat* recognize_reasoning_format(const TemplateTrial& trial) {
     written += trial(Json::array({question, answer}), Json(), variables).value_or("");
   }
   for (const ReasoningFormat& format : reasoning_formats()) {
+    if (format.frames.present()) {
+      // Other templates end their turns with the same token.
+      if (holds(written, format.frames.answer.front())) return &format;
+      continue;
+    }
     if (holds(written, format.open) || holds(written, format.close)) return &format;
     const std::string earlier =
         std::string(format.open).append(kThought).append(format.close).append(kAnswer);

@@ -12,7 +12,8 @@
 
 namespace katydid {
 
-// Alternatives, of which the first that fits is taken. In a marker, ~ stands for any whitespace or none.
+// Alternatives, of which the first that fits is taken. In a marker, ~ stands for any whitespace or none,
+// and * for any short text; see MarkerReader::take.
 using Markers = std::vector<std::string_view>;
 
 // One way to write a call.
@@ -27,6 +28,8 @@ struct CallShape {
   Markers open;
   // These open a call only straight after another.
   Markers reopen;
+  // These open one only where a reply or one of its messages starts.
+  Markers first_open;
   // Whether a call may be the reply's first words, or follow another, with no marker at all. It must then
   // name one of the request's functions, to tell it from an answer in JSON.
   bool bare = false;
@@ -70,8 +73,22 @@ struct CallFormat {
   std::vector<CallSpelling> spellings;
   // Whether the model's template takes only ids of nine letters and digits.
   bool short_ids = false;
+  bool one_call = false;  // a call ends the model's turn
 
   Markers markers() const;
+};
+
+// For a reply that is a run of messages, whose headers say what each is. Any other reply has none of these.
+struct MessageFrames {
+  Markers reasoning;  // headers that begin reasoning, wherever they come
+  Markers dropped;    // all else that is not a message's text, unless it opens a call
+
+  // Exactly as the model writes them, for a grammar to insist on.
+  std::string_view next;  // from the end of a message to the header of the next
+  Markers answer;
+  std::string_view remark;  // the header of text that comes before a call
+
+  bool present() const { return !answer.empty(); }
 };
 
 struct ReasoningFormat {
@@ -80,7 +97,9 @@ struct ReasoningFormat {
   std::string_view close;
   // Whether a reply begins as reasoning even if nobody writes `open`.
   bool implied = false;
+  MessageFrames frames;
 
+  Markers markers() const;
   // Whether the reply to `prompt` begins inside the reasoning.
   bool is_open_after(std::string_view prompt) const;
 };

@@ -8,6 +8,7 @@ namespace {
 // These bound how much text is read again with each piece, while a marker or a name is unfinished.
 constexpr size_t kLongestGap = 64;
 constexpr size_t kLongestName = 256;
+constexpr size_t kLongestWildcard = kLongestName + kLongestGap;
 
 }  // namespace
 
@@ -20,7 +21,9 @@ std::string_view trim_whitespace(std::string_view text) {
 bool MarkerReader::take(std::string_view marker) {
   if (waiting_) return false;
   size_t end = position_;
-  for (const char wanted : marker) {
+  for (size_t index = 0; index < marker.size(); ++index) {
+    const char wanted = marker[index];
+    if (wanted == '*') return take_through(end, marker.substr(index + 1));
     if (wanted == '~') {
       const std::string_view gap = text_.substr(end, kLongestGap);
       end += std::min(gap.find_first_not_of(kOutputWhitespace), gap.size());
@@ -32,6 +35,19 @@ bool MarkerReader::take(std::string_view marker) {
     if (wanted != '~' && text_[end++] != wanted) return false;
   }
   position_ = end;
+  return true;
+}
+
+bool MarkerReader::take_through(size_t start, std::string_view ending) {
+  const std::string_view reach = text_.substr(start, kLongestWildcard);
+  const bool all_there_is = reach.size() < kLongestWildcard;
+  size_t found = reach.find(ending);
+  if (ending.empty()) found = all_there_is && complete_ ? reach.size() : std::string_view::npos;
+  if (found == std::string_view::npos) {
+    waiting_ = all_there_is && !complete_;
+    return false;
+  }
+  position_ = start + found + ending.size();
   return true;
 }
 

@@ -17,7 +17,9 @@ class MarkerReader {
   // `complete` says that no more text will come.
   MarkerReader(std::string_view text, bool complete) : text_(text), complete_(complete) {}
 
-  // Steps over a marker, in which ~ is a short run of whitespace or none, if it comes next.
+  // Steps over a marker if it comes next. In it, ~ is a short run of whitespace or none, and * is a short
+  // text of any kind: up to the rest of the marker, which is then literal, or if there is no rest to the very
+  // end.
   bool take(std::string_view marker);
   bool take_any(std::span<const std::string_view> markers);
   // Steps over the name of a function. Empty if none comes next.
@@ -34,6 +36,8 @@ class MarkerReader {
   size_t position() const { return position_; }
 
  private:
+  bool take_through(size_t start, std::string_view ending);
+
   std::string_view text_;
   bool complete_;
   size_t position_ = 0;

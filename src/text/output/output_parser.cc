@@ -1,6 +1,7 @@
 #include "text/output/output_parser.h"
 
 #include <algorithm>
+#include <span>
 #include <utility>
 
 #include "base/error.h"
@@ -64,10 +65,11 @@ class OutputParser::Machine {
   explicit Machine(std::shared_ptr<const OutputSyntax> syntax)
       : syntax_(syntax ? std::move(syntax) : std::make_shared<OutputSyntax>()),
         in_reasoning_(syntax_->reasoning != nullptr && syntax_->starts_in_reasoning) {
-    if (syntax_->calls == nullptr) return;
-    for (const CallShape& shape : syntax_->calls->shapes) {
-      openers_.insert(openers_.end(), shape.open.begin(), shape.open.end());
-    }
+    const auto add = [&](const Markers& some) { openers_.insert(openers_.end(), some.begin(), some.end()); };
+    for (const CallShape& shape : shapes()) add(shape.open);
+    if (syntax_->reasoning == nullptr) return;
+    add(syntax_->reasoning->frames.reasoning);
+    add(syntax_->reasoning->frames.dropped);
   }
 
   std::vector<OutputPiece> push(std::string_view text, bool last) {
@@ -92,6 +94,11 @@ class OutputParser::Machine {
 
  private:
   using State = void (Machine::*)(MarkerReader&);
+
+  std::span<const CallShape> shapes() const {
+    if (syntax_->calls == nullptr) return {};
+    return syntax_->calls->shapes;
+  }
 
   void read_start(MarkerReader& reader) {
     if (syntax_->reasoning != nullptr) {
@@ -131,8 +138,8 @@ class OutputParser::Machine {
         return;
       if (try_call(reader, *shape_, shape_->reopen)) return;
     }
-    for (const CallShape& shape : syntax_->calls->shapes) {
-      if (shape.bare && try_call(reader, shape, {""})) return;
+    for (const CallShape& shape : shapes()) {
+      if (try_call(reader, shape, shape.first_open) || (shape.bare && try_call(reader, shape, {""}))) return;
     }
     state_ = &Machine::read_content;
   }
@@ -140,10 +147,23 @@ class OutputParser::Machine {
   void read_content(MarkerReader& reader) {
     const std::string_view text = reader.take_until(openers_);
     if (!text.empty() || reader.waiting()) return add_prose(Kind::kContent, text);
-    for (const CallShape& shape : syntax_->calls->shapes) {
+    for (const CallShape& shape : shapes()) {
       if (try_call(reader, shape, shape.open)) return;
     }
+    if (syntax_->reasoning != nullptr && try_frame(reader, syntax_->reasoning->frames)) return;
     add_prose(Kind::kContent, take_bytes(reader, 1));
+  }
+
+  // False if it is certain that none comes next.
+  bool try_frame(MarkerReader& reader, const MessageFrames& frames) {
+    if (reader.take_any(frames.reasoning)) {
+      in_reasoning_ = trim_start_ = true;
+      spaces_ = has_reasoning_ ? "\n" : "";
+      state_ = &Machine::read_reasoning;
+    } else if (reader.take_any(frames.dropped)) {
+      state_ = &Machine::read_boundary;
+    }
+    return reader.position() > 0 || reader.waiting();
   }
 
   // False if it is certain that no call of this shape comes next.
@@ -336,7 +356,7 @@ class OutputParser::Machine {
     if (length > 0) {
       emit(kind, std::exchange(spaces_, {}).append(text.substr(0, length)));
       trim_start_ = false;
-      has_content_ = kind == Kind::kContent;
+      (kind == Kind::kContent ? has_content_ : has_reasoning_) = true;
     }
     spaces_ += text.substr(length);
   }
@@ -360,6 +380,7 @@ class OutputParser::Machine {
 
   bool in_reasoning_;
   bool trim_start_ = false;
+  bool has_reasoning_ = false;
   bool has_content_ = false;
   std::string spaces_;
 

@@ -8,7 +8,8 @@
 
 namespace katydid {
 
-// Something new in a model's reply. Reasoning comes first; content and calls may then alternate.
+// Something new in a model's reply. Reasoning comes first, unless the reply is a run of messages; content and
+// calls may then alternate.
 struct OutputPiece {
   enum class Kind : uint8_t {
     kReasoning,
