@@ -154,7 +154,7 @@ def test_text_is_parsed_on_request(model):
 @pytest.mark.parametrize("path", ["/parse_function_call", "/separate_reasoning"])
 def test_parsing_names_a_bad_field(model, path):
     parser = "tool_call_parser" if path == "/parse_function_call" else "reasoning_parser"
-    for body, param in ({}, "text"), ({"text": 7}, "text"), ({"text": "a", parser: "gpt-oss"}, parser):
+    for body, param in ({}, "text"), ({"text": 7}, "text"), ({"text": "a", parser: "unheard-of"}, parser):
         response = model.server.request(path, body)
         assert (response.status, json.loads(response.text)["param"]) == (400, param)
 
@@ -237,7 +237,7 @@ def test_the_flags_choose_parsers(binary, tmp_path):
     ) as server:
         info = server.json("/model_info")
     assert (info["tool_call_parser"], info["reasoning_parser"]) == ("glm47", None)
-    command = [binary, "serve", tmp_path, "--reasoning-parser", "gpt-oss"]
+    command = [binary, "serve", tmp_path, "--reasoning-parser", "unheard-of"]
     refused = subprocess.run(command, capture_output=True, text=True, env=OFFLINE, timeout=PATIENCE)
     assert refused.returncode != 0
     assert re.search("--reasoning-parser.*qwen3", refused.stderr)
