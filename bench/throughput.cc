@@ -37,15 +37,17 @@ class EngineTarget final : public Target {
   void launch(Prompt prompt, int32_t output_tokens, Listener listener) override {
     Request request{.prompt = std::move(prompt),
                     .sampling = {.max_tokens = output_tokens, .temperature = 0, .ignore_eos = true}};
-    engine_.submit(std::move(request),
-                   [listener = std::move(listener), total = int64_t{0}](Event event) mutable {
-                     total += std::ssize(event.tokens);
-                     listener({.new_tokens = std::ssize(event.tokens),
-                               .finished = event.last,
-                               .output_tokens = total,
-                               .cached_tokens = event.cached_tokens,
-                               .error = std::move(event.error)});
-                   });
+    engine_.submit(std::move(request), [listener = std::move(listener),
+                                        drafts = engine_.info().draft_tokens > 0,
+                                        total = int64_t{0}](Event event) mutable {
+      total += std::ssize(event.tokens);
+      listener({.new_tokens = std::ssize(event.tokens),
+                .finished = event.last,
+                .output_tokens = total,
+                .cached_tokens = event.cached_tokens,
+                .error = std::move(event.error),
+                .accepted_tokens = drafts ? std::optional<int64_t>(event.accepted_tokens) : std::nullopt});
+    });
   }
 
  private:
@@ -105,6 +107,10 @@ class Pass : public std::enable_shared_from_this<Pass> {
   // These are for after `run`.
   const std::vector<Timing>& timings() const { return timings_; }
   int64_t cached_tokens() const { return cached_tokens_; }
+  std::optional<double> accept_length() const {
+    if (!accepted_tokens_) return std::nullopt;
+    return static_cast<double>(tokens_) / static_cast<double>(tokens_ - *accepted_tokens_);
+  }
 
  private:
   void note(int32_t index, const Progress& progress) {
@@ -116,6 +122,7 @@ class Pass : public std::enable_shared_from_this<Pass> {
     if (!progress.finished) return;
     timing.finished = now;
     cached_tokens_ += progress.cached_tokens;
+    if (progress.accepted_tokens) accepted_tokens_ = accepted_tokens_.value_or(0) + *progress.accepted_tokens;
     ++finished_;
     if (error_.empty() && !progress.error.empty()) error_ = "a request failed: " + progress.error;
     if (error_.empty() && progress.output_tokens != workload_.output_tokens) {
@@ -140,6 +147,7 @@ class Pass : public std::enable_shared_from_this<Pass> {
   int32_t finished_ = 0;
   int64_t tokens_ = 0;
   int64_t cached_tokens_ = 0;
+  std::optional<int64_t> accepted_tokens_;
   std::string error_;
 };
 
@@ -167,6 +175,7 @@ Json figures(const Throughput& result) {
   object["num_prompts"] = workload.prompts;
   object["concurrency"] = workload.concurrency;
   object["cached_tokens"] = result.cached_tokens;
+  if (result.accept_length) object["accept_length"] = rounded(result.accept_length);
   object["duration_s"] = rounded(result.seconds);
   object["output_tokens_per_s"] = per_second(workload.output_tokens);
   object["input_tokens_per_s"] = per_second(workload.input_tokens);
@@ -225,7 +234,8 @@ Throughput measure_throughput(Target& target, const Workload& workload) {
           .seconds = milliseconds(end - start) / 1e3,
           .cached_tokens = pass->cached_tokens(),
           .first_token_ms = percentiles(first_token),
-          .per_token_ms = per_token.empty() ? std::nullopt : std::optional(percentiles(per_token))};
+          .per_token_ms = per_token.empty() ? std::nullopt : std::optional(percentiles(per_token)),
+          .accept_length = pass->accept_length()};
 }
 
 // getrusage would also count the process that this one was forked from.

@@ -19,6 +19,7 @@ struct Progress {
   int64_t output_tokens = 0;
   int64_t cached_tokens = 0;
   std::string error;
+  std::optional<int64_t> accepted_tokens;  // with speculation
 };
 
 // What is being measured: an engine in this process, or a server.
@@ -67,6 +68,7 @@ struct Throughput {
   Percentiles first_token_ms;
   std::optional<Percentiles> per_token_ms;  // of the tokens after the first
   // Known only of an engine in this process.
+  std::optional<double> accept_length;  // tokens that a step gives a sequence, with speculation
   std::optional<double> ready_seconds;
   std::optional<double> peak_resident_mb;
 

@@ -122,7 +122,7 @@ void profile_model(const EngineOptions& engine, const ProfileOptions& options) {
   std::vector<CaseProfile> profiles;
   std::string misfits;
   size_t pages = 0;
-  for (const StepCase& step : cases_of(options, loaded.info.context_length - 1)) {
+  for (const StepCase& step : cases_of(options, loaded.info.context_length - 1 - loaded.info.draft_tokens)) {
     try {
       profiles.push_back({step.name(), make_batch(step, loaded.plan)});
       pages = std::max(pages, profiles.back().batch.pages.size());

@@ -23,6 +23,22 @@ void check_room(const char* what, int64_t needed, const char* flag, int64_t limi
   if (needed > limit) fail("it needs {} {}, and {} is {}", needed, what, flag, limit);
 }
 
+// Gives each sequence its own state, and window pages for what it can see.
+void add_side_memory(Batch& batch, const CacheLayout& cache) {
+  int32_t states = 0;
+  int32_t window_pages = 0;
+  for (BatchSequence& sequence : batch.sequences) {
+    if (cache.states > 0) sequence.source_state = sequence.target_state = states++;
+    if (cache.window_pages == 0) continue;
+    sequence.window_pages = static_cast<int32_t>(batch.pages.size());
+    const int32_t first = cache.first_visible(sequence.past_tokens);
+    for (int32_t page = 0; page * cache.page_size < sequence.past_tokens + sequence.new_tokens; ++page)
+      batch.pages.push_back(page < first ? kFreedPage : window_pages++);
+  }
+  check_room("recurrent states", states, "--max-mamba-cache-size", cache.states);
+  check_room("pages for windows", window_pages, "what --swa-full-tokens-ratio gives", cache.window_pages);
+}
+
 }  // namespace
 
 std::string StepCase::name() const {
@@ -34,10 +50,13 @@ std::string StepCase::name() const {
 
 Batch make_batch(const StepCase& step, const MemoryPlan& plan) {
   const Capacity& capacity = plan.capacity;
-  check_room("tokens in a step", int64_t{step.batch} + step.prefill_tokens, "--chunked-prefill-size",
-             capacity.tokens);
+  // With speculation, a sequence that decodes verifies as many drafts as it can have.
+  const int32_t drafts = capacity.draft_tokens;
+  check_room("tokens in a step", int64_t{step.batch} * (1 + drafts) + step.prefill_tokens,
+             "--chunked-prefill-size", capacity.tokens);
   Batch batch;
-  batch.sequences.assign(step.batch, {step.context, 1});
+  batch.sequences.assign(step.batch,
+                         {.past_tokens = step.context, .new_tokens = 1 + drafts, .tentative_tokens = drafts});
   for (int32_t left = step.prefill_tokens; left > 0; left -= step.prompt_tokens) {
     batch.sequences.push_back({0, std::min(left, step.prompt_tokens)});
   }
@@ -50,26 +69,34 @@ Batch make_batch(const StepCase& step, const MemoryPlan& plan) {
     sequence.first_page = static_cast<int32_t>(pages);
     pages += divide_up(length, capacity.page_size);
     add_random_tokens(batch, sequence.new_tokens, capacity.vocabulary);
-    batch.sampling.push_back({.token_row = static_cast<int32_t>(batch.tokens.size()) - 1,
-                              .slot = static_cast<int32_t>(batch.sampling.size()),
-                              .position = static_cast<int32_t>(length)});
+    for (int32_t later = sequence.tentative_tokens; later >= 0; --later) {
+      batch.sampling.push_back({.token_row = static_cast<int32_t>(batch.tokens.size()) - 1 - later,
+                                .slot = static_cast<int32_t>(&sequence - batch.sequences.data()),
+                                .position = static_cast<int32_t>(length) - later,
+                                .tentative = sequence.tentative_tokens > 0});
+    }
   }
+  check_room("rows of logits", std::ssize(batch.sampling), "the engine's limit", capacity.logit_rows);
   check_room("tokens of KV cache", pages * capacity.page_size, "--max-total-tokens", plan.cache_tokens());
   batch.pages.resize(pages);
   std::iota(batch.pages.begin(), batch.pages.end(), 0);
   for (int64_t i = 1; i < pages; ++i) std::swap(batch.pages[i], batch.pages[random_bits(2, i) % (i + 1)]);
+  add_side_memory(batch, plan.cache);
   return batch;
 }
 
 void fill_cache(const ModelFacts& facts, const ModelRunner& runner, Backend& backend, const MemoryPlan& plan,
                 int32_t pages) {
   const Capacity& capacity = plan.capacity;
+  pages = std::min(pages, plan.cache.pages);
+  const int32_t window_pages = capacity.window_pages ? std::min(pages, plan.cache.window_pages) : pages;
   const int32_t computed_pages =
-      std::clamp(std::min(kComputedTokens, capacity.context) / capacity.page_size, 1, pages);
+      std::clamp(std::min(kComputedTokens, capacity.context) / capacity.page_size, 1, window_pages);
   const int32_t length = std::min(computed_pages * capacity.page_size, capacity.context);
   for (int32_t past = 0; past < length; past += capacity.tokens) {
     Batch batch{.sequences = {{past, std::min(capacity.tokens, length - past)}}};
     add_random_tokens(batch, batch.sequences.front().new_tokens, capacity.vocabulary);
+    if (capacity.window_pages) batch.sequences.front().window_pages = 0;
     batch.pages.resize(computed_pages);
     std::iota(batch.pages.begin(), batch.pages.end(), 0);
     backend.launch(batch, [&](const StepShape& shape) { runner.forward(shape); });
@@ -77,10 +104,16 @@ void fill_cache(const ModelFacts& facts, const ModelRunner& runner, Backend& bac
   }
   for (size_t state = 0; state < facts.states.size(); ++state) {
     auto* start = static_cast<std::byte*>(runner.state(state));
-    const size_t page_bytes = facts.states[state].bytes_per_token * capacity.page_size;
-    for (int64_t done = computed_pages; done < pages; done *= 2) {
+    const StateKind kind = facts.states[state].kind;
+    const bool recurrent = kind == StateKind::kRecurrent;
+    const size_t bytes = recurrent ? facts.delta_shape->state_bytes(capacity.draft_tokens)
+                                   : facts.states[state].bytes_per_token * capacity.page_size;
+    const int32_t count = recurrent                           ? std::min(pages, plan.cache.states)
+                          : kind == StateKind::kSlidingWindow ? window_pages
+                                                              : pages;
+    for (int64_t done = recurrent ? 1 : computed_pages; done < count; done *= 2) {
       // Every backend also takes its own memory as the source.
-      backend.upload(start + done * page_bytes, start, std::min(done, pages - done) * page_bytes);
+      backend.upload(start + done * bytes, start, std::min(done, count - done) * bytes);
     }
   }
 }

@@ -12,7 +12,8 @@ PrefixTree::PrefixTree(int32_t pages, int32_t page_size)
     : page_size_(page_size),
       nodes_(pages),
       tokens_(nodes_.size() * page_size_),
-      buckets_(std::bit_ceil(nodes_.size()), kNoPage) {}
+      buckets_(std::bit_ceil(nodes_.size()), kNoPage),
+      idle_(pages) {}
 
 int32_t PrefixTree::find(const PrefixKey& key) const {
   for (int32_t page = buckets_[bucket_of(key)]; page != kNoPage; page = nodes_[page].next_in_bucket) {
@@ -39,23 +40,17 @@ void PrefixTree::insert(const PrefixKey& key, int32_t page) {
 }
 
 void PrefixTree::hold(int32_t page) {
-  if (nodes_[page].holders++ == 0) leave_idle_list(page);
+  if (nodes_[page].holders++ == 0) idle_.remove(page);
 }
 
 void PrefixTree::let_go(int32_t page) {
-  Node& node = nodes_[page];
-  if (--node.holders > 0) return;
-  node.older = newest_idle_;
-  node.newer = kNoPage;
-  (newest_idle_ == kNoPage ? oldest_idle_ : nodes_[newest_idle_].newer) = page;
-  newest_idle_ = page;
-  ++idle_pages_;
+  if (--nodes_[page].holders == 0) idle_.add_newest(page);
 }
 
 int32_t PrefixTree::evict() {
-  const int32_t page = oldest_idle_;
-  KATYDID_CHECK(page != kNoPage && nodes_[page].children == 0);
-  leave_idle_list(page);
+  const int32_t page = idle_.oldest();
+  KATYDID_CHECK(page != IdleList::kNone && nodes_[page].children == 0);
+  idle_.remove(page);
   Node& node = nodes_[page];
   int32_t* link = &buckets_[bucket_of(key_of(page))];
   while (*link != page) link = &nodes_[*link].next_in_bucket;
@@ -84,12 +79,12 @@ void PrefixTree::check() const {
   for (size_t page = 0; page < nodes_.size(); ++page) KATYDID_CHECK(children[page] == nodes_[page].children);
 
   int32_t listed = 0;
-  for (int32_t page = oldest_idle_; page != kNoPage; page = nodes_[page].newer) {
+  for (int32_t page = idle_.oldest(); page != IdleList::kNone; page = idle_.newer_than(page)) {
     KATYDID_CHECK(++listed <= unheld && contains(page) && holders(page) == 0);
     KATYDID_CHECK(children[page] == 0);  // it will be a leaf when its turn comes
     if (parent(page) != kNoPage) --children[parent(page)];
   }
-  KATYDID_CHECK(listed == unheld && listed == idle_pages_);
+  KATYDID_CHECK(listed == unheld && listed == idle_.size());
 }
 
 PrefixKey PrefixTree::key_of(int32_t page) const {
@@ -103,13 +98,6 @@ size_t PrefixTree::bucket_of(const PrefixKey& key) const {
   const std::string_view bytes(reinterpret_cast<const char*>(key.tokens.data()), key.tokens.size_bytes());
   const uint64_t place = key.parent == kNoPage ? hash(key.space) : static_cast<uint64_t>(key.parent);
   return random_bits(hash(bytes), place) & (buckets_.size() - 1);
-}
-
-void PrefixTree::leave_idle_list(int32_t page) {
-  const Node& node = nodes_[page];
-  (node.older == kNoPage ? oldest_idle_ : nodes_[node.older].newer) = node.newer;
-  (node.newer == kNoPage ? newest_idle_ : nodes_[node.newer].older) = node.older;
-  --idle_pages_;
 }
 
 }  // namespace katydid

@@ -7,6 +7,8 @@
 #include <unordered_map>
 #include <vector>
 
+#include "cache/idle_list.h"
+
 namespace katydid {
 
 inline constexpr int32_t kNoPage = -1;
@@ -41,7 +43,7 @@ class PrefixTree {
   int32_t parent(int32_t page) const { return nodes_[page].parent; }
   // Differs each time that a page enters the tree, and is 0 while it is out.
   uint64_t serial(int32_t page) const { return nodes_[page].serial; }
-  int32_t idle_pages() const { return idle_pages_; }
+  int32_t idle_pages() const { return idle_.size(); }
 
   // Throws if the tree is not sound. Visits every page.
   void check() const;
@@ -53,23 +55,17 @@ class PrefixTree {
     int32_t children = 0;
     int32_t holders = 0;
     int32_t next_in_bucket = kNoPage;
-    // While idle.
-    int32_t older = kNoPage;
-    int32_t newer = kNoPage;
   };
 
   PrefixKey key_of(int32_t page) const;
   size_t bucket_of(const PrefixKey& key) const;
-  void leave_idle_list(int32_t page);
 
   size_t page_size_;
   std::vector<Node> nodes_;
   std::vector<int32_t> tokens_;                      // [page, page_size]
   std::unordered_map<int32_t, std::string> spaces_;  // of the pages that have no parent
   std::vector<int32_t> buckets_;                     // every node's children, in one chained hash table
-  int32_t oldest_idle_ = kNoPage;
-  int32_t newest_idle_ = kNoPage;
-  int32_t idle_pages_ = 0;
+  IdleList idle_;
   uint64_t insertions_ = 0;
 };
 

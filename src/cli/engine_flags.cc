@@ -26,8 +26,7 @@ constexpr const char* kHarmlessValues =
     "--max-prefill-tokens,--stream-interval,--tokenizer-worker-num,--swap-space,--log-level-http,"
     "--uvicorn-log-level,--decode-log-interval,--log-requests-level,--max-log-len,--nccl-port,"
     "--distributed-executor-backend,--max-seq-len-to-capture,--torch-compile-max-bs,"
-    "--moe-a2a-backend,--swa-full-tokens-ratio,--mamba-full-memory-ratio,--mamba-scheduler-strategy,"
-    "--mamba-track-interval,--max-mamba-cache-size";
+    "--moe-a2a-backend,--mamba-full-memory-ratio,--mamba-scheduler-strategy,--mamba-track-interval";
 
 // Flags that would change results or placement with any value but these.
 void add_restricted_flags(Command command) {
@@ -42,8 +41,6 @@ void add_restricted_flags(Command command) {
       {"--tokenizer-mode", {"auto", "hf", "slow"}},
       {"--cpu-offload-gb", {"0"}},
       {"--disaggregation-mode", {"null"}},
-      {"--speculative-algorithm", {}},
-      {"--speculative-config", {}},
       {"--lora-paths,--lora-modules", {}},
   };
   for (const auto& flag : restricted) {
@@ -82,6 +79,7 @@ void EngineFlags::add_to(Command command) {
   add_model_flags(command);
   add_device_flags(command);
   add_scheduling_flags(command);
+  speculation_.add_to(command);
   add_restricted_flags(command);
   command.add_ignored_switches(kHarmlessSwitches);
   command.add_ignored_values(kHarmlessValues);
@@ -145,6 +143,12 @@ void EngineFlags::add_device_flags(Command command) {
                     });
   command.add_value("--max-total-tokens", "N", "The size of the KV cache",
                     [this](const Argument& value) { options_.max_total_tokens = value.integer(1); });
+  command.add_count("--max-mamba-cache-size", "The states of recurrent layers to keep, running and cached",
+                    options_.recurrent_states, 2);
+  command.add_value("--swa-full-tokens-ratio", "SHARE",
+                    "The cache of layers with a sliding window, as a share of the others'",
+                    [this](const Argument& value) { options_.window_cache_ratio = value.number(); });
+  command.add_switch("--disable-hybrid-swa-memory", "", [this] { options_.window_cache_ratio = 1; });
   command.add_count("--page-size,--block-size", "Tokens in a page of the KV cache", options_.page_size);
   command.add_count("--cuda-graph-max-bs,--cuda-graph-max-bs-decode",
                     "The largest batch to replay as a CUDA graph", options_.max_graph_batch, 0);
@@ -188,6 +192,7 @@ EngineOptions EngineFlags::options() const {
   }
   options.model = positional_model_.value_or(options.model);
   if (options.model.empty()) fail("name a model, as the first argument or with --model-path");
+  speculation_.apply(options);
   return options;
 }
 

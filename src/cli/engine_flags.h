@@ -4,6 +4,7 @@
 #include <string>
 
 #include "cli/command.h"
+#include "cli/speculation_flags.h"
 #include "katydid/engine.h"
 
 namespace katydid::cli {
@@ -26,6 +27,7 @@ class EngineFlags {
   void add_scheduling_flags(Command command);
 
   EngineOptions options_;
+  SpeculationFlags speculation_;
   std::optional<std::string> positional_model_;
 };
 

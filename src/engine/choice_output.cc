@@ -23,6 +23,7 @@ bool finish_pooling(const Job& job, std::vector<float>& values) {
 Event ChoiceOutput::next(SequenceUpdate update) {
   cached_tokens_ = update.cached_tokens;
   preemptions_ = update.preemptions;
+  drafts_ = update.drafts;
   queue_seconds_ = update.queue_seconds;
   if (update.finish_reason == FinishReason::kError) {
     if (!update.error.empty()) return end(FinishReason::kError, std::move(update.error));
@@ -80,6 +81,9 @@ Event ChoiceOutput::complete(Event event) {
   event.cached_tokens = cached_tokens_;
   event.completion_tokens = completion_tokens_;
   event.preemptions = preemptions_;
+  event.verifications = drafts_.verifications;
+  event.drafted_tokens = drafts_.drafted;
+  event.accepted_tokens = drafts_.accepted;
   event.queue_seconds = queue_seconds_;
   return event;
 }

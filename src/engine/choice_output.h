@@ -39,6 +39,7 @@ class ChoiceOutput {
   int32_t cached_tokens_ = 0;
   int32_t completion_tokens_ = 0;
   int32_t preemptions_ = 0;
+  DraftCounts drafts_;
   double queue_seconds_ = 0;
   bool finished_ = false;
 };

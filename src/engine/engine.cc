@@ -12,6 +12,7 @@
 #include "engine/loaded_model.h"
 #include "engine/output_worker.h"
 #include "engine/seam.h"
+#include "engine/speculation/settings.h"
 #include "engine/step_loop.h"
 #include "text/grammar/compiler.h"
 #include "text/unicode.h"
@@ -38,6 +39,19 @@ auto blaming(const char* field, const Work& work) {
   }
 }
 
+SchedulerOptions scheduler_options(const LoadedModel& loaded, bool overlap, bool free_drafts) {
+  const MemoryPlan& plan = loaded.plan;
+  const ModelFacts& facts = loaded.model->facts();
+  return {.capacity = plan.capacity,
+          .cache = plan.cache,
+          .prefill_tokens = plan.prefill_tokens,
+          .whole_prompts = facts.bidirectional,
+          .policy = loaded.options.schedule_policy,
+          .row_multiple = plan.row_multiple,
+          .drafter = loaded.drafter.get(),
+          .draft_costs = free_drafts ? DraftCosts() : draft_costs(facts, loaded.backend->is_gpu(), overlap)};
+}
+
 Json parse_field(const char* field, const std::string& text) {
   return text.empty() ? Json() : blaming(field, [&] { return parse_json(text, field); });
 }
@@ -45,16 +59,15 @@ Json parse_field(const char* field, const std::string& text) {
 }  // namespace
 
 struct Engine::Implementation {
-  Implementation(const EngineOptions& options, const EngineSeam::WrapBackend& wrap)
+  Implementation(const EngineOptions& options, const EngineSeam::WrapBackend& wrap, bool free_drafts)
       : loaded(options, wrap),
+        // A CPU computes a step as it is launched, so launching early would only hold tokens back.
+        overlap(options.overlap && (loaded.backend->is_gpu() || wrap)),
         seed(options.seed.value_or(fresh_seed())),
         stall_seconds(options.stall_seconds),
         output(loaded.tokenizer, [this](SequenceId id) { loop.cancel(id); }),
-        // A CPU computes a step as it is launched, so launching early would only hold tokens back.
-        loop({loaded.plan.capacity, loaded.plan.pages, loaded.plan.prefill_tokens,
-              options.prefix_cache && !facts().bidirectional, facts().bidirectional, options.schedule_policy,
-              loaded.plan.row_multiple},
-             options.overlap && (loaded.backend->is_gpu() || wrap), *loaded.backend, loaded.forward, output) {
+        loop(scheduler_options(loaded, overlap, free_drafts), overlap, *loaded.backend, loaded.forward,
+             output) {
     output.set_weight_version(*weights.version);
     if (loaded.tokenizer && loaded.info.task == Task::kGenerate)
       grammars.emplace(*loaded.tokenizer, loaded.info.vocabulary_size, loaded.info.eos_tokens);
@@ -101,6 +114,7 @@ struct Engine::Implementation {
   }
 
   LoadedModel loaded;
+  bool overlap;
   std::optional<GrammarCompiler> grammars;
   uint64_t seed;
   double stall_seconds;
@@ -112,8 +126,8 @@ struct Engine::Implementation {
   StepLoop loop;
 };
 
-Engine EngineSeam::start(const EngineOptions& options, const WrapBackend& wrap) {
-  return Engine(std::make_unique<Engine::Implementation>(options, wrap));
+Engine EngineSeam::start(const EngineOptions& options, const WrapBackend& wrap, bool free_drafts) {
+  return Engine(std::make_unique<Engine::Implementation>(options, wrap, free_drafts));
 }
 
 std::optional<std::string> EngineSeam::failure(const Engine& engine) {

@@ -30,12 +30,22 @@ void GrowthForecast::add(const Sequence& sequence, int32_t cached_tokens, int32_
   const int32_t length = sequence.length();
   const int32_t pages = divide_up(length, page_size_);
   const int32_t remaining = job.final_length - length;
-  if (!runs_to_its_limit(job) || job.final_length > cache_tokens_ / kFewestToPlanFor) {
-    totals_.open_ended_pages +=
-        divide_up(length + std::min(remaining, kGrowthHorizon) / 2, page_size_) - pages;
+  const bool known =
+      runs_to_its_limit(job) && job.final_length <= int64_t{layout_.pages} * page_size_ / kFewestToPlanFor;
+  const int32_t final_pages =
+      divide_up(known ? job.final_length : length + std::min(remaining, kGrowthHorizon) / 2, page_size_);
+  if (layout_.window_pages > 0) {
+    // Those that it shares with others may stay held as it moves on to pages of its own.
+    const PageTable& table = sequence.table();
+    const int32_t reached = divide_up(length - backlog, page_size_);
+    totals_.window_pages +=
+        std::max(std::min(final_pages - reached, layout_.pages_in_window() - table.own_window_pages()), 0);
+  }
+  if (!known) {
+    totals_.open_ended_pages += final_pages - pages;
     return;
   }
-  totals_.known_pages += divide_up(job.final_length, page_size_) - pages;
+  totals_.known_pages += final_pages - pages;
   courses_.push_back({.steps = remaining + backlog / prefill_tokens_ + 1,
                       .filled = (length - 1) % page_size_,
                       .freed_pages = pages - cached_tokens / page_size_});
@@ -51,6 +61,11 @@ void GrowthForecast::undo() {
 bool GrowthForecast::fits(int64_t pages) {
   const int64_t left = pages - totals_.open_ended_pages;
   return left >= totals_.known_pages || (left >= 0 && left >= known_peak());
+}
+
+bool GrowthForecast::fits_window(int64_t window_pages) const {
+  return window_pages >=
+         totals_.window_pages + std::min(divide_up(prefill_tokens_, page_size_), layout_.window_pages / 4);
 }
 
 // Demand rises by a token a step for each sequence and falls as one ends, so it peaks just before an end.

@@ -11,8 +11,8 @@ namespace katydid {
 // admission must leave.
 class GrowthForecast {
  public:
-  GrowthForecast(int32_t pages, int32_t page_size, int32_t prefill_tokens)
-      : cache_tokens_(int64_t{pages} * page_size), page_size_(page_size), prefill_tokens_(prefill_tokens) {}
+  GrowthForecast(const CacheLayout& layout, int32_t prefill_tokens)
+      : layout_(layout), page_size_(layout.page_size), prefill_tokens_(prefill_tokens) {}
 
   // The sequence has, or is about to have, pages for its whole length. Its first `cached_tokens` came from
   // the prefix cache, and `backlog` tokens are yet to be computed.
@@ -20,6 +20,8 @@ class GrowthForecast {
   // Takes back the last `add`.
   void undo();
   bool fits(int64_t pages);
+  // With room besides for the chunks of prompts that are under way.
+  bool fits_window(int64_t window_pages) const;
 
  private:
   // Of a sequence that nothing but its limit can end.
@@ -32,12 +34,13 @@ class GrowthForecast {
   struct Totals {
     int64_t open_ended_pages = 0;
     int64_t known_pages = 0;  // if none of them ended before the others
+    int64_t window_pages = 0;
     size_t courses = 0;
   };
 
   int64_t known_peak();
 
-  int64_t cache_tokens_;
+  CacheLayout layout_;
   int32_t page_size_;
   int32_t prefill_tokens_;
   Totals totals_;

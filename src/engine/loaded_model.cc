@@ -15,6 +15,9 @@
 #include "checkpoint/hub.h"
 #include "checkpoint/quantization.h"
 #include "checkpoint/safetensors.h"
+#include "engine/speculation/model_drafter.h"
+#include "engine/speculation/ngram_drafter.h"
+#include "engine/speculation/settings.h"
 
 namespace katydid {
 namespace {
@@ -76,11 +79,11 @@ Quantization quantization_for(const EngineOptions& options, const Config& config
 }
 
 void build_model(const EngineOptions& options, const std::filesystem::path& folder,
-                 std::optional<Model>& model) {
+                 std::optional<Model>& model, const DraftSource* draft = nullptr) {
   const Config config = read_model_config(folder, options.json_model_override_args);
   PoolingSettings pooling = read_pooling_settings(folder);
   pooling.wanted = pooling.wanted || options.is_embedding;
-  model.emplace(config, quantization_for(options, config, folder), pooling);
+  model.emplace(config, quantization_for(options, config, folder), pooling, draft);
   if (options.truncate_inputs && model->facts().task == Task::kGenerate) {
     fail("--allow-auto-truncate is not supported for a model that generates");
   }
@@ -95,11 +98,28 @@ void check_determinism(const EngineOptions& options, const ModelFacts& facts, co
 }
 
 // Throws unless the model that a folder's config describes is supported and fits.
-void check_can_run(const EngineOptions& options, const std::filesystem::path& folder, Backend& backend) {
+void check_can_run(const EngineOptions& options, const std::filesystem::path& folder,
+                   const DraftSource& draft, Backend& backend) {
   std::optional<Model> model;
-  build_model(options, folder, model);
+  build_model(options, folder, model, &draft);
   check_determinism(options, model->facts(), backend);
   plan_memory(options, model->facts(), situation_before_loading(options, *model, backend));
+}
+
+// Empty if the draft has no checkpoint of its own.
+std::filesystem::path resolve_draft(const EngineOptions& options, bool weights) {
+  if (options.draft_model.empty() || options.speculation == Speculation::kNextN) return {};
+  return resolve_checkpoint({.model = options.draft_model,
+                             .revision = options.draft_revision,
+                             .weights = weights,
+                             .download_dir = options.download_dir});
+}
+
+std::unique_ptr<Drafter> make_drafter(const LoadedModel& loaded) {
+  const Capacity& capacity = loaded.plan.capacity;
+  if (const std::optional<DraftFacts>& draft = loaded.model->facts().draft)
+    return make_model_drafter(*draft, capacity, *loaded.backend, loaded.forward);
+  return capacity.draft_tokens > 0 ? make_ngram_drafter(capacity.slots) : nullptr;
 }
 
 void load_weights(const EngineOptions& options, const std::filesystem::path& folder, LoadedModel& loaded) {
@@ -112,7 +132,10 @@ void load_weights(const EngineOptions& options, const std::filesystem::path& fol
   if (options.load_format == LoadFormat::kSafetensors) tensors.emplace(folder);
   // A plan that cannot work should not cost the wait for the weights.
   plan_memory(options, model.facts(), situation);
-  model.load(tensors ? &*tensors : nullptr, backend, context);
+  std::optional<Safetensors> draft_tensors;
+  if (const std::filesystem::path draft = tensors ? resolve_draft(options, true) : ""; !draft.empty())
+    draft_tensors.emplace(draft);
+  model.load(tensors ? &*tensors : nullptr, backend, context, draft_tensors ? &*draft_tensors : nullptr);
 
   // Padding and the allocator's rounding are only known now.
   situation.weight_bytes = model.weight_bytes(context);
@@ -159,7 +182,8 @@ EngineInfo describe(const LoadedModel& loaded, const GenerationConfig& generatio
           .chunked_prefill_size = plan.prefill_tokens,
           .page_size = plan.capacity.page_size,
           .task = loaded.model->facts().task,
-          .pooled_size = plan.capacity.delivered_size};
+          .pooled_size = plan.capacity.delivered_size,
+          .draft_tokens = plan.capacity.draft_tokens};
 }
 
 void log_plan(const EngineInfo& info, const MemoryPlan& plan) {
@@ -208,17 +232,19 @@ LoadedModel::LoadedModel(const EngineOptions& settings, const EngineSeam::WrapBa
   backend = choose_backend(options);
   timer.end("device");
   if (wrap) backend = wrap(std::move(backend));
+  const std::filesystem::path draft_folder = resolve_draft(options, /*weights=*/false);
+  const DraftSource draft = read_draft_source(options, draft_folder);
   const std::filesystem::path folder =
       resolve_checkpoint({.model = options.model,
                           .revision = options.revision,
                           .weights = options.load_format != LoadFormat::kDummy,
                           .download_dir = options.download_dir,
                           .check_before_weights = [&](const std::filesystem::path& small_files) {
-                            check_can_run(options, small_files, *backend);
+                            check_can_run(options, small_files, draft, *backend);
                           }});
   const Config config = read_model_config(folder, options.json_model_override_args);
   const GenerationConfig generation = read_generation_config(folder, config);
-  build_model(options, folder, model);
+  build_model(options, folder, model, &draft);
   build_model(options, folder, outline_);
   check_determinism(options, model->facts(), *backend);
 
@@ -227,7 +253,10 @@ LoadedModel::LoadedModel(const EngineOptions& settings, const EngineSeam::WrapBa
   if (wants_tokenizer(options, folder)) {
     const std::filesystem::path source = text_folder(options, folder);
     chat_template = ChatTemplate::load(source, options.chat_template, model->facts().architecture);
-    text = std::async(std::launch::async, [this, source] { tokenizer.emplace(source); });
+    text = std::async(std::launch::async, [this, source, draft_folder] {
+      tokenizer.emplace(source);
+      if (!draft_folder.empty()) check_draft_tokenizer(*tokenizer, draft_folder);
+    });
   }
   timer.end("files");
   load_weights(options, folder, *this);
@@ -238,8 +267,10 @@ LoadedModel::LoadedModel(const EngineOptions& settings, const EngineSeam::WrapBa
   log_plan(info, plan);
 
   backend->reserve(plan.capacity);
-  runner.emplace(*model, *backend, plan.capacity, CacheSizes{.pages = plan.pages});
+  runner.emplace(*model, *backend, plan.capacity,
+                 CacheSizes{plan.cache.pages, plan.cache.window_pages, plan.cache.states});
   forward = [&model_runner = *runner](const StepShape& shape) { model_runner.forward(shape); };
+  drafter = make_drafter(*this);
   timer.end("cache");
   if (info.task == Task::kGenerate) backend->warm_up(forward);
   if (backend->is_gpu()) timer.end("graphs");

@@ -6,6 +6,7 @@
 
 #include "engine/memory_plan.h"
 #include "engine/seam.h"
+#include "engine/speculation/drafter.h"
 #include "models/model.h"
 #include "text/chat_template.h"
 #include "text/tokenizer/tokenizer.h"
@@ -23,6 +24,7 @@ struct LoadedModel {
   MemoryPlan plan;
   std::optional<ModelRunner> runner;
   Forward forward;
+  std::unique_ptr<Drafter> drafter;  // optional
 
   std::optional<Tokenizer> tokenizer;
   std::optional<ChatTemplate> chat_template;

@@ -4,6 +4,8 @@
 #include <bit>
 
 #include "base/error.h"
+#include "engine/cache_shares.h"
+#include "engine/speculation/settings.h"
 
 namespace katydid {
 namespace {
@@ -80,26 +82,40 @@ DeviceDefaults gpu_defaults(const EngineOptions& options, const MemorySituation&
   return defaults;
 }
 
+// All but the sizes of a step.
+Capacity outline_capacity(const EngineOptions& options, const ModelFacts& facts,
+                          const DeviceDefaults& defaults) {
+  return {
+      .context = choose_context_length(options, facts),
+      .page_size = options.page_size.value_or(facts.bidirectional ? kEncoderPageSize : defaults.page_size),
+      .vocabulary = facts.vocabulary,
+      .attention_shapes = facts.attention_shapes,
+      .latent_shape = facts.latent_shape,
+      .delivered_size = facts.pooled_size,
+      .delta_shape = facts.delta_shape,
+      .draft_tokens = choose_draft_tokens(options),
+      .programs = facts.draft ? kDraftProgram + 1 : 1};
+}
+
 // Sizes the steps. Limits that were left open shrink until their memory leaves most of `room` to the cache.
 MemoryPlan plan_steps(const EngineOptions& options, const ModelFacts& facts, const MemorySituation& situation,
-                      DeviceDefaults defaults, size_t room) {
-  MemoryPlan plan{.capacity = {.context = choose_context_length(options, facts),
-                               .page_size = options.page_size.value_or(
-                                   facts.bidirectional ? kEncoderPageSize : defaults.page_size),
-                               .vocabulary = facts.vocabulary,
-                               .attention_shapes = facts.attention_shapes,
-                               .latent_shape = facts.latent_shape,
-                               .delivered_size = facts.pooled_size},
-                  .row_multiple = defaults.row_multiple,
-                  .weight_bytes = situation.weight_bytes};
+                      const Capacity& outline, DeviceDefaults defaults, size_t room) {
+  MemoryPlan plan{
+      .capacity = outline, .row_multiple = defaults.row_multiple, .weight_bytes = situation.weight_bytes};
   // Returns the memory that such steps take.
   const auto resize = [&](int32_t slots, int32_t divisor) {
     Capacity& capacity = plan.capacity;
     plan.prefill_tokens = options.chunked_prefill_size.value_or(defaults.prefill_tokens / divisor);
     if (facts.bidirectional) plan.prefill_tokens = std::max(plan.prefill_tokens, capacity.context);
     capacity.slots = options.max_running_requests.value_or(std::max(slots / divisor, 1));
-    capacity.tokens = std::max(plan.prefill_tokens, capacity.slots);
-    capacity.logit_rows = std::clamp(defaults.logit_rows / divisor, capacity.slots, capacity.tokens);
+    // Beyond so many rows, drafts cost as much as the steps that they save.
+    const int32_t verified =
+        capacity.draft_tokens == 0
+            ? 0
+            : std::min(capacity.slots * (1 + capacity.draft_tokens), 2 * defaults.logit_rows / divisor);
+    capacity.tokens = std::max({plan.prefill_tokens, capacity.slots, verified});
+    capacity.logit_rows =
+        std::clamp(std::max(defaults.logit_rows / divisor, verified), capacity.slots, capacity.tokens);
     plan.activation_bytes = situation.activation_bytes(capacity);
     plan.scratch_bytes = situation.scratch_bytes(capacity);
     return plan.activation_bytes + plan.scratch_bytes;
@@ -143,6 +159,11 @@ void check_options(const EngineOptions& options) {
   check_range("--max-running-requests", options.max_running_requests, 1, 1 << 15);
   check_range("--chunked-prefill-size", options.chunked_prefill_size, 1, 1 << 20);
   check_range("--cuda-graph-max-bs", options.max_graph_batch, 0, 1 << 15);
+  check_range("--max-mamba-cache-size", options.recurrent_states, 2, 1 << 20);
+  if (options.window_cache_ratio && !(*options.window_cache_ratio > 0 && *options.window_cache_ratio <= 1)) {
+    fail("--swa-full-tokens-ratio must be above 0 and at most 1, but is {}", *options.window_cache_ratio);
+  }
+  check_speculation(options);
   check_range("--page-size", options.page_size, 1, 4096);
   if (options.page_size && !std::has_single_bit(static_cast<uint32_t>(*options.page_size))) {
     fail("--page-size must be a power of two, but is {}", *options.page_size);
@@ -172,7 +193,7 @@ int32_t choose_context_length(const EngineOptions& options, const ModelFacts& fa
 
 MemoryPlan plan_memory(const EngineOptions& options, const ModelFacts& facts,
                        const MemorySituation& situation) {
-  const DeviceDefaults& defaults = situation.on_gpu ? kGpuDefaults : kCpuDefaults;
+  DeviceDefaults defaults = situation.on_gpu ? kGpuDefaults : kCpuDefaults;
   const size_t room = remainder(situation.usable_bytes, situation.weight_bytes + defaults.spare_bytes);
   if (room == 0) {
     fail(
@@ -181,10 +202,14 @@ MemoryPlan plan_memory(const EngineOptions& options, const ModelFacts& facts,
         formatted_bytes(situation.weight_bytes), formatted_bytes(defaults.spare_bytes),
         formatted_bytes(situation.usable_bytes), situation.on_gpu ? "GPU" : "CPU");
   }
-  const size_t token_bytes = std::max<size_t>(facts.state_bytes_per_token(), 1);
-  MemoryPlan plan =
-      plan_steps(options, facts, situation,
-                 situation.on_gpu ? gpu_defaults(options, situation, room, token_bytes) : defaults, room);
+  Capacity outline = outline_capacity(options, facts, defaults);
+  const CacheShares shares(options, facts, outline, situation.on_gpu);
+  outline.window_pages = shares.has_window_pages();
+  const size_t token_bytes = shares.token_bytes();
+  const size_t left_by_fraction = cache_share(options, situation);
+  if (situation.on_gpu) defaults = gpu_defaults(options, situation, room, token_bytes);
+  defaults.slots = std::min(defaults.slots, shares.most_slots(std::min(room, left_by_fraction)));
+  MemoryPlan plan = plan_steps(options, facts, situation, outline, defaults, room);
   const int32_t page_size = plan.capacity.page_size;
   const size_t step_bytes = plan.activation_bytes + plan.scratch_bytes;
 
@@ -193,9 +218,16 @@ MemoryPlan plan_memory(const EngineOptions& options, const ModelFacts& facts,
   if (situation.on_gpu && !options.mem_fraction && !options.max_total_tokens) {
     left_by_steps -= std::min(static_cast<size_t>(kCourtesyShare * total_bytes), left_by_steps / 2);
   }
-  const size_t left_by_fraction = cache_share(options, situation);
-  const int64_t fitting = static_cast<int64_t>(std::min(left_by_fraction, left_by_steps) / token_bytes);
-  const int64_t fitting_pages = fitting / page_size;
+  const size_t left = std::min(left_by_fraction, left_by_steps);
+  const int32_t states = shares.states(left, plan.capacity.slots);
+  plan.state_bytes = states * shares.state_bytes();
+  if (states > 0 && plan.state_bytes >= left) {
+    fail(
+        "too little memory: {} recurrent states (--max-mamba-cache-size) need {}, and {} is left for the "
+        "cache",
+        states, formatted_bytes(plan.state_bytes), formatted_bytes(left));
+  }
+  const int64_t fitting_pages = shares.fitting_pages(left - plan.state_bytes, plan.prefill_tokens);
 
   const int64_t least = std::min<int64_t>(
       {kLeastCacheTokens, plan.capacity.context, options.max_total_tokens.value_or(kLeastCacheTokens)});
@@ -213,12 +245,16 @@ MemoryPlan plan_memory(const EngineOptions& options, const ModelFacts& facts,
         formatted_bytes(room), formatted_bytes(step_bytes), plan.prefill_tokens, plan.capacity.slots);
   }
 
+  const auto lay_out = [&](int64_t pages) {
+    plan.cache = shares.layout(static_cast<int32_t>(pages), states, plan.prefill_tokens);
+    plan.cache_bytes = shares.bytes(plan.cache);
+  };
   if (options.max_total_tokens) {
-    plan.pages = static_cast<int32_t>(divide_up(*options.max_total_tokens, page_size));
-    if (plan.pages > fitting_pages) {
+    lay_out(divide_up(*options.max_total_tokens, page_size));
+    if (plan.cache.pages > fitting_pages) {
       fail("too little memory: --max-total-tokens {} needs {}, and there is room for {} tokens{}",
-           *options.max_total_tokens, formatted_bytes(plan.cache_tokens() * token_bytes),
-           fitting_pages * page_size, left_by_fraction < left_by_steps ? " under --mem-fraction-static" : "");
+           *options.max_total_tokens, formatted_bytes(plan.cache_bytes), fitting_pages * page_size,
+           left_by_fraction < left_by_steps ? " under --mem-fraction-static" : "");
     }
   } else {
     // An encoder keeps nothing beyond the two steps that may be in flight.
@@ -226,16 +262,23 @@ MemoryPlan plan_memory(const EngineOptions& options, const ModelFacts& facts,
         facts.bidirectional
             ? 2 * (plan.capacity.tokens + int64_t{plan.capacity.slots} * page_size)
             : wanted_cache_tokens(options, plan.capacity, token_bytes, situation.on_gpu, left_by_steps);
-    plan.pages = static_cast<int32_t>(std::min(fitting_pages, divide_up(wanted, page_size)));
+    lay_out(std::min(fitting_pages, divide_up(wanted, page_size)));
   }
-  plan.cache_bytes = plan.cache_tokens() * token_bytes;
   return plan;
 }
 
 std::string MemoryPlan::summary() const {
-  return formatted("weights {}, KV cache {} ({} tokens in pages of {}), activations {}, scratch {}",
+  const std::string windows =
+      cache.window_pages > 0
+          ? formatted(", {} for sliding windows", int64_t{cache.window_pages} * cache.page_size)
+          : "";
+  const std::string states =
+      cache.states > 0 ? formatted(", {} recurrent states {}", cache.states, formatted_bytes(state_bytes))
+                       : "";
+  return formatted("weights {}, KV cache {} ({} tokens in pages of {}{}){}, activations {}, scratch {}",
                    formatted_bytes(weight_bytes), formatted_bytes(cache_bytes), cache_tokens(),
-                   capacity.page_size, formatted_bytes(activation_bytes), formatted_bytes(scratch_bytes));
+                   capacity.page_size, windows, states, formatted_bytes(activation_bytes),
+                   formatted_bytes(scratch_bytes));
 }
 
 }  // namespace katydid

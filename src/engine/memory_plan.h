@@ -5,6 +5,7 @@
 #include <functional>
 #include <string>
 
+#include "cache/paged_cache.h"
 #include "katydid/options.h"
 #include "models/model.h"
 #include "ops/backend.h"
@@ -32,13 +33,14 @@ struct MemoryPlan {
   Capacity capacity;
   int32_t prefill_tokens = 0;
   int32_t row_multiple = 1;  // the tokens of a step that the device multiplies together
-  int32_t pages = 0;
+  CacheLayout cache;
   size_t weight_bytes = 0;
   size_t cache_bytes = 0;
+  size_t state_bytes = 0;  // of recurrent layers
   size_t activation_bytes = 0;
   size_t scratch_bytes = 0;
 
-  int64_t cache_tokens() const { return int64_t{pages} * capacity.page_size; }
+  int64_t cache_tokens() const { return int64_t{cache.pages} * capacity.page_size; }
   std::string summary() const;
 };
 

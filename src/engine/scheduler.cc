@@ -1,6 +1,7 @@
 #include "engine/scheduler.h"
 
 #include <algorithm>
+#include <iterator>
 #include <numeric>
 #include <utility>
 
@@ -27,16 +28,18 @@ PositionLogprobs read_row(const StepResult& result, size_t row, const Request& r
 
 Scheduler::Scheduler(const SchedulerOptions& options)
     : options_(options),
-      cache_(options.pages, options.capacity.page_size, options.prefix_cache),
+      cache_(options.cache),
       free_slots_(options.capacity.slots),
       waiting_(options.policy) {
   KATYDID_CHECK(!options.whole_prompts ||
-                (!options.prefix_cache && options.prefill_tokens >= options.capacity.context));
+                (!options.cache.share_prefixes && options.prefill_tokens >= options.capacity.context));
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
+  if (options.drafter != nullptr)
+    planner_.emplace(*options.drafter, options.capacity.draft_tokens, options.draft_costs);
 }
 
 void Scheduler::add(const std::shared_ptr<const Job>& job) {
-  KATYDID_CHECK(cache_.pages_for(job->final_length) <= cache_.total_pages());
+  KATYDID_CHECK(cache_.pages_for(job->final_length) <= options_.cache.pages);
   for (int32_t choice = 0; choice < job->request.n; ++choice) {
     const auto [entry, added] = sequences_.try_emplace(sequence_id(job->id, choice), job, choice);
     KATYDID_CHECK(added);
@@ -57,62 +60,105 @@ void Scheduler::retract_all() {
   while (!running_.empty()) preempt(*running_.back());
 }
 
+bool Scheduler::wants_drafts() {
+  if (!planner_) return false;
+  decoding_.clear();
+  std::ranges::copy_if(running_, std::back_inserter(decoding_),
+                       [](const Sequence* sequence) { return sequence->backlog() == 1; });
+  return !plan_drafts(decoding_).empty();
+}
+
 const Batch* Scheduler::schedule(double now_seconds) {
-  KATYDID_CHECK(in_flight_.size() <= 1);
+  KATYDID_CHECK(in_flight_.size() <= 1 && !drafts_in_flight_);
   now_seconds_ = now_seconds;
   batch_.sequences.clear();
   batch_.tokens.clear();
   batch_.pages.clear();
   batch_.sampling.clear();
   batch_.sampler_setups.clear();
+  batch_.gathered_rows.clear();
+  batch_.scattered_rows.clear();
   batch_.masks = 0;
   masked_.clear();
   granted_.clear();
+  decoding_.clear();
   prefilling_.clear();
   forecast_.reset();
 
-  const bool may_admit = schedule_decoding();
-  const auto decoding = static_cast<int32_t>(granted_.size());
-  schedule_prefill(
-      {.tokens = prefill_allowance(decoding), .logit_rows = options_.capacity.logit_rows - decoding},
-      may_admit);
+  const bool may_admit = make_room();
+  if (planner_ && in_flight_.empty()) add_drafts();
+  for (Sequence* sequence : decoding_) advance(*sequence, 1);
+  const auto rows = static_cast<int32_t>(batch_.tokens.size());
+  schedule_prefill({.tokens = prefill_allowance(rows), .logit_rows = options_.capacity.logit_rows - rows},
+                   may_admit);
   if (granted_.empty()) return nullptr;
 
-  // Not sooner, as no sequence may read a page in the step in which another writes it.
-  for (Sequence* sequence : granted_) publish(*sequence);
-  for (size_t index = 0; std::ssize(masked_) < batch_.masks; ++index) {
-    const auto [id, kind] = expectations_[index];
-    if (kind == Expectation::Kind::kDraw && sequences_.at(id).job().grammar) masked_.push_back(id);
+  if (options_.drafter != nullptr) options_.drafter->accompany(batch_, granted_);
+  // Not sooner, as no sequence may use memory in the step in which another writes it.
+  for (Sequence* sequence : granted_) {
+    cache_.advance(sequence->table(), sequence->space(), sequence->written_tokens(), sequence->computed());
   }
   in_flight_.push_back(std::exchange(expectations_, {}));
   return &batch_;
 }
 
-void Scheduler::write_mask(int32_t index, std::span<uint32_t> mask) {
+void Scheduler::write_masks(int32_t index, std::span<uint32_t> masks) {
   KATYDID_CHECK(in_flight_.size() == 1);
-  if (const auto entry = sequences_.find(masked_[index]); entry != sequences_.end()) {
-    entry->second.write_mask(mask);
+  const auto [id, first, count] = masked_[index];
+  const size_t words = mask_words(options_.capacity.vocabulary);
+  masks = masks.subspan(first * words, count * words);
+  if (const auto entry = sequences_.find(id); entry != sequences_.end()) {
+    entry->second.write_masks(masks);
   } else {
-    std::ranges::fill(mask, 0);  // it ended in the step before, and nobody will read this draw
+    std::ranges::fill(masks, 0);  // it ended in the step before, and nobody will read this draw
   }
 }
 
-bool Scheduler::schedule_decoding() {
+bool Scheduler::make_room() {
   bool preempted = false;
   for (size_t index = 0; index < running_.size(); ++index) {
     Sequence& sequence = *running_[index];
-    if (sequence.backlog() > 1) prefilling_.push_back(&sequence);
-    if (sequence.backlog() != 1) continue;
+    const int32_t backlog = sequence.backlog();
+    if (backlog == 0) continue;
+    const int32_t next = sequence.computed() + 1;
     // The last in rank give way, so the first always gets to finish.
-    while (sequence.running() && !cache_.grow(sequence.table(), sequence.length())) {
+    while (sequence.running() &&
+           !(cache_.grow(sequence.table(), next) && cache_.grow_window(sequence.table(), next) == next)) {
       preempt(*running_.back());
       preempted = true;
     }
     if (!sequence.running()) break;
-    sequence.advance(1, batch_, expectations_);
-    granted_.push_back(&sequence);
+    (backlog == 1 ? decoding_ : prefilling_).push_back(&sequence);
   }
   return !preempted;
+}
+
+std::vector<Proposal> Scheduler::plan_drafts(std::span<Sequence* const> decoding) {
+  const Capacity& capacity = options_.capacity;
+  const auto spare =
+      static_cast<int32_t>(std::min(capacity.tokens, capacity.logit_rows) - std::ssize(decoding));
+  // Drafts must not keep prompts out of every step.
+  return planner_->plan(decoding, decoding.size() == sequences_.size() ? spare : spare / 2);
+}
+
+// Drafts make do with the memory that is left, and preempt nobody.
+void Scheduler::add_drafts() {
+  std::vector<Proposal> proposals = plan_drafts(decoding_);
+  for (auto& [sequence, wanted, tokens] : proposals) {
+    PageTable& table = sequence->table();
+    int32_t end = sequence->length() + wanted;
+    if (!cache_.grow(table, end)) end = static_cast<int32_t>(table.pages.size()) * options_.cache.page_size;
+    wanted = cache_.grow_window(table, end) - sequence->length();
+  }
+  options_.drafter->propose(proposals);
+  for (auto& [sequence, wanted, tokens] : proposals) {
+    const int32_t before = sequence->draft_counts().drafted;
+    sequence->set_drafts(std::move(tokens));
+    if (!sequence->verifying()) continue;
+    drafts_in_flight_ = true;
+    ++counters_.verifications;
+    counters_.drafted_tokens += sequence->draft_counts().drafted - before;
+  }
 }
 
 int32_t Scheduler::prefill_allowance(int32_t decoding) const {
@@ -131,7 +177,7 @@ void Scheduler::schedule_prefill(Budget budget, bool may_admit) {
   bool first = true;
   // Returns whether to go on. Never after sharing, which outdates both of the lists being walked.
   const auto serve = [&](Sequence& sequence) {
-    const bool too_long = budget.allowance(sequence) < sequence.backlog();
+    const bool too_long = allowance(sequence, budget) < stride(sequence);
     if (std::exchange(first, false) && too_long) schedule_shorter_than(sequence, waiting, budget);
     grant(sequence, budget);
     return !too_long && !budget.spent();
@@ -142,7 +188,7 @@ void Scheduler::schedule_prefill(Budget budget, bool may_admit) {
   }
   int32_t deferred = 0;
   for (Sequence* sequence : waiting) {
-    if (options_.whole_prompts && budget.allowance(*sequence) < sequence->backlog()) return;
+    if (options_.whole_prompts && allowance(*sequence, budget) < sequence->backlog()) return;
     const Admission admission = admit(*sequence);
     if (admission == Admission::kDeferred) {
       if (++deferred == kLookAhead) return;
@@ -178,17 +224,30 @@ void Scheduler::schedule_shorter_than(const Sequence& longer, std::span<Sequence
   budget.logit_rows -= half.logit_rows - left.logit_rows;
 }
 
-int32_t Scheduler::Budget::allowance(const Sequence& sequence) const {
-  return std::min({sequence.backlog(), tokens, sequence.scoring() ? logit_rows : tokens});
+int32_t Scheduler::stride(const Sequence& sequence) const {
+  const int32_t position = sequence.computed();
+  return std::min(sequence.backlog(), cache_.next_stop(sequence.table(), position) - position);
+}
+
+int32_t Scheduler::allowance(const Sequence& sequence, const Budget& budget) const {
+  return std::min({stride(sequence), budget.tokens, sequence.scoring() ? budget.logit_rows : budget.tokens});
 }
 
 void Scheduler::grant(Sequence& sequence, Budget& budget) {
-  const int32_t count = budget.allowance(sequence);
+  const int32_t position = sequence.computed();
+  const int32_t count =
+      cache_.grow_window(sequence.table(), position + allowance(sequence, budget)) - position;
   const size_t rows_before = batch_.sampling.size();
-  sequence.advance(count, batch_, expectations_);
-  granted_.push_back(&sequence);
+  advance(sequence, count);
   budget.tokens -= count;
   budget.logit_rows -= static_cast<int32_t>(batch_.sampling.size() - rows_before);
+}
+
+void Scheduler::advance(Sequence& sequence, int32_t count) {
+  const int32_t masks = batch_.masks;
+  sequence.advance(count, options_.cache.page_size, batch_, expectations_);
+  granted_.push_back(&sequence);
+  if (batch_.masks > masks) masked_.push_back({sequence.id(), masks, batch_.masks - masks});
 }
 
 Scheduler::Admission Scheduler::admit(Sequence& sequence) {
@@ -198,14 +257,15 @@ Scheduler::Admission Scheduler::admit(Sequence& sequence) {
   if (next_page_is_coming(sequence)) return Admission::kDeferred;
 
   PrefixMatch match = cache_.match(sequence.space(), sequence.reusable_tokens());
-  const auto cached_pages = static_cast<int32_t>(match.pages.size());
-  const int32_t cached_tokens = cached_pages * options_.capacity.page_size;
-  const int32_t needed = cache_.pages_for(sequence.length()) - cached_pages + match.idle;
-  if (!reserve_growth(sequence, cached_tokens, needed)) return Admission::kBlocked;
+  if (branch_is_coming(sequence, match)) return Admission::kDeferred;
+  if (!reserve_growth(sequence, match)) return Admission::kBlocked;
 
-  // Pages for the whole prompt are taken now, so that no prefill can run out of room half way.
-  PageTable table = cache_.take(std::move(match));
-  const bool grown = cache_.grow(table, sequence.length());
+  // Pages for the whole prompt are taken now, so that no prefill can run out of room half way. Window pages
+  // come as it goes.
+  const int32_t cached_tokens = static_cast<int32_t>(match.pages.size()) * options_.cache.page_size;
+  PageTable table = cache_.take(std::move(match), sequence.job().prompt_length());
+  const bool grown =
+      cache_.grow(table, sequence.length()) && cache_.grow_window(table, cached_tokens + 1) > cached_tokens;
   KATYDID_CHECK(grown);
   if (!sequence.ever_started()) {
     counters_.prompt_tokens += sequence.length();
@@ -224,7 +284,7 @@ bool Scheduler::next_page_is_coming(const Sequence& sequence) const {
   const PrefixCursor& cached = sequence.cached_prefix();
   const size_t page_size = options_.capacity.page_size;
   const size_t begin = cached.pages * page_size;
-  if (!options_.prefix_cache || sequence.reusable_tokens().size() < begin + page_size) return false;
+  if (!options_.cache.share_prefixes || sequence.reusable_tokens().size() < begin + page_size) return false;
   const std::span<const int32_t> wanted = sequence.tokens().subspan(begin, page_size);
   return std::any_of(prefilling_.begin(), prefilling_.end(), [&](const Sequence* other) {
     const PageTable& table = other->table();
@@ -235,25 +295,42 @@ bool Scheduler::next_page_is_coming(const Sequence& sequence) const {
   });
 }
 
-bool Scheduler::reserve_growth(const Sequence& sequence, int32_t cached_tokens, int32_t pages) {
-  if (pages > cache_.available_pages()) return false;
+// Whether a running prompt is about to make usable the pages that match this sequence.
+bool Scheduler::branch_is_coming(const Sequence& sequence, const PrefixMatch& match) const {
+  if (std::ssize(match.pages) == match.branch) return false;
+  return std::any_of(prefilling_.begin(), prefilling_.end(), [&](const Sequence* other) {
+    const PageTable& table = other->table();
+    const size_t length = size_t{1} * match.branch * options_.cache.page_size;
+    return table.landmarks.branch == match.branch && table.shared < match.branch &&
+           other->space() == sequence.space() &&
+           std::ranges::equal(other->tokens().first(length), sequence.tokens().first(length));
+  });
+}
+
+bool Scheduler::reserve_growth(const Sequence& sequence, const PrefixMatch& match) {
+  const CacheLayout& layout = options_.cache;
+  const auto cached_pages = static_cast<int32_t>(match.pages.size());
+  const int32_t pages_left =
+      cache_.available_pages() - (cache_.pages_for(sequence.length()) - cached_pages + match.idle);
+  const int32_t window_pages_left = cache_.available_window_pages() - match.idle_window_pages;
+  if (pages_left < 0 || (layout.window_pages > 0 && window_pages_left <= 0) ||
+      (layout.states > 0 && cache_.available_states() <= match.idle_states)) {
+    return false;
+  }
   if (!forecast_) {
-    forecast_.emplace(options_.pages, options_.capacity.page_size, options_.prefill_tokens);
+    forecast_.emplace(layout, options_.prefill_tokens);
     for (const Sequence* other : running_) forecast_->add(*other, other->cached_tokens(), other->backlog());
   }
+  const int32_t cached_tokens = cached_pages * layout.page_size;
   forecast_->add(sequence, cached_tokens, sequence.length() - cached_tokens);
-  if (forecast_->fits(cache_.available_pages() - pages)) return true;
+  if (forecast_->fits(pages_left) && (running_.empty() || forecast_->fits_window(window_pages_left)))
+    return true;
   forecast_->undo();
   return false;
 }
 
-void Scheduler::publish(Sequence& sequence) {
-  cache_.publish(sequence.table(), sequence.space(), sequence.written_tokens());
-}
-
 void Scheduler::stop(Sequence& sequence) {
-  publish(sequence);
-  cache_.release(sequence.table());
+  cache_.release(sequence.table(), sequence.space(), sequence.written_tokens());
   free_slots_.push_back(sequence.stop());
   running_.erase(std::lower_bound(running_.begin(), running_.end(), &sequence, ahead));
 }
@@ -272,13 +349,14 @@ std::vector<SequenceUpdate> Scheduler::complete(const StepResult& result) {
   KATYDID_CHECK(!in_flight_.empty() && result.top.size() == result.chosen.size());
   const std::vector<Expectation> expectations = std::move(in_flight_.front());
   in_flight_.pop_front();
+  drafts_in_flight_ = false;
   ++counters_.steps;
 
   std::vector<SequenceUpdate> updates;
   updates.reserve(expectations.size());
   size_t rows = 0;
-  for (const auto [id, kind] : expectations) {
-    const size_t row = kind == Expectation::Kind::kEnd ? rows : rows++;
+  for (const auto [id, kind, count] : expectations) {
+    const size_t row = std::exchange(rows, rows + count);
     KATYDID_CHECK(rows <= result.chosen.size());
     const auto entry = sequences_.find(id);
     if (entry == sequences_.end()) continue;  // it ended while this step was in flight
@@ -288,10 +366,10 @@ std::vector<SequenceUpdate> Scheduler::complete(const StepResult& result) {
     } else if (kind == Expectation::Kind::kPool) {
       updates.push_back(sequence.update(FinishReason::kLength));
       updates.back().pooled = result.delivered.at(row);
-    } else if (result.chosen[row].token < 0 || sequence.failed()) {
-      updates.push_back(sequence.update(FinishReason::kError));
     } else if (kind == Expectation::Kind::kDraw) {
-      updates.push_back(sequence.take_draw(read_row(result, row, sequence.job().request)));
+      take_draws(sequence, result, row, updates);
+    } else if (result.chosen[row].token < 0) {
+      updates.push_back(sequence.update(FinishReason::kError));
     } else {
       sequence.take_score(read_row(result, row, sequence.job().request));
       continue;
@@ -301,6 +379,21 @@ std::vector<SequenceUpdate> Scheduler::complete(const StepResult& result) {
   return updates;
 }
 
+void Scheduler::take_draws(Sequence& sequence, const StepResult& result, size_t row,
+                           std::vector<SequenceUpdate>& updates) {
+  const int32_t computed = sequence.computed();
+  do {
+    const bool failed = result.chosen[row].token < 0 || sequence.failed();
+    updates.push_back(failed ? sequence.update(FinishReason::kError)
+                             : sequence.take_draw(read_row(result, row++, sequence.job().request)));
+  } while (sequence.verifying() && updates.back().finish_reason == FinishReason::kNone);
+
+  if (const int32_t accepted = sequence.computed() - computed; accepted > 0) {
+    counters_.accepted_tokens += accepted;
+    cache_.accept(sequence.table(), sequence.space(), sequence.written_tokens(), accepted);
+  }
+}
+
 Statistics Scheduler::statistics() const {
   const int64_t page_size = options_.capacity.page_size;
   Statistics statistics = counters_;
@@ -308,9 +401,9 @@ Statistics Scheduler::statistics() const {
   statistics.queued = waiting_.size();
   statistics.preempted = waiting_.preempted();
   statistics.queued_tokens = waiting_.prompt_tokens();
-  statistics.used_tokens = (cache_.total_pages() - cache_.available_pages()) * page_size;
+  statistics.used_tokens = (options_.cache.pages - cache_.available_pages()) * page_size;
   statistics.evictable_tokens = cache_.idle_pages() * page_size;
-  statistics.total_tokens = cache_.total_pages() * page_size;
+  statistics.total_tokens = options_.cache.pages * page_size;
   return statistics;
 }
 

@@ -11,6 +11,7 @@
 #include "cache/paged_cache.h"
 #include "engine/growth_forecast.h"
 #include "engine/sequence.h"
+#include "engine/speculation/draft_planner.h"
 #include "engine/waiting_queue.h"
 #include "ops/backend.h"
 
@@ -18,14 +19,15 @@ namespace katydid {
 
 struct SchedulerOptions {
   Capacity capacity;
-  int32_t pages = 0;
+  CacheLayout cache;
   int32_t prefill_tokens = 0;  // in one step, beside the tokens being decoded
-  bool prefix_cache = true;
   // Each prompt goes through in one step, and so is never preempted. It must fit, and nothing may be cached.
   bool whole_prompts = false;
   SchedulePolicy policy = SchedulePolicy::kLongestPrefix;
   // A step that decodes, and has more prompt tokens than fit, has a multiple of this many tokens in all.
   int32_t row_multiple = 1;
+  Drafter* drafter = nullptr;  // optional; outlives the scheduler
+  DraftCosts draft_costs;
 };
 
 // Decides what each step does. It has no device, clock or thread: jobs and results go in, batches come out.
@@ -47,12 +49,18 @@ class Scheduler {
   void hold_new_sequences(bool hold) { holding_ = hold; }
   void clear_prefix_cache() { cache_.evict_idle_pages(); }
 
+  // Whether drafts would pay in the next step. It can have them only if no step is in flight.
+  bool wants_drafts();
   // The next step, which the caller must run; it is good until the next call. Null when nothing can be done
-  // before a step in flight completes or a job arrives. At most one step may be in flight at the call.
+  // before a step in flight completes or a job arrives. One step may be in flight at the call, unless that
+  // has drafts.
   const Batch* schedule(double now_seconds);
-  // Writes one of the last batch's masks, once every step before it has completed. Different masks may be
-  // written on different threads at once.
-  void write_mask(int32_t index, std::span<uint32_t> mask);
+  bool drafts_in_flight() const { return drafts_in_flight_; }
+  // How many sequences of the last batch have masks.
+  int32_t masked_sequences() const { return static_cast<int32_t>(masked_.size()); }
+  // Writes one of those sequences' share of all the masks, once every earlier step has completed. Different
+  // shares may be written on different threads at once.
+  void write_masks(int32_t index, std::span<uint32_t> masks);
   // Takes the result of the oldest step in flight.
   std::vector<SequenceUpdate> complete(const StepResult& result);
 
@@ -70,8 +78,12 @@ class Scheduler {
     int32_t logit_rows = 0;
 
     bool spent() const { return tokens == 0 || logit_rows == 0; }
-    // How many tokens of a backlog fit.
-    int32_t allowance(const Sequence& sequence) const;
+  };
+
+  struct Masked {
+    SequenceId id = 0;
+    int32_t first = 0;
+    int32_t count = 0;
   };
 
   enum class Admission : uint8_t {
@@ -80,22 +92,31 @@ class Scheduler {
     kBlocked,   // there is no room, and nobody may pass lest it never get any
   };
 
-  // Returns false if it had to preempt.
-  bool schedule_decoding();
+  // Sorts the running sequences into those that decode and those that do more, and sees that each has room
+  // for a token. Returns false if it had to preempt.
+  bool make_room();
+  std::vector<Proposal> plan_drafts(std::span<Sequence* const> decoding);
+  void add_drafts();
   int32_t prefill_allowance(int32_t decoding) const;
   void schedule_prefill(Budget budget, bool may_admit);
   void schedule_shorter_than(const Sequence& longer, std::span<Sequence* const> waiting, Budget& budget);
+  // How much of its backlog a sequence would put in one step, and how much of that fits.
+  int32_t stride(const Sequence& sequence) const;
+  int32_t allowance(const Sequence& sequence, const Budget& budget) const;
   void grant(Sequence& sequence, Budget& budget);
+  void advance(Sequence& sequence, int32_t count);
 
   Admission admit(Sequence& sequence);
   bool next_page_is_coming(const Sequence& sequence) const;
-  // Counts it in the forecast, if there is room for `pages` now and for everybody's growth later.
-  bool reserve_growth(const Sequence& sequence, int32_t cached_tokens, int32_t pages);
-  void publish(Sequence& sequence);
+  bool branch_is_coming(const Sequence& sequence, const PrefixMatch& match) const;
+  // Counts it in the forecast, if there is room for it now and for everybody's growth later.
+  bool reserve_growth(const Sequence& sequence, const PrefixMatch& match);
   // Takes back a running sequence's pages and slot.
   void stop(Sequence& sequence);
   // Returns it to the queue.
   void preempt(Sequence& sequence);
+  void take_draws(Sequence& sequence, const StepResult& result, size_t row,
+                  std::vector<SequenceUpdate>& updates);
 
   SchedulerOptions options_;
   PagedCache cache_;
@@ -103,15 +124,18 @@ class Scheduler {
   std::unordered_map<SequenceId, Sequence> sequences_;
   std::vector<Sequence*> running_;  // in order of rank
   WaitingQueue waiting_;
+  std::optional<DraftPlanner> planner_;
   std::deque<std::vector<Expectation>> in_flight_;
+  bool drafts_in_flight_ = false;
   Statistics counters_;
   bool holding_ = false;
 
   // Of the step being made.
   Batch batch_;
   std::vector<Expectation> expectations_;
-  std::vector<SequenceId> masked_;  // by SamplingRow::mask
-  std::vector<Sequence*> granted_;
+  std::vector<Masked> masked_;
+  std::vector<Sequence*> granted_;  // in the order of the batch
+  std::vector<Sequence*> decoding_;
   std::vector<Sequence*> prefilling_;       // the running sequences that have more to do than decode
   std::optional<GrowthForecast> forecast_;  // made when first needed
   double now_seconds_ = 0;

@@ -23,7 +23,8 @@ struct EngineSeam {
 
   // Lets a test stand between an engine and its device; see tests/support/scripted_backend.h.
   // Here EngineOptions::overlap applies to the CPU too, so that it can be tested without a GPU.
-  static Engine start(const EngineOptions& options, const WrapBackend& wrap);
+  // With `free_drafts`, drafts are as long as they can be, whether or not they pay.
+  static Engine start(const EngineOptions& options, const WrapBackend& wrap, bool free_drafts = false);
 
   // Why the engine has stopped for good, if it has.
   static std::optional<std::string> failure(const Engine& engine);

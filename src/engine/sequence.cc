@@ -8,6 +8,8 @@
 
 namespace katydid {
 
+static_assert(kNoPage == kFreedPage);
+
 Sequence::Sequence(std::shared_ptr<const Job> job, int32_t choice)
     : job_(std::move(job)),
       id_(sequence_id(job_->id, choice)),
@@ -50,20 +52,38 @@ void Sequence::start(int32_t slot, PageTable table, int32_t cached_tokens, doubl
 }
 
 int32_t Sequence::stop() {
-  computed_ = 0;
+  computed_ = uncounted_draws_ = 0;
   return std::exchange(slot_, -1);
 }
 
-void Sequence::advance(int32_t count, Batch& batch, std::vector<Expectation>& expectations) {
+void Sequence::add_tables(int32_t past, int32_t count, int32_t page_size, Batch& batch) const {
+  const auto add = [&](const std::vector<int32_t>& pages) {
+    const auto first = static_cast<int32_t>(batch.pages.size());
+    batch.pages.insert(batch.pages.end(), pages.begin(), pages.begin() + divide_up(past + count, page_size));
+    return first;
+  };
+  batch.sequences.push_back({.past_tokens = past,
+                             .new_tokens = count,
+                             .first_page = add(table_.pages),
+                             .second_text = job_->request.second_text.value_or(INT32_MAX),
+                             .window_pages = table_.window.empty() ? -1 : add(table_.window),
+                             .source_state = std::max(table_.state.source, 0),
+                             .target_state = std::max(table_.state.target, 0),
+                             .kept_tokens = table_.state.kept});
+}
+
+void Sequence::advance(int32_t count, int32_t page_size, Batch& batch,
+                       std::vector<Expectation>& expectations) {
   const std::span<const int32_t> known = tokens();
   const int32_t end = computed_ + count;
   const int32_t row_of_position_zero = static_cast<int32_t>(batch.tokens.size()) - computed_;
-  batch.sequences.push_back({computed_, count, static_cast<int32_t>(batch.pages.size()),
-                             job_->request.second_text.value_or(INT32_MAX)});
-  batch.pages.insert(batch.pages.end(), table_.pages.begin(), table_.pages.end());
+  const auto drafts = static_cast<int32_t>(drafts_.size());
+  add_tables(computed_, count + drafts, page_size, batch);
+  batch.sequences.back().tentative_tokens = drafts;
   for (; computed_ < end; ++computed_) {
     batch.tokens.push_back(computed_ < std::ssize(known) ? known[computed_] : last_token_of(slot_));
   }
+  batch.tokens.insert(batch.tokens.end(), drafts_.begin(), drafts_.end());
 
   for (; scoring() && scored_ < end; ++scored_) {
     batch.sampling.push_back({.token_row = row_of_position_zero + scored_,
@@ -80,63 +100,85 @@ void Sequence::advance(int32_t count, Batch& batch, std::vector<Expectation>& ex
     expectations.push_back({id_, Expectation::Kind::kPool});
     return;
   }
-  if (!wants_tokens()) {
-    expectations.push_back({id_, Expectation::Kind::kEnd});
-    return;
+  if (wants_tokens()) {
+    add_draws(row_of_position_zero + end - 1, batch, expectations);
+  } else {
+    expectations.push_back({id_, Expectation::Kind::kEnd, 0});
   }
-  SamplingRow& row = batch.sampling.emplace_back(job_->sampling);
-  row.seed = seed_;
-  row.token_row = row_of_position_zero + end - 1;
-  row.slot = slot_;
-  row.position = end;
-  if (job_->grammar) row.mask = batch.masks++;
-  expectations.push_back({id_, Expectation::Kind::kDraw});
+}
+
+void Sequence::add_draws(int32_t first_row, Batch& batch, std::vector<Expectation>& expectations) {
+  if (const int32_t uncounted = std::exchange(uncounted_draws_, 0);
+      uncounted > 0 && job_->sampling.penalised()) {
+    batch.sampler_setups.push_back(
+        {.slot = slot_, .output_tokens = {tokens_.end() - uncounted, tokens_.end()}, .extends = true});
+  }
+  const auto drafts = static_cast<int32_t>(drafts_.size());
+  for (int32_t index = 0; index <= drafts; ++index) {
+    SamplingRow& row = batch.sampling.emplace_back(job_->sampling);
+    row.seed = seed_;
+    row.token_row = first_row + index;
+    row.slot = slot_;
+    row.position = computed_ + index;
+    if (job_->grammar) row.mask = batch.masks++;
+    row.drafts = static_cast<int16_t>(index);
+    row.tentative = verifying();
+  }
+  expectations.push_back({id_, Expectation::Kind::kDraw, 1 + drafts});
   ++unread_draws_;
 }
 
-void Sequence::write_mask(std::span<uint32_t> mask) {
-  const std::span<const int32_t> reply = tokens().subspan(job_->prompt_length());
-  bool complete = false;
-  try {
-    KATYDID_CHECK(unread_draws_ == 1);
-    if (!grammar_state_) grammar_state_ = job_->grammar->start();
-    complete = grammar_state_->allow_next(reply, mask);
-  } catch (const std::exception& error) {
-    error_ = formatted("{}: {}", job_->request.sampling.constraint->name, error.what());
-    std::ranges::fill(mask, 0);
-    return;
-  }
-
-  const auto allow = [&](int32_t token) { mask[token / 32] |= 1U << (token % 32); };
-  const auto leaves_nothing = [&] {
-    return std::ranges::all_of(mask, [](uint32_t word) { return word == 0; });
-  };
-  // A stop token that the grammar takes as text ends the reply there, as a stop string would.
-  std::vector<int32_t> stops;
-  for (const int32_t token : job_->stop_tokens) {
-    if (token < 0 || token / 32 >= std::ssize(mask)) continue;
-    if (complete || mask_allows(mask.data(), token)) stops.push_back(token);
-    mask[token / 32] &= ~(1U << (token % 32));
-  }
-  if (std::ssize(reply) >= job_->request.sampling.min_tokens || leaves_nothing())
-    std::ranges::for_each(stops, allow);
-  if (complete && leaves_nothing()) std::ranges::for_each(job_->end_tokens, allow);
+int32_t Sequence::room_for_drafts() const {
+  return length() > job_->prompt_length() ? job_->final_length - length() - 1 : 0;
 }
 
-bool Sequence::ends_with(int32_t token) const {
-  const bool is_stop = std::binary_search(job_->stop_tokens.begin(), job_->stop_tokens.end(), token);
-  // A mask offers these only where they are to take effect.
-  if (job_->grammar) return is_stop || std::ranges::find(job_->end_tokens, token) != job_->end_tokens.end();
-  return is_stop && std::ssize(tokens_) - job_->prompt_length() > job_->request.sampling.min_tokens;
+void Sequence::set_drafts(std::vector<int32_t> drafts) {
+  drafts_ = std::move(drafts);
+  drafts_.erase(std::ranges::find_if(drafts_, [this](int32_t token) { return can_end_with(token); }),
+                drafts_.end());
+  accepted_drafts_ = 0;
+  if (verifying()) ++draft_counts_.verifications;
+  draft_counts_.drafted += static_cast<int32_t>(drafts_.size());
+}
+
+void Sequence::write_masks(std::span<uint32_t> masks) {
+  tokens_.insert(tokens_.end(), drafts_.begin(), drafts_.end());
+  try {
+    KATYDID_CHECK(unread_draws_ == 1);
+    if (!masks_) masks_.emplace(*job_);
+    masks_->write(tokens().subspan(job_->prompt_length()), static_cast<int32_t>(drafts_.size()), masks);
+  } catch (const std::exception& error) {
+    error_ = formatted("{}: {}", job_->request.sampling.constraint->name, error.what());
+    std::ranges::fill(masks, 0);
+  }
+  tokens_.resize(tokens_.size() - drafts_.size());
+}
+
+bool Sequence::can_end_with(int32_t token) const {
+  return std::ranges::binary_search(job_->stop_tokens, token) ||
+         std::ranges::find(job_->end_tokens, token) != job_->end_tokens.end();
 }
 
 SequenceUpdate Sequence::take_draw(PositionLogprobs drawn) {
   if (tokens_.empty()) tokens_ = job_->request.prompt;
   tokens_.push_back(drawn.token);
-  --unread_draws_;
+  if (verifying()) ++uncounted_draws_;
+  const bool has_draft = accepted_drafts_ < std::ssize(drafts_);
+  if (has_draft && drawn.token == drafts_[accepted_drafts_]) {
+    ++accepted_drafts_;
+    ++draft_counts_.accepted;
+    ++computed_;
+  } else {
+    if (has_draft) ++draft_counts_.rejections;
+    drafts_.clear();
+    --unread_draws_;
+  }
 
+  // A mask offers the tokens that end a reply only where they are to take effect.
+  const bool may_end =
+      job_->grammar || std::ssize(tokens_) - job_->prompt_length() > job_->request.sampling.min_tokens;
   FinishReason finish_reason = FinishReason::kNone;
-  if (ends_with(drawn.token)) {
+  if (may_end && can_end_with(drawn.token)) {
     finish_reason = FinishReason::kStop;
   } else if (std::ssize(tokens_) == job_->final_length) {
     finish_reason = FinishReason::kLength;
@@ -153,6 +195,7 @@ SequenceUpdate Sequence::update(FinishReason finish_reason) {
           .error = error_,
           .cached_tokens = cached_tokens_,
           .preemptions = preemptions_,
+          .drafts = draft_counts_,
           .queue_seconds = queue_seconds_.value_or(0)};
 }
 

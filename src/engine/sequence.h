@@ -10,10 +10,18 @@
 
 #include "cache/paged_cache.h"
 #include "engine/job.h"
+#include "engine/reply_masks.h"
 
 namespace katydid {
 
-// What a step did for one sequence.
+struct DraftCounts {
+  int32_t verifications = 0;
+  int32_t drafted = 0;
+  int32_t accepted = 0;
+  int32_t rejections = 0;  // verifications that ended at a wrong draft
+};
+
+// What a step did for one sequence, or for one of the tokens that it gave it.
 struct SequenceUpdate {
   SequenceId id = 0;
   std::optional<PositionLogprobs> drawn;          // the log-probabilities mean something only if asked for
@@ -23,13 +31,14 @@ struct SequenceUpdate {
   std::string error;  // with kError, if the cause is known
   int32_t cached_tokens = 0;
   int32_t preemptions = 0;
+  DraftCounts drafts;
   double queue_seconds = 0;
 };
 
 // Something that a sequence is waiting to learn from a step.
 struct Expectation {
   enum class Kind : uint8_t {
-    kDraw,   // the step's next sampling row is its next token
+    kDraw,   // the step's next sampling row is its next token, or the first of those that verify its drafts
     kScore,  // the step's next sampling row scores its next prompt token
     kPool,   // the step's next sampling row is its pooled vector
     kEnd,    // it wants no tokens, so the step's end is its own
@@ -37,6 +46,7 @@ struct Expectation {
 
   SequenceId id = 0;
   Kind kind = Kind::kDraw;
+  int32_t rows = 1;
 };
 
 // One choice of a request: its tokens, and how far the steps launched so far will have taken it.
@@ -49,6 +59,7 @@ class Sequence {
   using Rank = std::pair<int64_t, SequenceId>;
   Rank rank() const { return {~job_->request.priority, id_}; }
   const Job& job() const { return *job_; }
+  uint64_t seed() const { return seed_; }
   const std::string& space() const { return job_->request.cache_salt; }
 
   // Those whose values are known.
@@ -58,6 +69,7 @@ class Sequence {
   bool awaits_draw() const { return unread_draws_ > 0; }
   // The tokens to put through the model before the next can be drawn; 0 once no further step is needed.
   int32_t backlog() const;
+  // Leaves out drafts until they are accepted.
   int32_t computed() const { return computed_; }
   // The known tokens whose state has been computed.
   std::span<const int32_t> written_tokens() const;
@@ -81,15 +93,26 @@ class Sequence {
   int32_t stop();
   void count_preemption() { ++preemptions_; }
   bool running() const { return slot_ >= 0; }
+  int32_t slot() const { return slot_; }
   PageTable& table() { return table_; }
   const PageTable& table() const { return table_; }
 
+  // Adds to a batch where its state is kept, for `count` tokens after the first `past`.
+  void add_tables(int32_t past, int32_t count, int32_t page_size, Batch& batch) const;
   // Adds its next `count` tokens to a batch, with their sampling rows.
-  void advance(int32_t count, Batch& batch, std::vector<Expectation>& expectations);
+  void advance(int32_t count, int32_t page_size, Batch& batch, std::vector<Expectation>& expectations);
 
-  // For a constrained sequence whose earlier draws have all been taken: the tokens that its next draw may be.
-  // If the constraint cannot be followed the mask is empty, and the sequence has failed.
-  void write_mask(std::span<uint32_t> mask);
+  // How many drafts could be of use once its backlog is one token.
+  int32_t room_for_drafts() const;
+  // Has the next `advance` go on with these tokens, as far as one that could end the reply.
+  void set_drafts(std::vector<int32_t> drafts);
+  // Until a draw differs from its draft, or has none.
+  bool verifying() const { return !drafts_.empty(); }
+  const DraftCounts& draft_counts() const { return draft_counts_; }
+
+  // For a constrained sequence whose earlier draws have all been taken: a mask for each draw that it awaits.
+  // If the constraint cannot be followed they are empty, and the sequence has failed.
+  void write_masks(std::span<uint32_t> masks);
   bool failed() const { return !error_.empty(); }
 
   // Take what a step returned, in the order expected.
@@ -99,7 +122,8 @@ class Sequence {
 
  private:
   bool wants_tokens() const { return job_->final_length > job_->prompt_length(); }
-  bool ends_with(int32_t token) const;
+  bool can_end_with(int32_t token) const;
+  void add_draws(int32_t first_row, Batch& batch, std::vector<Expectation>& expectations);
 
   std::shared_ptr<const Job> job_;
   SequenceId id_;
@@ -111,7 +135,8 @@ class Sequence {
   int32_t cached_tokens_ = 0;
   int32_t preemptions_ = 0;
   std::optional<double> queue_seconds_;
-  std::unique_ptr<GrammarState> grammar_state_;  // follows the tokens, and so outlasts a preemption
+  DraftCounts draft_counts_;
+  std::optional<ReplyMasks> masks_;  // follows the tokens, and so outlasts a preemption
   std::string error_;
   PrefixCursor cached_prefix_;
 
@@ -119,6 +144,9 @@ class Sequence {
   int32_t slot_ = -1;
   int32_t computed_ = 0;
   PageTable table_;
+  std::vector<int32_t> drafts_;
+  int32_t accepted_drafts_ = 0;  // of those
+  int32_t uncounted_draws_ = 0;  // the last so many were tentative, and the sampler has yet to hear of them
 };
 
 }  // namespace katydid

@@ -104,6 +104,8 @@ void StepLoop::run() {
         if (draining_) run_weight_change();
         continue;
       }
+      // Drafts go on from the last token, so they must wait for it.
+      if (scheduler_.steps_in_flight() > 0 && scheduler_.wants_drafts()) collect_step();
       const Batch* batch = scheduler_.schedule(steady_seconds());
       {
         const std::lock_guard lock(mutex_);
@@ -117,7 +119,7 @@ void StepLoop::run() {
       }
       KATYDID_CHECK(scheduler_.steps_in_flight() > 0 || scheduler_.idle());
       // The step just launched keeps the device busy while the host reads the one before and makes the next.
-      const int32_t left_in_flight = overlap_ && batch != nullptr ? 1 : 0;
+      const int32_t left_in_flight = overlap_ && batch != nullptr && !scheduler_.drafts_in_flight() ? 1 : 0;
       while (scheduler_.steps_in_flight() > left_in_flight) collect_step();
     }
     while (scheduler_.steps_in_flight() > 0) collect_step();
@@ -185,9 +187,8 @@ void StepLoop::supply_masks(int32_t count) {
     mask_writers_.emplace(std::clamp(static_cast<int32_t>(std::thread::hardware_concurrency()) / 4, 1, 8));
   }
   masks_.resize(count * mask_words_);
-  mask_writers_->run(count, [this](int64_t index, int32_t /*thread*/) {
-    scheduler_.write_mask(static_cast<int32_t>(index),
-                          std::span(masks_).subspan(index * mask_words_, mask_words_));
+  mask_writers_->run(scheduler_.masked_sequences(), [this](int64_t index, int32_t /*thread*/) {
+    scheduler_.write_masks(static_cast<int32_t>(index), masks_);
   });
   backend_.supply_masks(masks_);
 }

@@ -1,5 +1,6 @@
 #include "models/layers.h"
 
+#include <algorithm>
 #include <cmath>
 #include <utility>
 
@@ -7,26 +8,6 @@
 
 namespace katydid {
 namespace {
-
-// The residual stream. A sublayer's output waits in `pending` for the next norm, which adds it in the same
-// op.
-struct Hidden {
-  Tensor residual;
-  Tensor pending;
-  const Vector* pending_gain = nullptr;
-};
-
-Tensor add_norm(Step& step, const Hidden& hidden, const Norm& norm, const Tensor& out) {
-  step.run(AddNorm{.pending = hidden.pending,
-                   .residual = hidden.residual,
-                   .kind = norm.kind,
-                   .gain = address_of(norm.gain),
-                   .bias = address_of(norm.bias),
-                   .epsilon = norm.epsilon,
-                   .out = out,
-                   .pending_gain = address_of(hidden.pending_gain)});
-  return out;
-}
 
 class SelfAttention final : public Sublayer {
  public:
@@ -108,6 +89,18 @@ class Mlp final : public Sublayer {
 
 }  // namespace
 
+Tensor add_norm(Step& step, const Hidden& hidden, const Norm& norm, const Tensor& out) {
+  step.run(AddNorm{.pending = hidden.pending,
+                   .residual = hidden.residual,
+                   .kind = norm.kind,
+                   .gain = address_of(norm.gain),
+                   .bias = address_of(norm.bias),
+                   .epsilon = norm.epsilon,
+                   .out = out,
+                   .pending_gain = address_of(hidden.pending_gain)});
+  return out;
+}
+
 void project(Step& step, const Projection& projection, Tensor input, const Tensor& out,
              Activation activation) {
   const Step::Scratch scratch(step);
@@ -131,9 +124,9 @@ std::unique_ptr<Sublayer> mlp(const Projection& up, Activation activation, const
   return std::make_unique<Mlp>(up, activation, down);
 }
 
-Tensor Decoder::forward(Step& step) const {
+Tensor Decoder::forward(Step& step, const PassOutputs& outputs) const {
   const int32_t token_rows = step.shape().token_rows;
-  const int32_t logit_rows = step.shape().logit_rows;
+  const int32_t logit_rows = outputs.logits ? step.shape().logit_rows : 0;
   Hidden stream{.residual = step.take(token_rows, hidden)};
   Tensor branch = step.take(token_rows, hidden);
   const Hidden kept{step.take(logit_rows, hidden), step.take(logit_rows, hidden)};
@@ -144,8 +137,17 @@ Tensor Decoder::forward(Step& step) const {
                  .out = stream.residual,
                  .type_table = type_embedding != nullptr ? type_embedding->packed.get() : nullptr,
                  .scale = embedding_scale});
+  const auto tap = [&, taps = outputs.tapped_blocks](int64_t block) {
+    const int64_t place = std::ranges::find(taps, block) - taps.begin();
+    if (place == std::ssize(taps)) return;
+    step.run(CopyRows{.input = stream.residual,
+                      .out = outputs.tapped,
+                      .first_column = static_cast<int32_t>(place) * hidden});
+  };
+  const bool taps_end =
+      outputs.taps_output || std::ranges::count(outputs.tapped_blocks, std::ssize(blocks)) > 0;
   // Only the rows that give logits need go through the last MLP.
-  const bool narrows = logit_rows < token_rows && !post_norm && pooling == Pooling::kLast &&
+  const bool narrows = logit_rows < token_rows && !taps_end && !post_norm && pooling == Pooling::kLast &&
                        blocks.back().sublayer->takes_any_rows();
   for (const Block& block : blocks) {
     if (narrows && &block == &blocks.back()) {
@@ -159,16 +161,19 @@ Tensor Decoder::forward(Step& step) const {
     const Tensor input =
         add_norm(step, stream, block.norm,
                  post_norm ? spare : step.take(branch.rows, hidden, block.sublayer->input_type(step)));
+    tap(&block - blocks.data());
     if (post_norm) std::swap(stream.residual, spare);
     block.sublayer->forward(step, input, branch);
     stream.pending = branch;
     stream.pending_gain = block.output_gain;
   }
-  if (logit_rows == 0) return {};
+  if (logit_rows == 0 && !taps_end) return {};
 
-  const Tensor normalised = step.take(token_rows, hidden);
+  const Tensor normalised = outputs.taps_output ? outputs.tapped : step.take(token_rows, hidden);
   Tensor gathered = step.take(logit_rows, hidden);
   add_norm(step, stream, final_norm, narrows ? gathered : normalised);
+  tap(std::ssize(blocks));
+  if (logit_rows == 0) return {};
   if (!narrows) step.run(GatherLogitRows{.input = normalised, .out = gathered, .pooling = pooling});
   if (head.weight == nullptr) return gathered;
   if (pooler.weight != nullptr) {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "models/loader.h"
@@ -23,6 +24,17 @@ class Sublayer {
   // Whether `forward` can be given any of the step's rows without the others.
   virtual bool takes_any_rows() const { return false; }
 };
+
+// The residual stream. A sublayer's output waits in `pending` for the next norm, which adds it in the same
+// op.
+struct Hidden {
+  Tensor residual;
+  Tensor pending;
+  const Vector* pending_gain = nullptr;
+};
+
+// Returns `out`.
+Tensor add_norm(Step& step, const Hidden& hidden, const Norm& norm, const Tensor& out);
 
 // A Linear, after a Quantize if the weight wants FP8 and the input's producer could not write that.
 void project(Step& step, const Projection& projection, Tensor input, const Tensor& out,
@@ -55,6 +67,26 @@ struct Block {
   const Vector* output_gain = nullptr;  // optional: of an RMS norm of the sublayer's output
 };
 
+// Guesses the token after the next; see DraftHead.
+struct PredictionLayer {
+  Norm embedding_norm;
+  Norm hidden_norm;
+  // Takes those two side by side. Without it the attention does, and the hidden state is the residual.
+  Projection join;
+  std::vector<Block> blocks;  // attention, and then a feed-forward network
+  Norm final_norm;
+};
+
+// What a forward pass is to give.
+struct PassOutputs {
+  bool logits = true;
+  // `tapped`, with a row for every token, gets the residual stream as each of these blocks finds it, side by
+  // side; the last norm counts as a further block. Or else it gets that norm's output.
+  std::span<const int32_t> tapped_blocks;
+  bool taps_output = false;
+  Tensor tapped;
+};
+
 // A whole language model, or an encoder.
 struct Decoder {
   int32_t vocabulary = 0;
@@ -66,7 +98,8 @@ struct Decoder {
   const Matrix* position_embedding = nullptr;  // optional
   std::vector<Block> blocks;
   Norm final_norm;
-  Projection head;  // absent where embeddings are wanted
+  Projection head;                            // absent where embeddings are wanted
+  std::optional<PredictionLayer> prediction;  // see Loader::for_prediction
 
   bool bidirectional = false;
   bool post_norm = false;                  // each norm's output replaces the residual
@@ -76,7 +109,7 @@ struct Decoder {
   bool sigmoid_scores = false;
 
   // The FP32 logits, the pooled rows if there is no head, or no tensor when the step has no logit rows.
-  Tensor forward(Step& step) const;
+  Tensor forward(Step& step, const PassOutputs& outputs = {}) const;
 };
 
 // A decoder with only its two ends: the table `embedding` within `body`, and lm_head, which may be tied to

@@ -49,6 +49,13 @@ std::vector<Loader> Loader::layers(std::string_view name, const Config& config, 
   return loaders;
 }
 
+std::optional<Loader> Loader::for_prediction() const {
+  if (!parameters_->with_prediction) return std::nullopt;
+  Loader inner = *this;
+  inner.predicting_ = true;
+  return inner;
+}
+
 void Loader::ignore(std::string_view ending) const { parameters_->ignored_endings.emplace_back(ending); }
 
 void Loader::ignore_module(std::string_view name) const {
@@ -252,6 +259,7 @@ Source Loader::linear_source(const LinearPart& part, const Extent& inputs, Shard
 Matrix& Loader::add_matrix(Matrix matrix, Role role) const {
   const Quantization& quantization = parameters_->quantization;
   const Source& first = matrix.sources.front();
+  matrix.predicts = predicting_;
   if (role == Role::kWide) {
     matrix.never_float8 = true;
   } else if (matrix.same_type_as != nullptr) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -89,6 +90,8 @@ class Loader {
   // checkpoint may hold `unused` more.
   std::vector<Loader> layers(std::string_view name, const Config& config, std::string_view key,
                              int32_t fallback, int32_t unused = 0) const;
+  // For the layer that predicts further tokens, if that is wanted.
+  std::optional<Loader> for_prediction() const;
   // Lets the checkpoint hold tensors whose names end so: buffers that some versions of a trainer save.
   void ignore(std::string_view ending) const;
   // Lets it hold a module that text does not go through, such as a vision encoder.
@@ -149,6 +152,7 @@ class Loader {
   ModelFacts* facts_;
   Rank rank_;
   std::string prefix_;  // empty, or ends in a dot
+  bool predicting_ = false;
 };
 
 }  // namespace katydid

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "models/drafts/draft_network.h"
 #include "models/families/families.h"
 #include "models/matching.h"
 
@@ -83,16 +84,22 @@ void settle_pooling(ModelFacts& facts, Decoder& decoder) {
   facts.sigmoid_scores = decoder.sigmoid_scores;
 }
 
-// The embedding is only looked up, and the head sees few of a step's tokens.
 void count_active_weights(const Parameters& parameters, ModelFacts& facts) {
-  for (const Matrix& matrix : parameters.matrices) {
-    if (matrix.rows() == facts.vocabulary) continue;
-    const bool routed = matrix.experts > 1 && !matrix.head_rows && facts.experts_per_token > 0;
-    const int64_t weights =
-        int64_t{routed ? facts.experts_per_token : matrix.experts} * matrix.rows() * matrix.columns();
-    facts.active_weights += weights;
-    if (matrix.float8) facts.active_float8_weights += weights;
-  }
+  const auto count = [&](bool (*counts)(const Matrix&)) {
+    return parameters.active_weights(facts.vocabulary, facts.experts_per_token, counts);
+  };
+  facts.active_weights = count([](const Matrix& matrix) { return !matrix.predicts; });
+  facts.active_float8_weights = count([](const Matrix& matrix) { return !matrix.predicts && matrix.float8; });
+}
+
+std::unique_ptr<DraftNetwork> make_draft(const DraftSource& source, const Parameters& parameters,
+                                         const Decoder& model, ModelFacts& facts) {
+  if (source.kind == Speculation::kNone) return nullptr;
+  if (facts.task != Task::kGenerate) fail("--speculative-algorithm needs a model that generates");
+  if (source.kind == Speculation::kNgram) return nullptr;
+  if (source.kind == Speculation::kNextN) return make_prediction_draft(parameters, model, facts);
+  if (source.kind == Speculation::kEagle3) return make_eagle3_draft(source, model, facts);
+  return make_standalone_draft(source, find_family(*source.config).first.build, model, facts);
 }
 
 }  // namespace
@@ -118,7 +125,8 @@ size_t ModelFacts::recurrent_state_bytes(int32_t draft_tokens) const {
 
 Model::Model(const Config& config) : Model(config, read_quantization(config)) {}
 
-Model::Model(const Config& config, const Quantization& quantization, const PoolingSettings& pooling)
+Model::Model(const Config& config, const Quantization& quantization, const PoolingSettings& pooling,
+             const DraftSource* draft)
     : parameters_(std::make_unique<Parameters>()) {
   const auto [family, headless] = find_family(config);
   facts_.pooling = pooling;
@@ -128,6 +136,7 @@ Model::Model(const Config& config, const Quantization& quantization, const Pooli
     language_model.refuse("per_layer_config", "is not supported");
   parameters_->quantization = quantization;
   parameters_->config_source = config.source();
+  parameters_->with_prediction = draft != nullptr && draft->kind == Speculation::kNextN;
   decoder_ = std::make_unique<Decoder>(family.build(config, Loader(*parameters_, facts_)));
   if (quantization.float4() && std::ranges::none_of(parameters_->matrices, &Matrix::float4))
     config.refuse("quantization_config",
@@ -142,24 +151,54 @@ Model::Model(const Config& config, const Quantization& quantization, const Pooli
   if (!facts_.bidirectional && !language_model.get<bool>("is_causal", true))
     language_model.refuse("is_causal", "must be true");
   if (facts_.bidirectional || facts_.task != Task::kGenerate) settle_pooling(facts_, *decoder_);
+  if (draft != nullptr) draft_ = make_draft(*draft, *parameters_, *decoder_, facts_);
 }
 
 Model::~Model() = default;
 
-size_t Model::weight_bytes(int32_t context) const { return parameters_->bytes(context); }
-
-size_t Model::activation_bytes(const Capacity& capacity, Backend& backend) const {
-  Step dry_run({capacity.tokens, capacity.logit_rows}, backend,
-               parameters_->awaits_float8() && takes_float8_input(backend));
-  decoder_->forward(dry_run);
-  return dry_run.peak_bytes();
+size_t Model::weight_bytes(int32_t context) const {
+  return parameters_->bytes(context) + (draft_ ? draft_->parameters().bytes(context) : 0);
 }
 
-void Model::load(Safetensors* tensors, Backend& backend, int32_t context) {
+size_t Model::activation_bytes(const Capacity& capacity, Backend& backend) const {
+  const bool float8_input =
+      (parameters_->awaits_float8() || (draft_ && draft_->parameters().awaits_float8())) &&
+      takes_float8_input(backend);
+  const HiddenRows rows(capacity);
+  size_t peak_bytes = 0;
+  for (int32_t program = 0; program <= (draft_ ? kDraftProgram : 0); ++program) {
+    Step dry_run({capacity.tokens, capacity.logit_rows, program}, backend, float8_input);
+    forward(dry_run, rows, nullptr, 0);
+    peak_bytes = std::max(peak_bytes, dry_run.peak_bytes());
+  }
+  return peak_bytes + hidden_state_bytes(rows, 0, backend);
+}
+
+size_t Model::hidden_state_bytes(const HiddenRows& rows, int32_t pages, const Backend& backend) const {
+  const size_t columns = facts_.draft ? facts_.draft->carried_size : 0;
+  return (rows.first_kept() + rows.kept(pages)) * columns * size_of(backend.activation_type());
+}
+
+Tensor Model::forward(Step& step, const HiddenRows& rows, void* hidden_states, int32_t pages) const {
+  if (!draft_) return decoder_->forward(step);
+  const Tensor running{hidden_states, step.activation_type(), rows.first_kept(), facts_.draft->carried_size};
+  HiddenStore store{running, running};
+  store.all.rows += store.kept.rows = rows.kept(pages);
+  if (hidden_states != nullptr) store.kept.data = running.as<std::byte>() + running.bytes();
+  return step.shape().program == kDraftProgram ? draft_->draft(step, *decoder_, store)
+                                               : draft_->follow(step, *decoder_, store);
+}
+
+void Model::load(Safetensors* tensors, Backend& backend, int32_t context, Safetensors* draft_tensors) {
   KATYDID_CHECK(context > 0);
   if (facts_.context_is_fixed && context > facts_.context_limit) {
     fail("a context length of {} is beyond the {} positions that this model has learned", context,
          facts_.context_limit);
+  }
+  if (draft_) {
+    // First, since a draft is the likelier to be wrong and the quicker to load.
+    draft_->read_tokens(draft_tensors, facts_);
+    draft_->parameters().load(draft_tensors, backend, context);
   }
   parameters_->load(tensors, backend, context);
   loaded_context_ = context;
@@ -194,7 +233,12 @@ ModelRunner::ModelRunner(const Model& model, Backend& backend, const Capacity& c
     : model_(model),
       backend_(backend),
       largest_{capacity.tokens, capacity.logit_rows},
-      arena_(backend.allocate(model.activation_bytes(capacity, backend))) {
+      hidden_rows_(capacity),
+      pages_(sizes.pages),
+      arena_(backend.allocate(model.activation_bytes(capacity, backend) -
+                              model.hidden_state_bytes(hidden_rows_, 0, backend))) {
+  if (const size_t bytes = model.hidden_state_bytes(hidden_rows_, pages_, backend); bytes > 0)
+    hidden_states_ = backend.allocate(bytes);
   KATYDID_CHECK(capacity.context <= model.loaded_context_);
   for (const LayerState& state : model.facts().states) {
     if (state.kind == StateKind::kRecurrent) {
@@ -222,7 +266,7 @@ void ModelRunner::forward(const StepShape& shape) const {
 Tensor ModelRunner::forward_to_logits(const StepShape& shape) const {
   KATYDID_CHECK(shape.token_rows <= largest_.token_rows && shape.logit_rows <= largest_.logit_rows);
   Step step(shape, backend_, arena_.get(), states_);
-  return model_.decoder_->forward(step);
+  return model_.forward(step, hidden_rows_, hidden_states_.get(), pages_);
 }
 
 }  // namespace katydid

@@ -10,14 +10,18 @@
 
 #include "base/layer_state.h"
 #include "katydid/engine.h"
+#include "models/drafts/draft_facts.h"
 #include "models/pooling.h"
 #include "ops/backend.h"
 
 namespace katydid {
 
 class Config;
+class DraftNetwork;
 class Safetensors;
+class Step;
 struct Decoder;
+struct DraftSource;
 struct Parameters;
 struct Quantization;
 
@@ -35,6 +39,7 @@ struct ModelFacts {
   std::optional<DeltaShape> delta_shape;
   // In the order of the layers, each of which may keep several. A recurrent state's size is without drafts.
   std::vector<LayerState> states;
+  std::optional<DraftFacts> draft;  // its shapes and states are among those above
 
   int32_t experts_per_token = 0;
   // The weights that each token of a step is multiplied by, and the part of those that is to be FP8.
@@ -67,7 +72,8 @@ struct CacheSizes {
 class Model {
  public:
   // Refuses an unknown architecture, and any setting that it cannot honour.
-  Model(const Config& config, const Quantization& quantization, const PoolingSettings& pooling = {});
+  Model(const Config& config, const Quantization& quantization, const PoolingSettings& pooling = {},
+        const DraftSource* draft = nullptr);
   // Quantised as the config alone says.
   explicit Model(const Config& config);
   ~Model();
@@ -75,12 +81,13 @@ class Model {
   const ModelFacts& facts() const { return facts_; }
   // The memory that `load` takes, leaving aside a backend's padding. After `load`, what it did take.
   size_t weight_bytes(int32_t context) const;
-  // The memory that a ModelRunner takes for activations and logits.
+  // The memory that a ModelRunner takes for activations and logits. A draft network's hidden states take a
+  // further row for each page.
   size_t activation_bytes(const Capacity& capacity, Backend& backend) const;
 
   // Checks every tensor against the config, then packs them; with no tensors it makes dummy weights. The
   // tensors are not needed afterwards. `context` is the longest sequence that will be run.
-  void load(Safetensors* tensors, Backend& backend, int32_t context);
+  void load(Safetensors* tensors, Backend& backend, int32_t context, Safetensors* draft_tensors = nullptr);
 
   // Whether the two configs call for the same arithmetic, whatever the weights. Neither may be loaded.
   bool computes_as(const Model& other, Backend& backend) const;
@@ -92,9 +99,14 @@ class Model {
   friend class LatentLayers;
   friend class ModelRunner;
 
+  // `hidden_states` is the memory that HiddenRows numbers, and has this many pages' rows.
+  Tensor forward(Step& step, const HiddenRows& rows, void* hidden_states, int32_t pages) const;
+  size_t hidden_state_bytes(const HiddenRows& rows, int32_t pages, const Backend& backend) const;
+
   ModelFacts facts_;
   std::unique_ptr<Parameters> parameters_;
   std::unique_ptr<Decoder> decoder_;
+  std::unique_ptr<DraftNetwork> draft_;  // optional
   int32_t loaded_context_ = 0;
 };
 
@@ -118,7 +130,10 @@ class ModelRunner {
   const Model& model_;
   Backend& backend_;
   StepShape largest_;
+  HiddenRows hidden_rows_;
+  int32_t pages_;
   Buffer arena_;
+  Buffer hidden_states_{nullptr, nullptr};
   std::vector<Buffer> states_;
 };
 

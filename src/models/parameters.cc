@@ -78,6 +78,7 @@ float dummy_residual_gain(const std::deque<Matrix>& matrices) {
   bool has_experts = false;
   float squares = 0;
   for (const Matrix& matrix : matrices) {
+    if (matrix.predicts) continue;  // the model is the same with it and without
     has_experts = has_experts || (matrix.experts > 1 && !matrix.head_rows);
     if (matrix.feeds_residual) squares += static_cast<float>(matrix.outputs());
   }
@@ -224,6 +225,17 @@ int32_t Matrix::rows() const {
     rows += source.sections * source.kept_rows.size;
   }
   return rows;
+}
+
+int64_t Parameters::active_weights(int32_t vocabulary, int32_t experts_per_token,
+                                   bool (*counts)(const Matrix&)) const {
+  int64_t weights = 0;
+  for (const Matrix& matrix : matrices) {
+    if (matrix.rows() == vocabulary || (counts != nullptr && !counts(matrix))) continue;
+    const bool routed = matrix.experts > 1 && !matrix.head_rows && experts_per_token > 0;
+    weights += int64_t{routed ? experts_per_token : matrix.experts} * matrix.rows() * matrix.columns();
+  }
+  return weights;
 }
 
 bool Parameters::awaits_float8() const {

@@ -81,6 +81,7 @@ struct Matrix {
   const Matrix* same_type_as = nullptr;  // an earlier one, which is FP8 if and only if this is
   bool never_float8 = false;             // so sources that are stored as FP8 are widened at load
   std::optional<HeadRows> head_rows;     // all that is kept of its one source
+  bool predicts = false;                 // it belongs to the prediction layer
   std::unique_ptr<Weight> packed;
   PackedFormat packed_format = PackedFormat::kWide;
 
@@ -140,6 +141,7 @@ struct LayerStack {
 struct Parameters {
   std::string config_source;
   Quantization quantization;
+  bool with_prediction = false;
   std::vector<std::string> body_prefixes;  // a checkpoint may have any of them, or none, in place of another
   std::vector<std::string> ignored_prefixes;
   std::vector<std::string> ignored_endings;
@@ -151,6 +153,10 @@ struct Parameters {
   std::deque<RotaryTable> rotary_tables;
   std::deque<Float8Cache> float8_caches;
 
+  // The weights that each token is multiplied by, in the matrices that count. The embedding is only looked
+  // up, and the head sees few of a step's tokens.
+  int64_t active_weights(int32_t vocabulary, int32_t experts_per_token,
+                         bool (*counts)(const Matrix&) = nullptr) const;
   bool awaits_float8() const;  // whether a matrix that is not yet packed will be FP8
   size_t bytes(int32_t context) const;
   // With no tensors, the weights are dummies that keep activations near 1.

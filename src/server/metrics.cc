@@ -127,6 +127,12 @@ std::string Metrics::prometheus_text(const std::string& model_name, const Engine
   gauge("cache_hit_rate", ratio(statistics.cached_tokens, statistics.prompt_tokens),
         "The share of all prompt tokens that came from the prefix cache.");
   gauge("gen_throughput", tokens_per_second(), "Tokens generated per second, over the last five seconds.");
+  if (info.draft_tokens > 0) {
+    gauge("spec_accept_length", accept_length(statistics),
+          "Tokens that a step gives a sequence, on average.");
+    gauge("spec_accept_rate", ratio(statistics.accepted_tokens, statistics.drafted_tokens),
+          "The share of all drafted tokens that were accepted.");
+  }
   counter("prompt_tokens_total", statistics.prompt_tokens, "Prompt tokens, cached or not.");
   counter("cached_tokens_total", statistics.cached_tokens, "Prompt tokens taken from the prefix cache.");
   counter("generation_tokens_total", statistics.generated_tokens, "Tokens generated.");

@@ -17,6 +17,10 @@ inline double ratio(int64_t part, int64_t whole) {
   return whole > 0 ? static_cast<double>(part) / static_cast<double>(whole) : 0;
 }
 
+inline double accept_length(const Statistics& statistics) {
+  return ratio(statistics.generated_tokens, statistics.generated_tokens - statistics.accepted_tokens);
+}
+
 // What the server measures, and the Prometheus text for it and the engine's statistics. Safe on any thread.
 class Metrics {
  public:

@@ -90,7 +90,7 @@ TEST(Profile, AStepFitsThePlanOrNamesTheFlagToRaise) {
   const MemoryPlan plan{
       .capacity =
           {.tokens = 64, .slots = 8, .logit_rows = 8, .context = 50, .page_size = 16, .vocabulary = 9},
-      .pages = 20};
+      .cache = {.pages = 20}};
   const Batch batch = make_batch({3, 32, 50, 20}, plan);
   check_batch(batch, plan.capacity);
   EXPECT_EQ(batch.tokens.size(), 53);

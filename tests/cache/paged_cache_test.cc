@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <numeric>
+
 #include "tests/support/errors.h"
 
 namespace katydid {
@@ -11,23 +13,35 @@ using Tokens = std::vector<int32_t>;
 
 class PagedCacheTest : public ::testing::Test {
  protected:
+  // In steps of a page.
   PageTable compute(const Tokens& tokens, std::string_view space = "") {
-    PageTable table = cache_.take(cache_.match(space, tokens));
-    EXPECT_TRUE(cache_.grow(table, static_cast<int32_t>(tokens.size())));
-    cache_.publish(table, space, tokens);
+    const auto length = static_cast<int32_t>(tokens.size());
+    PageTable table = cache_.take(cache_.match(space, tokens), length);
+    EXPECT_TRUE(cache_.grow(table, length));
+    for (int32_t position = 2 * table.shared; position < length;) {
+      position = std::min(position + 2, length);
+      EXPECT_EQ(cache_.grow_window(table, position), position);
+      cache_.advance(table, space, std::span(tokens).first(position), position);
+    }
     return table;
   }
 
   void visit(const Tokens& tokens, std::string_view space = "") {
     PageTable table = compute(tokens, space);
-    cache_.release(table);
+    cache_.release(table, space, tokens);
+  }
+
+  static Tokens counting(int32_t first, int32_t count) {
+    Tokens tokens(count);
+    std::iota(tokens.begin(), tokens.end(), first);
+    return tokens;
   }
 
   size_t cached_pages(const Tokens& tokens, std::string_view space = "") const {
     return cache_.match(space, tokens).pages.size();
   }
 
-  PagedCache cache_{/*pages=*/6, /*page_size=*/2, /*share_prefixes=*/true};
+  PagedCache cache_{{.pages = 6, .page_size = 2}};
 };
 
 TEST_F(PagedCacheTest, MatchesWholePagesFromTheStart) {
@@ -77,7 +91,7 @@ TEST_F(PagedCacheTest, NeverEvictsWhatIsHeld) {
   EXPECT_TRUE(other.pages.empty());
   cache_.evict_idle_pages();
   EXPECT_EQ(cached_pages({1, 2, 3, 4, 5, 6, 7, 8}), 4);
-  cache_.release(held);
+  cache_.release(held, "", {});
   EXPECT_EQ(cache_.match("", Tokens{1, 2, 3, 4}).idle, 2);
   cache_.evict_idle_pages();
   EXPECT_EQ(cached_pages({1, 2}), 0);
@@ -88,17 +102,59 @@ TEST_F(PagedCacheTest, KeepsOneCopyOfAPageComputedTwice) {
   PageTable late;
   ASSERT_TRUE(cache_.grow(late, 4));
   const PageTable early = compute({1, 2, 3, 4});
-  cache_.publish(late, "", Tokens{1, 2, 3, 4});
+  cache_.advance(late, "", Tokens{1, 2, 3, 4}, 4);
   EXPECT_EQ(late.pages, early.pages);
   EXPECT_EQ(cache_.available_pages(), 4);
   cache_.check(std::vector<const PageTable*>{&early, &late});
 }
 
 TEST_F(PagedCacheTest, SharesNothingWhenToldNotTo) {
-  cache_ = PagedCache(6, 2, /*share_prefixes=*/false);
+  cache_ = PagedCache({.pages = 6, .page_size = 2, .share_prefixes = false});
   visit({1, 2, 3, 4});
   EXPECT_EQ(cached_pages({1, 2, 3, 4}), 0);
   EXPECT_EQ(cache_.idle_pages(), 0);
+}
+
+TEST_F(PagedCacheTest, ALongPromptHoldsOneWindowAndSparesTheEndsOfOthers) {
+  cache_ = PagedCache({.pages = 100, .page_size = 2, .window_pages = 12, .window = 4});
+  visit(counting(1000, 20));
+  const PageTable table = compute(counting(0, 100));
+  EXPECT_EQ(table.window.size() - table.window_start, 2);
+  EXPECT_EQ(cached_pages(counting(1000, 20)), 10);
+  EXPECT_EQ(cached_pages(counting(0, 93)), 46) << "near where its prompt ends";
+  const PrefixMatch middle = cache_.match("", counting(0, 50));
+  EXPECT_EQ(middle.branch, 25);
+  EXPECT_LT(middle.pages.size(), 25);
+  cache_.check(std::vector{&table});
+}
+
+TEST_F(PagedCacheTest, SnapshotsOutlastOthersAtBranchesAndEnds) {
+  cache_ = PagedCache({.pages = 100, .page_size = 2, .states = 8});
+  visit(counting(0, 60));
+  Tokens other = counting(0, 60);
+  other[21] = -1;
+  EXPECT_EQ(cache_.match("", other).branch, 10);
+  EXPECT_LT(cached_pages(other), 10);
+  visit(other);
+  EXPECT_EQ(cached_pages(counting(0, 21)), 10);
+  EXPECT_EQ(cached_pages(counting(0, 53)), 26);
+  EXPECT_EQ(cached_pages(counting(0, 60)), 30);
+  cache_.evict_idle_pages();
+  EXPECT_EQ(cache_.available_states(), 8);
+  cache_.check({});
+}
+
+TEST_F(PagedCacheTest, ASnapshotKeepsOnlyTheDraftsBeforeItsBorder) {
+  cache_ = PagedCache({.pages = 8, .page_size = 4, .states = 4});
+  PageTable table = cache_.take({}, 1);
+  ASSERT_TRUE(cache_.grow(table, 8));
+  cache_.advance(table, "", Tokens{1, 2}, 2);
+  cache_.accept(table, "", Tokens{1, 2, 3, 4, 5}, 3);
+  EXPECT_EQ(table.state.kept, 3);
+  const PageTable later = cache_.take(cache_.match("", Tokens{1, 2, 3, 4, 9}), 5);
+  EXPECT_EQ(later.state.source, table.state.source);
+  EXPECT_EQ(later.state.kept, 2);
+  cache_.check(std::vector<const PageTable*>{&table, &later});
 }
 
 TEST_F(PagedCacheTest, TheCheckFindsLeaksAndDoubleOwners) {

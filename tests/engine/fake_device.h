@@ -43,22 +43,34 @@ class FakeDevice {
 
   explicit FakeDevice(const SchedulerOptions& options)
       : capacity_(options.capacity),
-        places_(static_cast<size_t>(options.pages) * capacity_.page_size),
+        places_(static_cast<size_t>(options.cache.pages) * capacity_.page_size),
+        window_(options.cache.window),
+        window_places_(static_cast<size_t>(options.cache.window_pages) * capacity_.page_size),
+        states_(options.cache.states),
         slots_(capacity_.slots) {}
 
   // Calls `supply_masks` between the forward pass and the sampling of a batch that has masks.
   StepResult run(const Batch& batch, const std::function<std::vector<uint32_t>()>& supply_masks) {
     check_batch(batch, capacity_);
-    check_no_page_is_shared_while_written(batch);
+    check_no_page_is_shared_while_written(batch, &BatchSequence::first_page);
+    if (capacity_.window_pages) check_no_page_is_shared_while_written(batch, &BatchSequence::window_pages);
     for (const SamplerSetup& setup : batch.sampler_setups) {
+      if (setup.extends) {
+        slots_[setup.slot].penalties = chain(slots_[setup.slot].penalties, setup.output_tokens);
+        continue;
+      }
       slots_[setup.slot].penalties = chain(chain(0, setup.prompt_tokens), setup.output_tokens);
       slots_[setup.slot].bias = setup.edits.empty() ? 0 : setup.edits.front().bias;
     }
     std::vector<Place> rows;
-    for (const BatchSequence& sequence : batch.sequences) attend(batch, sequence, rows);
+    for (const BatchSequence& sequence : batch.sequences) {
+      attend(batch, sequence, rows);
+      if (capacity_.window_pages) attend_in_window(batch, sequence);
+      if (!states_.empty()) recur(batch, sequence);
+    }
     if (batch.masks > 0) masks_ = supply_masks();
     StepResult result;
-    for (const SamplingRow& row : batch.sampling) result.chosen.push_back(sample(row, rows[row.token_row]));
+    for (const SamplingRow& row : batch.sampling) result.chosen.push_back(sample(row, rows));
     result.top.resize(result.chosen.size());
     return result;
   }
@@ -75,23 +87,61 @@ class FakeDevice {
     float bias = 0;
   };
 
-  void check_no_page_is_shared_while_written(const Batch& batch) const {
+  // Everything that a recurrent state can stand for: without its tentative tokens, and with each of them.
+  using State = std::vector<uint64_t>;
+
+  void check_no_page_is_shared_while_written(const Batch& batch, int32_t BatchSequence::* table) const {
     std::vector<int32_t> users(places_.size() / capacity_.page_size);
-    for (const int32_t page : batch.pages) ++users.at(page);
+    const auto pages_of = [&](const BatchSequence& sequence) {
+      return std::span(batch.pages)
+          .subspan(sequence.*table,
+                   divide_up(sequence.past_tokens + sequence.new_tokens, capacity_.page_size));
+    };
     for (const BatchSequence& sequence : batch.sequences) {
-      const int32_t end = divide_up(sequence.past_tokens + sequence.new_tokens, capacity_.page_size);
-      for (int32_t index = sequence.past_tokens / capacity_.page_size; index < end; ++index) {
-        KATYDID_CHECK(users[batch.pages[sequence.first_page + index]] == 1);
+      for (const int32_t page : pages_of(sequence)) {
+        if (page != kFreedPage) ++users.at(page);
       }
+    }
+    for (const BatchSequence& sequence : batch.sequences) {
+      for (const int32_t page : pages_of(sequence).subspan(sequence.past_tokens / capacity_.page_size))
+        KATYDID_CHECK(users.at(page) == 1);
     }
   }
 
-  void attend(const Batch& batch, const BatchSequence& sequence, std::vector<Place>& rows) {
+  size_t place_of(const Batch& batch, int32_t table, int32_t position) const {
     const int32_t page_size = capacity_.page_size;
+    return size_t{1} * batch.pages[table + position / page_size] * page_size + position % page_size;
+  }
+
+  uint64_t hash_at(const Batch& batch, const BatchSequence& sequence, int32_t position) const {
+    return places_[place_of(batch, sequence.first_page, position)].hash;
+  }
+
+  // These two must agree with what `attend` has found sound.
+  void attend_in_window(const Batch& batch, const BatchSequence& sequence) {
+    const int32_t first = std::max(sequence.past_tokens + 1 - window_, 0);
+    for (int32_t page = 0; page < first / capacity_.page_size; ++page)
+      KATYDID_CHECK(batch.pages[sequence.window_pages + page] == kFreedPage);
+    for (int32_t position = first; position < sequence.past_tokens + sequence.new_tokens; ++position) {
+      uint64_t& place = window_places_.at(place_of(batch, sequence.window_pages, position));
+      if (position >= sequence.past_tokens) place = hash_at(batch, sequence, position);
+      KATYDID_CHECK(place == hash_at(batch, sequence, position));
+    }
+  }
+
+  void recur(const Batch& batch, const BatchSequence& sequence) {
+    KATYDID_CHECK(sequence.past_tokens == 0 || states_.at(sequence.source_state).at(sequence.kept_tokens) ==
+                                                   hash_at(batch, sequence, sequence.past_tokens - 1));
+    State& target = states_.at(sequence.target_state) = {};
+    const int32_t end = sequence.past_tokens + sequence.new_tokens;
+    for (int32_t position = end - 1 - sequence.tentative_tokens; position < end; ++position)
+      target.push_back(hash_at(batch, sequence, position));
+  }
+
+  void attend(const Batch& batch, const BatchSequence& sequence, std::vector<Place>& rows) {
     uint64_t hash = 0;
     for (int32_t position = 0; position < sequence.past_tokens + sequence.new_tokens; ++position) {
-      const int32_t page = batch.pages[sequence.first_page + position / page_size];
-      Place& place = places_[page * page_size + position % page_size];
+      Place& place = places_[place_of(batch, sequence.first_page, position)];
       if (position >= sequence.past_tokens) {
         int32_t token = batch.tokens[rows.size()];
         if (token < 0) token = slots_[slot_named_by(token)].last_token;
@@ -102,10 +152,14 @@ class FakeDevice {
     }
   }
 
-  ScoredToken sample(const SamplingRow& row, const Place& input) {
+  ScoredToken sample(const SamplingRow& row, std::span<const Place> rows) {
+    const Place& input = rows[row.token_row];
     KATYDID_CHECK(row.position == input.position + 1);
     if (row.scored_token >= 0) return {row.scored_token, logprob(input.hash, row.scored_token)};
-    Slot& slot = slots_[row.slot];
+    Slot copy = slots_[row.slot];
+    for (const Place& draft : rows.first(row.token_row + 1).last(row.drafts))
+      copy.penalties = chain(copy.penalties, draft.token);
+    Slot& slot = row.tentative ? copy : slots_[row.slot];
     if (input.token == kPoison) {
       slot.last_token = 0;
       return {-1, 0};
@@ -124,6 +178,9 @@ class FakeDevice {
 
   Capacity capacity_;
   std::vector<Place> places_;
+  int32_t window_;
+  std::vector<uint64_t> window_places_;
+  std::vector<State> states_;
   std::vector<Slot> slots_;
   std::vector<uint32_t> masks_;
 };

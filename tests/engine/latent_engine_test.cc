@@ -2,17 +2,11 @@
 #include "engine/seam.h"
 #include "ops/forwarding_backend.h"
 #include "tests/engine/tiny_engine.h"
+#include "tests/engine/tiny_families.h"
 #include "tests/support/errors.h"
 
 namespace katydid::testing {
 namespace {
-
-// Sparse from the thirteenth token on, and with a layer that shares another's selection.
-constexpr std::string_view kSparseModel = R"({
-  "architectures": ["GlmMoeDsaForCausalLM"], "num_hidden_layers": 3, "first_k_dense_replace": 2,
-  "q_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 16, "index_topk": 12,
-  "index_n_heads": 4, "index_head_dim": 32, "index_topk_pattern": "FSF", "n_routed_experts": 8,
-  "num_experts_per_tok": 2, "moe_intermediate_size": 32})";
 
 using LatentEngineTest = TinyEngineTest;
 

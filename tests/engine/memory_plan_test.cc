@@ -24,8 +24,9 @@ class MemoryPlanTest : public ::testing::Test {
          .activation_bytes = [](const Capacity& size) { return size.tokens * size_t{100'000}; },
          .scratch_bytes =
              [](const Capacity& size) { return size.logit_rows * size_t{12} * size.vocabulary; }});
-    EXPECT_LT(plan.weight_bytes + plan.cache_bytes + plan.activation_bytes + plan.scratch_bytes,
-              device_bytes - taken_bytes);
+    EXPECT_LT(
+        plan.weight_bytes + plan.cache_bytes + plan.state_bytes + plan.activation_bytes + plan.scratch_bytes,
+        device_bytes - taken_bytes);
     return plan;
   }
 
@@ -102,6 +103,33 @@ TEST_F(MemoryPlanTest, EightLayersOfASparseModelLeaveALargeGpuRoomForManyLongPro
     EXPECT_EQ(plan.cache_bytes, plan.cache_tokens() * 8 * (1152 + 132));
     EXPECT_GT(plan.cache_tokens(), 64 * 100'000);
   }
+}
+
+TEST_F(MemoryPlanTest, LayersWithAShortWindowGetASmallPoolOfTheirOwn) {
+  facts_.states = {{.bytes_per_token = 24576},
+                   {.kind = StateKind::kSlidingWindow, .bytes_per_token = 24576, .window = 128}};
+  const MemoryPlan plan = plan_for(true, 139 * kGibibyte);
+  EXPECT_TRUE(plan.capacity.window_pages);
+  EXPECT_GT(plan.cache.window_pages, 3 * plan.capacity.slots);
+  options_.window_cache_ratio = 1;
+  const MemoryPlan uniform = plan_for(true, 139 * kGibibyte);
+  EXPECT_FALSE(uniform.capacity.window_pages);
+  EXPECT_GT(plan.cache_tokens(), uniform.cache_tokens() * 7 / 4);
+}
+
+TEST_F(MemoryPlanTest, RecurrentStatesShareTheCacheAndLimitTheSlots) {
+  facts_.delta_shape = {.key_heads = 16, .value_heads = 48, .key_size = 128, .value_size = 128, .taps = 4};
+  facts_.states.assign(48, {.kind = StateKind::kRecurrent});
+  facts_.states.push_back({.bytes_per_token = 65536});
+  weight_bytes_ = 51 * kGibibyte;
+  const MemoryPlan plan = plan_for(true, 139 * kGibibyte);
+  EXPECT_GT(plan.capacity.slots, 128);
+  EXPECT_GT(plan.cache.states, plan.capacity.slots * 4 / 3);
+  EXPECT_GT(plan.cache_tokens(), 500'000);
+  options_.max_running_requests = 320;
+  EXPECT_GT(plan_for(true, 139 * kGibibyte).cache.states, 320);
+  options_.recurrent_states = 1000;
+  EXPECT_FAILS_WITH(plan_for(true, 139 * kGibibyte), "1000 recurrent states (--max-mamba-cache-size)");
 }
 
 TEST_F(MemoryPlanTest, OnASmallGpuOnlyTheOpenLimitsShrink) {

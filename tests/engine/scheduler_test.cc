@@ -30,12 +30,9 @@ class FakeGrammar final : public Grammar {
  private:
   class State final : public GrammarState {
     bool allow_next(std::span<const int32_t> reply, std::span<uint32_t> mask) override {
-      EXPECT_EQ(reply.size(), calls_++);
       allow(reply, mask);
       return false;
     }
-
-    size_t calls_ = 0;
   };
 };
 
@@ -81,6 +78,31 @@ Outcome expected_outcome(const Job& job, int32_t choice) {
   return outcome;
 }
 
+// Knows every reply, but is wrong about one token in four, and sometimes proposes fewer than are wanted.
+class FakeDrafter final : public Drafter {
+ public:
+  void estimate(const Sequence& /*sequence*/, std::span<float> chances) override {
+    std::ranges::fill(chances, chance);
+  }
+
+  void propose(std::span<Proposal> proposals) override {
+    for (auto& [sequence, wanted, tokens] : proposals) {
+      const Job& job = sequence->job();
+      const std::vector<PositionLogprobs> reply = expected_outcome(job, choice_of(sequence->id())).drawn;
+      for (size_t index = sequence->length() - job.prompt_length(); std::ssize(tokens) < wanted; ++index) {
+        const uint64_t dice = random_bits(5, calls_++) % 20;
+        if (dice == 0) break;
+        tokens.push_back(dice > 4 && index < reply.size() ? reply[index].token : static_cast<int32_t>(dice));
+      }
+    }
+  }
+
+  float chance = 0.75F;
+
+ private:
+  uint64_t calls_ = 0;
+};
+
 struct Limits {
   int32_t pool_tokens = 4096;
   int32_t page_size = 4;
@@ -91,25 +113,45 @@ struct Limits {
   bool overlap = true;
   SchedulePolicy policy = SchedulePolicy::kLongestPrefix;
   int32_t row_multiple = 1;
+  int32_t window = 0;
+  int32_t spare_window_pages = 0;  // beyond what one token needs
+  int32_t states = 0;
+  int32_t draft_tokens = 0;
+  DraftCosts draft_costs;
 };
+
+SchedulerOptions options_for(const Limits& limits, Drafter& drafter) {
+  CacheLayout cache{.pages = limits.pool_tokens / limits.page_size,
+                    .page_size = limits.page_size,
+                    .share_prefixes = limits.prefix_cache,
+                    .window = limits.window,
+                    .states = limits.states};
+  if (limits.window > 0)
+    cache.window_pages = std::min(cache.pages, cache.pages_in_window() + limits.spare_window_pages);
+  return {.capacity = {.tokens = std::max(limits.chunk, limits.slots),
+                       .slots = limits.slots,
+                       .logit_rows = limits.slots + limits.extra_logit_rows,
+                       .context = limits.pool_tokens,
+                       .page_size = limits.page_size,
+                       .vocabulary = FakeDevice::kVocabulary,
+                       .delta_shape = limits.states > 0 ? std::optional(DeltaShape()) : std::nullopt,
+                       .window_pages = limits.window > 0,
+                       .draft_tokens = limits.draft_tokens},
+          .cache = cache,
+          .prefill_tokens = limits.chunk,
+          .policy = limits.policy,
+          .row_multiple = limits.row_multiple,
+          .drafter = limits.draft_tokens > 0 ? &drafter : nullptr,
+          .draft_costs = limits.draft_costs};
+}
 
 // Drives a scheduler and a fake device as the engine does, checking both after every move.
 class Simulation {
  public:
+  FakeDrafter drafter;
+
   explicit Simulation(const Limits& limits)
-      : overlap_(limits.overlap),
-        options_{{.tokens = std::max(limits.chunk, limits.slots),
-                  .slots = limits.slots,
-                  .logit_rows = limits.slots + limits.extra_logit_rows,
-                  .context = limits.pool_tokens,
-                  .page_size = limits.page_size,
-                  .vocabulary = FakeDevice::kVocabulary},
-                 limits.pool_tokens / limits.page_size,
-                 limits.chunk,
-                 limits.prefix_cache,
-                 false,
-                 limits.policy,
-                 limits.row_multiple} {}
+      : overlap_(limits.overlap), options_(options_for(limits, drafter)) {}
 
   // Returns the id of its first choice.
   SequenceId add(Request request, const std::shared_ptr<const Grammar>& grammar = nullptr) {
@@ -131,15 +173,16 @@ class Simulation {
   }
 
   void step() {
+    if (!results_.empty() && scheduler.wants_drafts()) read_all_but(0);
+    if (!results_.empty()) ++overlapped;
     const Batch* batch = scheduler.schedule(launches);
     scheduler.check();
     if (batch != nullptr) {
       StepResult result = device_.run(*batch, [&] {
         read_all_but(0);
         std::vector<uint32_t> masks(size_t{1} * batch->masks * kMaskWords);
-        for (int32_t index = 0; index < batch->masks; ++index) {
-          scheduler.write_mask(index, std::span(masks).subspan(size_t{1} * index * kMaskWords, kMaskWords));
-        }
+        for (int32_t index = 0; index < scheduler.masked_sequences(); ++index)
+          scheduler.write_masks(index, masks);
         return masks;
       });
       results_.push_back(std::move(result));
@@ -148,7 +191,7 @@ class Simulation {
       computed_tokens += step_tokens;
     }
     KATYDID_CHECK(!results_.empty() || scheduler.idle());
-    read_all_but(overlap_ && batch != nullptr ? 1 : 0);
+    read_all_but(overlap_ && batch != nullptr && !scheduler.drafts_in_flight() ? 1 : 0);
   }
 
   // Runs to the end, and checks every sequence's outcome and that nothing is left held.
@@ -204,6 +247,7 @@ class Simulation {
   Scheduler scheduler{options_};
   std::map<SequenceId, Outcome> outcomes;
   int32_t launches = 0;
+  int32_t overlapped = 0;
   int64_t step_tokens = 0;
   int64_t computed_tokens = 0;
 };
@@ -248,20 +292,22 @@ Request random_request(Dice& dice, int32_t pool_tokens) {
   return request;
 }
 
-TEST(SchedulerTest, RandomWorkloadsGiveTheRightAnswersAndLeakNothing) {
+// `vary` adds to the limits of each.
+Statistics run_random_workloads(const std::function<void(Limits&, Dice&)>& vary) {
   Statistics totals;
-  for (uint64_t seed = 0; seed < 150 && !HasFailure(); ++seed) {
+  for (uint64_t seed = 0; seed < 150 && !::testing::Test::HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     Dice dice(seed);
-    const Limits limits{.pool_tokens = 16 * dice.between(3, 12),
-                        .page_size = 1 << dice.between(0, 4),
-                        .chunk = dice.between(1, 48),
-                        .slots = dice.between(1, 12),
-                        .extra_logit_rows = dice.between(0, 8),
-                        .prefix_cache = !dice.one_in(5),
-                        .overlap = !dice.one_in(3),
-                        .policy = seed % 4 == 1 ? SchedulePolicy::kArrival : SchedulePolicy::kLongestPrefix,
-                        .row_multiple = 1 << seed % 5};
+    Limits limits{.pool_tokens = 16 * dice.between(3, 12),
+                  .page_size = 1 << dice.between(0, 4),
+                  .chunk = dice.between(1, 48),
+                  .slots = dice.between(1, 12),
+                  .extra_logit_rows = dice.between(0, 8),
+                  .prefix_cache = !dice.one_in(5),
+                  .overlap = !dice.one_in(3),
+                  .policy = seed % 4 == 1 ? SchedulePolicy::kArrival : SchedulePolicy::kLongestPrefix,
+                  .row_multiple = 1 << seed % 5};
+    vary(limits, dice);
     Simulation simulation(limits);
     std::vector<SequenceId> ids;
     while (ids.size() < 30) {
@@ -280,9 +326,62 @@ TEST(SchedulerTest, RandomWorkloadsGiveTheRightAnswersAndLeakNothing) {
     simulation.finish();
     totals.preemptions += simulation.scheduler.statistics().preemptions;
     totals.cached_tokens += simulation.scheduler.statistics().cached_tokens;
+    totals.accepted_tokens += simulation.scheduler.statistics().accepted_tokens;
   }
+  return totals;
+}
+
+TEST(SchedulerTest, RandomWorkloadsGiveTheRightAnswersAndLeakNothing) {
+  const Statistics totals = run_random_workloads([](Limits&, Dice&) {});
   EXPECT_GT(totals.preemptions, 100);
   EXPECT_GT(totals.cached_tokens, 10'000);
+}
+
+TEST(SchedulerTest, SoDoThoseWithWindowsStatesAndDrafts) {
+  const Statistics totals = run_random_workloads([](Limits& limits, Dice& dice) {
+    if (!dice.one_in(3)) limits.window = dice.between(1, 24);
+    limits.spare_window_pages = dice.between(0, dice.one_in(3) ? 2 : 100 / limits.page_size);
+    if (!dice.one_in(3)) limits.states = dice.between(2, dice.one_in(2) ? 5 : 40);
+    if (!dice.one_in(3)) limits.draft_tokens = dice.between(1, 6);
+    if (dice.one_in(2)) limits.draft_costs.fixed_rows = 1;  // so that drafts come and go with the load
+    limits.extra_logit_rows *= 3;
+  });
+  EXPECT_GT(totals.preemptions, 100);
+  EXPECT_GT(totals.cached_tokens, 10'000);
+  EXPECT_GT(totals.accepted_tokens, 10'000);
+}
+
+TEST(SchedulerTest, DraftsShortenWithAcceptanceAndLoadAndOtherStepsStillOverlap) {
+  const auto drafts_for = [](float chance, int32_t sequences) {
+    Simulation simulation({.chunk = 512,
+                           .slots = 64,
+                           .extra_logit_rows = 448,
+                           .draft_tokens = 7,
+                           .draft_costs = {.fixed_rows = 16, .pause = 0.05}});
+    simulation.drafter.chance = chance;
+    for (int32_t index = 0; index < sequences; ++index) simulation.add(themed(index, 4, 40));
+    simulation.finish();
+    const Statistics statistics = simulation.scheduler.statistics();
+    if (statistics.verifications > 0) return (statistics.drafted_tokens + 0.0) / statistics.verifications;
+    EXPECT_GE(simulation.overlapped, simulation.launches - 1);
+    return 0.0;
+  };
+  EXPECT_GT(drafts_for(0.95F, 1), 5);
+  EXPECT_LT(drafts_for(0.5F, 1), 3.5);
+  EXPECT_EQ(drafts_for(0.05F, 1), 0);
+  EXPECT_LT(drafts_for(0.75F, 16), drafts_for(0.75F, 1) / 2);
+  EXPECT_EQ(drafts_for(0.75F, 64), 0);
+}
+
+TEST(SchedulerTest, PromptsThatArriveTogetherComputeTheirSharedStateTwiceAtMost) {
+  Simulation simulation({.chunk = 512, .states = 16});
+  for (int32_t index = 0; index < 8; ++index) {
+    Request request = themed(1, 150, 2);
+    request.prompt[101] = (request.prompt[101] + index) % FakeDevice::kPoison;
+    simulation.add(request);
+  }
+  simulation.finish();
+  EXPECT_EQ(simulation.scheduler.statistics().cached_tokens, 6 * 100);
 }
 
 TEST(SchedulerTest, LaunchesNoStepBeyondAKnownLimit) {

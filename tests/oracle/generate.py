@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import transformers
+from drafts import draft_cases
 from float8 import quantize_inputs, write_widened
 from hybrid_cases import HYBRID_CASES
 from perplexity import TEXT, perplexity
@@ -257,6 +258,7 @@ def main() -> None:
     seeded.add_argument("names", nargs="*", help="by default, all")
     modes.add_parser("trained", help="regenerate expected/trained")
     modes.add_parser("pooled", help="regenerate the expected embeddings and scores")
+    modes.add_parser("drafts", help="regenerate expected/drafts")
     existing = modes.add_parser("folder", help="write expected values for a checkpoint that has a tokenizer")
     existing.add_argument("folder", type=Path)
     existing.add_argument("output", type=Path)
@@ -279,6 +281,9 @@ def main() -> None:
         generate_trained()
     elif arguments.mode == "pooled":
         generate_pooled()
+    elif arguments.mode == "drafts":
+        for name, expected in draft_cases().items():
+            write_expected(EXPECTED / "drafts" / f"{name}.json", expected)
     elif arguments.mode == "folder":
         generate_for_folder(arguments.folder, arguments.output, arguments.quantization)
     elif arguments.mode == "blocks":

@@ -24,10 +24,11 @@ class DeviceScript {
   // told.
   using Chooser = std::function<std::optional<int32_t>(const SamplingRow&)>;
 
-  Engine start(const EngineOptions& options) {
-    return EngineSeam::start(options, [this](std::unique_ptr<Backend> device) -> std::unique_ptr<Backend> {
+  Engine start(const EngineOptions& options, bool free_drafts = false) {
+    const auto wrap = [this](std::unique_ptr<Backend> device) -> std::unique_ptr<Backend> {
       return std::make_unique<Scripted>(std::move(device), *this);
-    });
+    };
+    return EngineSeam::start(options, wrap, free_drafts);
   }
 
   // No step completes until `resume`, which must come before the engine is destroyed.

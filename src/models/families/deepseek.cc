@@ -107,6 +107,21 @@ bool has_indexer(const Config& config, int32_t layer) {
   return own;
 }
 
+PredictionLayer prediction_layer(const Config& config, const DeepseekStyle& style, const LlamaSettings& llama,
+                                 const LatentSettings& latent, const Loader& layer) {
+  PredictionLayer prediction{.embedding_norm = llama.norm(layer, "enorm"),
+                             .hidden_norm = llama.norm(layer, "hnorm"),
+                             .join = llama.join(layer, "eh_proj"),
+                             .final_norm = llama.norm(layer, "shared_head.norm")};
+  prediction.blocks.push_back(
+      {llama.norm(layer, "input_layernorm"),
+       std::make_unique<LatentLayer>(layer.at("self_attn"), latent, latent.top_k > 0)});
+  prediction.blocks.push_back(
+      {llama.norm(layer, "post_attention_layernorm"),
+       routed_and_shared(config, style, layer.at("mlp"), llama.hidden, llama.activation)});
+  return prediction;
+}
+
 // Llama's layout, with latent attention, and experts in all but the first layers.
 Decoder build_deepseek_style(const Config& config, const Loader& root, const DeepseekStyle& style) {
   if (config.get<bool>("mlp_bias", false))
@@ -127,7 +142,7 @@ Decoder build_deepseek_style(const Config& config, const Loader& root, const Dee
                        ? routed_and_shared(config, style, layer.at("mlp"), hidden, activation)
                        : nullptr;
           },
-      // The layers that predict further tokens, which plain decoding has no use for.
+      // The layers that predict further tokens, of which only NEXTN uses the first.
       .unused_layers = read_count(config, "num_nextn_predict_layers", style.prediction_layers)};
   Decoder decoder = build_llama_layers(config, root, layout, [&](const Loader& module, int32_t index) {
     read_layer_entry(config, "layer_types", index, {sparse ? "deepseek_sparse_attention" : "full_attention"});
@@ -135,6 +150,10 @@ Decoder build_deepseek_style(const Config& config, const Loader& root, const Dee
   });
   decoder.context_limit = settings.rotary_table->rope.context_limit;
   decoder.selected_tokens = settings.top_k;
+  if (const std::optional<Loader> loader = root.for_prediction(); loader && layout.unused_layers > 0) {
+    const Loader layer = loader->at(formatted("model.layers.{}", decoder.blocks.size() / 2));
+    decoder.prediction = prediction_layer(config, style, LlamaSettings(config, layout), settings, layer);
+  }
   return decoder;
 }
 

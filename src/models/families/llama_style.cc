@@ -84,6 +84,11 @@ std::unique_ptr<Sublayer> LlamaSettings::feed_forward(const Loader& layer, int32
   return own ? std::move(own) : gated_mlp(layer.at("mlp"), hidden, intermediate, activation, style.mlp_bias);
 }
 
+Projection LlamaSettings::join(const Loader& module, std::string_view name) const {
+  return module.linear({{name, hidden}}, {2 * hidden.size, "twice " + hidden.origin},
+                       {.role = Role::kRouter});
+}
+
 Decoder build_llama_style(const Config& config, const Loader& root, const LlamaStyle& style) {
   const LlamaSettings settings(config, style);
   const Heads heads = read_heads(config, style.defaults);

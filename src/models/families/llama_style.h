@@ -64,6 +64,8 @@ struct LlamaSettings {
   SelfAttentionParts attention(const Loader& module, const Heads& heads,
                                std::vector<LinearPart> qkv = {}) const;
   std::unique_ptr<Sublayer> feed_forward(const Loader& layer, int32_t index) const;
+  // PredictionLayer::join.
+  Projection join(const Loader& module, std::string_view name) const;
 
   LlamaStyle style;
   Extent hidden;

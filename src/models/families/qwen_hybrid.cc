@@ -101,6 +101,17 @@ Decoder QwenHybridLayers::build(const Loader& root) const {
         }
       });
   decoder.context_limit = rotary_table_->rope.context_limit;
+  if (const std::optional<Loader> loader = root.for_prediction();
+      loader && config_.get<int32_t>("mtp_num_hidden_layers", 1) > 0) {
+    if (config_.get<bool>("mtp_use_dedicated_embeddings", false))
+      config_.refuse("mtp_use_dedicated_embeddings", "must be false for NEXTN");
+    const Loader module = loader->at("mtp");
+    decoder.prediction = {.embedding_norm = norm(module, "pre_fc_norm_embedding"),
+                          .hidden_norm = norm(module, "pre_fc_norm_hidden"),
+                          .join = settings_.join(module, "fc"),
+                          .final_norm = norm(module, "norm")};
+    add_full_layer(module.at("layers.0"), 0, decoder.prediction->blocks);
+  }
   return decoder;
 }
 

@@ -38,6 +38,11 @@ Json value_or_null(const std::optional<Value>& value) {
   return value ? Json(*value) : Json();
 }
 
+Json speculation_name(Speculation speculation) {
+  constexpr const char* kNames[] = {"", "NGRAM", "NEXTN", "EAGLE3", "STANDALONE"};
+  return text_or_null(kNames[static_cast<size_t>(speculation)]);
+}
+
 Json model_fields(const Call& call) {
   const ServerOptions& options = call.options;
   const EngineOptions& engine = options.engine;
@@ -90,7 +95,10 @@ Json launch_fields(const ServerOptions& options) {
           {"ep_size", 1},
           {"nnodes", 1},
           {"disaggregation_mode", "null"},
-          {"speculative_algorithm", nullptr},
+          {"speculative_algorithm", speculation_name(engine.speculation)},
+          {"speculative_draft_model_path", text_or_null(engine.draft_model)},
+          {"max_mamba_cache_size", value_or_null(engine.recurrent_states)},
+          {"swa_full_tokens_ratio", value_or_null(engine.window_cache_ratio)},
           {"kv_events", nullptr}};
 }
 
@@ -240,6 +248,12 @@ void server_info(Call& call) {
                {"chunked_prefill_size", engine.chunked_prefill_size},
                {"page_size", engine.page_size},
                {"internal_states", Json::array({load_fields(call.dispatcher)})}});
+  if (engine.draft_tokens > 0) {
+    info["speculative_num_steps"] = engine.draft_tokens;
+    info["speculative_num_draft_tokens"] = engine.draft_tokens + 1;
+    info["internal_states"][0]["avg_spec_accept_length"] =
+        accept_length(call.dispatcher.engine().statistics());
+  }
   answer(call, info);
 }
 

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "server/constraint_fields.h"
+#include "server/metrics.h"
 #include "server/native/native.h"
 #include "server/openai/openai.h"
 #include "server/reasoning_counter.h"
@@ -167,6 +168,15 @@ class GenerateResponder final : public Responder {
                    {"cached_tokens", event.cached_tokens},
                    {"weight_version", event.weight_version},
                    {"num_retractions", event.preemptions}};
+    if (finished && event.verifications > 0) {
+      // Every step after the first token counts, with drafts or without, so the length is tokens for a step.
+      const int32_t steps = std::max(event.completion_tokens - event.accepted_tokens - 1, 1);
+      counts["spec_verify_ct"] = steps;
+      counts["spec_accept_length"] = ratio(event.completion_tokens, steps);
+      counts["spec_accept_rate"] = ratio(event.accepted_tokens, event.drafted_tokens);
+      counts["spec_num_proposed_drafts"] = event.drafted_tokens;
+      counts["spec_num_correct_drafts"] = event.accepted_tokens;
+    }
     if (finished) counts["e2e_latency"] = std::chrono::duration<double>(Clock::now() - start_).count();
     std::string meta = json_text(counts);
     meta.pop_back();

@@ -69,9 +69,13 @@ class CompiledGrammar final : public Grammar {
       KATYDID_CHECK(mask.size() == grammar_.excluded_.size());
       const Supervision supervision(seconds_in_hand_);
       if (!matcher_) matcher_.emplace(grammar_.compiled_);
-      for (; accepted_ < reply.size(); ++accepted_) {
-        if (!matcher_->AcceptToken(reply[accepted_]))
-          fail("it does not allow the token {}", reply[accepted_]);
+      // Drafts that were rejected are taken back.
+      const auto wrong = std::ranges::mismatch(accepted_, reply).in1;
+      if (wrong != accepted_.end()) matcher_->Rollback(static_cast<int>(accepted_.end() - wrong));
+      accepted_.erase(wrong, accepted_.end());
+      for (const int32_t token : reply.subspan(accepted_.size())) {
+        if (!matcher_->AcceptToken(token)) fail("it does not allow the token {}", token);
+        accepted_.push_back(token);
       }
       auto words = static_cast<int64_t>(mask.size());
       DLTensor tensor{.data = mask.data(),
@@ -102,7 +106,7 @@ class CompiledGrammar final : public Grammar {
 
     const CompiledGrammar& grammar_;
     std::optional<xgrammar::GrammarMatcher> matcher_;
-    size_t accepted_ = 0;
+    std::vector<int32_t> accepted_;
     double seconds_in_hand_ = kMaskSecondsInHand;
   };
 

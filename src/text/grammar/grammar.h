@@ -13,8 +13,8 @@ class GrammarState {
   virtual ~GrammarState() = default;
 
   // Sets in `mask` the bit of each token whose text may follow `reply`, clears the others, and returns
-  // whether the reply may end instead. Each call's reply must continue the last's. Throws Error if the reply
-  // breaks the grammar or is too costly to follow.
+  // whether the reply may end instead. A call costs as much as its reply differs from the last's. Throws
+  // Error if the reply breaks the grammar or is too costly to follow.
   virtual bool allow_next(std::span<const int32_t> reply, std::span<uint32_t> mask) = 0;
 };
 
