@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "engine/coming_prefixes.h"
 
 namespace katydid {
 namespace {
@@ -254,15 +255,17 @@ Scheduler::Admission Scheduler::admit(Sequence& sequence) {
   if (holding_ && !sequence.ever_started()) return Admission::kDeferred;
   if (free_slots_.empty() || sequence.awaits_draw()) return Admission::kBlocked;
   sequence.follow_cache(cache_);
-  if (next_page_is_coming(sequence)) return Admission::kDeferred;
+  const int32_t page_size = options_.cache.page_size;
+  if (options_.cache.share_prefixes && next_page_is_coming(sequence, prefilling_, page_size))
+    return Admission::kDeferred;
 
   PrefixMatch match = cache_.match(sequence.space(), sequence.reusable_tokens());
-  if (branch_is_coming(sequence, match)) return Admission::kDeferred;
+  if (branch_is_coming(sequence, match, prefilling_, page_size)) return Admission::kDeferred;
   if (!reserve_growth(sequence, match)) return Admission::kBlocked;
 
   // Pages for the whole prompt are taken now, so that no prefill can run out of room half way. Window pages
   // come as it goes.
-  const int32_t cached_tokens = static_cast<int32_t>(match.pages.size()) * options_.cache.page_size;
+  const int32_t cached_tokens = static_cast<int32_t>(match.pages.size()) * page_size;
   PageTable table = cache_.take(std::move(match), sequence.job().prompt_length());
   const bool grown =
       cache_.grow(table, sequence.length()) && cache_.grow_window(table, cached_tokens + 1) > cached_tokens;
@@ -277,34 +280,6 @@ Scheduler::Admission Scheduler::admit(Sequence& sequence) {
   running_.insert(std::upper_bound(running_.begin(), running_.end(), &sequence, ahead), &sequence);
   prefilling_.push_back(&sequence);
   return Admission::kStarted;
-}
-
-// Whether a running prompt is about to compute the first page that the cache lacks for this sequence.
-bool Scheduler::next_page_is_coming(const Sequence& sequence) const {
-  const PrefixCursor& cached = sequence.cached_prefix();
-  const size_t page_size = options_.capacity.page_size;
-  const size_t begin = cached.pages * page_size;
-  if (!options_.cache.share_prefixes || sequence.reusable_tokens().size() < begin + page_size) return false;
-  const std::span<const int32_t> wanted = sequence.tokens().subspan(begin, page_size);
-  return std::any_of(prefilling_.begin(), prefilling_.end(), [&](const Sequence* other) {
-    const PageTable& table = other->table();
-    return table.shared == cached.pages && other->tokens().size() >= begin + page_size &&
-           (begin == 0 ? other->space() == sequence.space()
-                       : table.pages[table.shared - 1] == cached.last_page) &&
-           std::equal(wanted.begin(), wanted.end(), other->tokens().subspan(begin).begin());
-  });
-}
-
-// Whether a running prompt is about to make usable the pages that match this sequence.
-bool Scheduler::branch_is_coming(const Sequence& sequence, const PrefixMatch& match) const {
-  if (std::ssize(match.pages) == match.branch) return false;
-  return std::any_of(prefilling_.begin(), prefilling_.end(), [&](const Sequence* other) {
-    const PageTable& table = other->table();
-    const size_t length = size_t{1} * match.branch * options_.cache.page_size;
-    return table.landmarks.branch == match.branch && table.shared < match.branch &&
-           other->space() == sequence.space() &&
-           std::ranges::equal(other->tokens().first(length), sequence.tokens().first(length));
-  });
 }
 
 bool Scheduler::reserve_growth(const Sequence& sequence, const PrefixMatch& match) {

@@ -107,8 +107,6 @@ class Scheduler {
   void advance(Sequence& sequence, int32_t count);
 
   Admission admit(Sequence& sequence);
-  bool next_page_is_coming(const Sequence& sequence) const;
-  bool branch_is_coming(const Sequence& sequence, const PrefixMatch& match) const;
   // Counts it in the forecast, if there is room for it now and for everybody's growth later.
   bool reserve_growth(const Sequence& sequence, const PrefixMatch& match);
   // Takes back a running sequence's pages and slot.

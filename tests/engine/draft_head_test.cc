@@ -108,7 +108,8 @@ class DraftHeadTest : public EngineOnDevice {
     writer.write(draft_folder_.path() / "model.safetensors");
   }
 
-  // Cold and then from the cache, with the prompt whole and in chunks that straddle pages.
+  // Cold, from the cache and with its weights read again, with the prompt whole and in chunks that straddle
+  // pages.
   void check(std::string_view name) {
     write(name);
     const auto tokens = expected_.at("tokens").get<std::vector<int32_t>>();
@@ -125,10 +126,11 @@ class DraftHeadTest : public EngineOnDevice {
         return std::make_unique<DraftTap>(std::move(device), tokens, guesses);
       };
       Engine engine = EngineSeam::start(options_, wrap, /*free_drafts=*/true);
-      for (const bool warm : {false, true}) {
-        SCOPED_TRACE(formatted("pages of {}, warm {}", page, warm));
+      for (const std::string_view pass : {"cold", "warm", "updated"}) {
+        SCOPED_TRACE(formatted("pages of {}, {}", page, pass));
+        if (pass == "updated") engine.update_weights({.model = options_.model});
         const Event reply = engine.generate(request).front();
-        EXPECT_EQ(reply.cached_tokens > 0, warm);
+        EXPECT_EQ(reply.cached_tokens > 0, pass == "warm");
         EXPECT_GE(reply.accepted_tokens, 8);
         compare(std::exchange(guesses, {}), prompt);
       }

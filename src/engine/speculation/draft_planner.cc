@@ -5,6 +5,9 @@
 namespace katydid {
 namespace {
 
+// Beyond this even drafts that are all right gain next to nothing, so the drafter is not asked.
+constexpr double kHopelessCost = 0.9;
+
 // Shortens the longest until they fit, and returns the longest left.
 int32_t fit(std::vector<Proposal>& proposals, int32_t rows) {
   int32_t total = 0;
@@ -32,7 +35,7 @@ std::vector<Proposal> DraftPlanner::plan(std::span<Sequence* const> decoding, in
   const double row_cost = 1 / (costs_.fixed_rows + count);
   // Each sequence chooses as if all the others did the same.
   const double draft_cost = count * row_cost + costs_.round;
-  if (spare_rows <= 0 || draft_cost >= 1) return {};
+  if (spare_rows <= 0 || draft_cost >= kHopelessCost) return {};
 
   std::vector<Proposal> proposals;
   double gain = 0;
