@@ -107,9 +107,10 @@ void print(const std::string& text) {
 
 void profile_model(const EngineOptions& engine, const ProfileOptions& options) {
   if (cases_of(options, kDefaultContext).empty()) fail("--batch and --prefill-tokens cannot both be 0");
-  std::ofstream trace;
-  if (!options.trace.empty()) trace.open(options.trace);
-  if (!trace) fail("cannot write {}: {}", options.trace, std::strerror(errno));
+  if (options.prompt_tokens && options.prefill_tokens.empty()) fail("--input-len needs --prefill-tokens");
+  // An earlier trace stays whole until there is another.
+  if (!options.trace.empty() && !std::ofstream(options.trace, std::ios::app))
+    fail("cannot write {}: {}", options.trace, std::strerror(errno));
 
   Backend* device = nullptr;
   const LoadedModel loaded(engine, [&](std::unique_ptr<Backend> backend) {
@@ -149,7 +150,7 @@ void profile_model(const EngineOptions& engine, const ProfileOptions& options) {
     trace_steps(loaded, tracer, steps, profile);
     print("\n" + profile_table(profile));
   }
-  if (trace.is_open() && !(trace << trace_json(profiles) << std::flush)) {
+  if (!options.trace.empty() && !(std::ofstream(options.trace) << trace_json(profiles) << std::flush)) {
     fail("cannot write {}: {}", options.trace, std::strerror(errno));
   }
   if (!misfits.empty()) fail("{}", misfits);

@@ -53,7 +53,7 @@ Batch make_batch(const StepCase& step, const MemoryPlan& plan) {
   // With speculation, a sequence that decodes verifies as many drafts as it can have.
   const int32_t drafts = capacity.draft_tokens;
   check_room("tokens in a step", int64_t{step.batch} * (1 + drafts) + step.prefill_tokens,
-             "--chunked-prefill-size", capacity.tokens);
+             "the limit from --chunked-prefill-size", capacity.tokens);
   Batch batch;
   batch.sequences.assign(step.batch,
                          {.past_tokens = step.context, .new_tokens = 1 + drafts, .tentative_tokens = drafts});

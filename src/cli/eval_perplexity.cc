@@ -115,6 +115,7 @@ void evaluate(const PerplexityFlags& flags) {
     fail("--window is {}, but {} is {}", length,
          longest == info.context_length ? "--context-length" : "--max-total-tokens", longest);
   }
+  if (length < 2) fail("a window needs two tokens, and the context has room for {}", length);
   std::vector<Window> windows = cut_windows(engine, text, length);
   if (windows.empty())
     fail("{} is too short: its first token cannot be scored, and it has no other", flags.text);

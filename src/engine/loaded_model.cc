@@ -186,11 +186,14 @@ EngineInfo describe(const LoadedModel& loaded, const GenerationConfig& generatio
           .draft_tokens = plan.capacity.draft_tokens};
 }
 
-void log_plan(const EngineInfo& info, const MemoryPlan& plan) {
+void log_plan(const EngineOptions& options, const EngineInfo& info, const MemoryPlan& plan) {
   log_message(LogLevel::kInfo, "{} on {}: context {}, up to {} running requests, prefill in chunks of {}",
               info.architecture, info.device, info.context_length, info.max_running_requests,
               info.chunked_prefill_size);
   log_message(LogLevel::kInfo, "memory: {}", plan.summary());
+  if (options.page_size.value_or(info.page_size) != info.page_size)
+    log_message(LogLevel::kWarning, "--page-size is raised to {}, the least that suits a GPU",
+                info.page_size);
   if (info.max_total_tokens < info.context_length) {
     log_message(LogLevel::kWarning,
                 "the KV cache is smaller than the context, so a request may have at most {} tokens; "
@@ -264,7 +267,7 @@ LoadedModel::LoadedModel(const EngineOptions& settings, const EngineSeam::WrapBa
   if (text.valid()) text.get();
   timer.end("rest of the tokenizer");
   info = describe(*this, generation);
-  log_plan(info, plan);
+  log_plan(options, info, plan);
 
   backend->reserve(plan.capacity);
   runner.emplace(*model, *backend, plan.capacity,

@@ -15,6 +15,7 @@ constexpr size_t kGibibyte = size_t{1} << 30;
 
 struct DeviceDefaults {
   int32_t page_size;
+  int32_t least_page_size;  // smaller pages would miss a GPU's fast kernels, and their tables take gigabytes
   int32_t prefill_tokens;
   int32_t row_multiple;
   int32_t slots;
@@ -22,8 +23,8 @@ struct DeviceDefaults {
   size_t spare_bytes;  // left for the driver and the allocator's rounding, or for the rest of the process
 };
 // On a GPU the tokens and the slots are the most that any model gets; more would gain no throughput.
-constexpr DeviceDefaults kGpuDefaults{64, 8192, 256, 2048, 256, 512 * kMebibyte};
-constexpr DeviceDefaults kCpuDefaults{16, 256, 1, 64, 64, 64 * kMebibyte};
+constexpr DeviceDefaults kGpuDefaults{64, 8, 8192, 256, 2048, 256, 512 * kMebibyte};
+constexpr DeviceDefaults kCpuDefaults{16, 1, 256, 1, 64, 64, 64 * kMebibyte};
 constexpr int32_t kEncoderPageSize = 16;  // its prompts are short
 
 // Running replies wait for a whole step, so a costly model gets smaller ones. Below the least, reading the
@@ -85,16 +86,17 @@ DeviceDefaults gpu_defaults(const EngineOptions& options, const MemorySituation&
 // All but the sizes of a step.
 Capacity outline_capacity(const EngineOptions& options, const ModelFacts& facts,
                           const DeviceDefaults& defaults) {
-  return {
-      .context = choose_context_length(options, facts),
-      .page_size = options.page_size.value_or(facts.bidirectional ? kEncoderPageSize : defaults.page_size),
-      .vocabulary = facts.vocabulary,
-      .attention_shapes = facts.attention_shapes,
-      .latent_shape = facts.latent_shape,
-      .delivered_size = facts.pooled_size,
-      .delta_shape = facts.delta_shape,
-      .draft_tokens = choose_draft_tokens(options),
-      .programs = facts.draft ? kDraftProgram + 1 : 1};
+  return {.context = choose_context_length(options, facts),
+          .page_size = std::max(
+              defaults.least_page_size,
+              options.page_size.value_or(facts.bidirectional ? kEncoderPageSize : defaults.page_size)),
+          .vocabulary = facts.vocabulary,
+          .attention_shapes = facts.attention_shapes,
+          .latent_shape = facts.latent_shape,
+          .delivered_size = facts.pooled_size,
+          .delta_shape = facts.delta_shape,
+          .draft_tokens = choose_draft_tokens(options),
+          .programs = facts.draft ? kDraftProgram + 1 : 1};
 }
 
 // Sizes the steps. Limits that were left open shrink until their memory leaves most of `room` to the cache.

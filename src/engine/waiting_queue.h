@@ -14,7 +14,8 @@ namespace katydid {
 //
 // That order is their rank, except that under SchedulePolicy::kLongestPrefix a request can pass earlier ones
 // of its own priority. Only the few that arrived soon after the oldest waiting request may do so, which
-// bounds how many can ever pass it.
+// bounds how many can ever pass it. Short prompts that run beside a long one's chunks are not counted, since
+// they stop passing when it ends.
 class WaitingQueue {
  public:
   // How many sequences one step looks up in the cache, which keeps its cost apart from the queue's length.

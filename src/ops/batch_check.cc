@@ -67,6 +67,7 @@ void check_states(const Batch& batch) {
 void check_sampling(const Batch& batch, const Capacity& capacity) {
   check_range("the number of sampling rows", std::ssize(batch.sampling), 0, capacity.logit_rows);
   std::vector<int32_t> draws(capacity.slots);
+  std::vector<int32_t> tentative_draws(capacity.slots);
   int32_t previous_row = 0;
   int32_t masks = 0;
   for (const SamplingRow& row : batch.sampling) {
@@ -78,8 +79,11 @@ void check_sampling(const Batch& batch, const Capacity& capacity) {
     check_range("top_logprobs", row.top_logprobs, -1, kMaxTopLogprobs);
     check_range("listed_count", row.listed_count, 0, row.top_logprobs < 0 ? 0 : kMaxListedTokens);
     check_range("drafts", row.drafts, 0, row.tentative ? std::min(row.token_row + 1, kMaxDraftTokens) : 0);
-    if (row.scored_token < 0 && !row.tentative)
-      check_range("the number of draws for a slot", ++draws[row.slot], 1, 1);
+    if (row.scored_token < 0) {
+      // Tentative draws share one entry, since a real one beside them would change what they read.
+      if (!row.tentative || tentative_draws[row.slot]++ == 0)
+        check_range("the number of draws for a slot", ++draws[row.slot], 1, 1);
+    }
     if (row.mask < 0) continue;
     check_range("a masked row's scored_token", row.scored_token, -1, -1);
     check_range("a row's mask", row.mask, masks, masks);

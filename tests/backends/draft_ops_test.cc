@@ -260,6 +260,7 @@ TEST(BatchCheck, RefusesWhatBreaksTheContractsOfStatesWindowsAndDrafts) {
   expect_refusal("program", [](Batch& batch) { batch.program = 1; });
   expect_refusal("rows to copy", [](Batch& batch) { batch.gathered_rows = {0}; });
   expect_refusal("drafts", [](Batch& batch) { batch.sampling = {{.drafts = 2, .tentative = true}}; });
+  expect_refusal("draws", [](Batch& batch) { batch.sampling = {{}, {.token_row = 1, .tentative = true}}; });
 }
 
 }  // namespace

@@ -91,6 +91,12 @@ TEST_F(MemoryPlanTest, OnALargeGpuTheCacheTakesWhatIsFreeOrWhatTheFractionLeaves
   EXPECT_GT(plan_for(true, 140 * kGibibyte).cache_bytes, 120 * kGibibyte);
 }
 
+TEST_F(MemoryPlanTest, OnlyAGpuRaisesATinyPage) {
+  options_.page_size = 1;
+  EXPECT_EQ(plan_for(true, 140 * kGibibyte).capacity.page_size, 8);
+  EXPECT_EQ(plan_for(false, 140 * kGibibyte).capacity.page_size, 1);
+}
+
 TEST_F(MemoryPlanTest, EightLayersOfASparseModelLeaveALargeGpuRoomForManyLongPrompts) {
   for (const std::string type : {"deepseek_v32", "glm_moe_dsa"}) {
     const Model model(Config::from_text(R"({"num_hidden_layers": 8, "model_type": ")" + type + "\"}"),

@@ -109,7 +109,7 @@ StepPlan StepPlanner::plan(const Batch& batch, StepShape shape, StepForm form) {
       .one_token_each = form == StepForm::kDecode ||
                         (form == StepForm::kExact && batch.sequences.size() == batch.tokens.size())};
   if (capacity_.delta_shape) add_recurrences(batch, form, plan);
-  if (capacity_.programs > 1 || !batch.gathered_rows.empty() || !batch.scattered_rows.empty()) {
+  if (capacity_.programs > 1 || form == StepForm::kExact) {
     plan.gathered_rows = add_rows(batch.gathered_rows, shape.token_rows);
     plan.scattered_rows = add_rows(batch.scattered_rows, shape.token_rows);
   }

@@ -250,6 +250,12 @@ __global__ __launch_bounds__(128 * (Memory::kWarpGroups + 1),
     prefetch_map(arguments.cache);
   }
   if (warp == 0) memory.initialize();
+  if constexpr (Memory::kWarpGroups == 1) {
+    // Most of a low tile is padding, and tensor cores draw less power on zeros.
+    for (int chunk = threadIdx.x; chunk < Memory::Queries::kAllBytes / 16; chunk += blockDim.x)
+      reinterpret_cast<uint4*>(shared)[chunk] = {};
+    fence_for_async_access();
+  }
   __syncthreads();
 
   if (warp >= kLoader) {

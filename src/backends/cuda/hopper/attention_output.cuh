@@ -11,11 +11,6 @@ struct SoftmaxState {
   float weight_sums[2] = {};                  // this lane's share
 };
 
-// What weights are relative to. A row that has seen no key yet would subtract infinity from itself.
-__device__ __forceinline__ float reference_for(float largest) {
-  return largest == -INFINITY ? 0.0F : largest;
-}
-
 template <typename Memory>
 class TileOutput {
  public:

@@ -101,7 +101,7 @@ struct AttentionMemory {
   static constexpr int kKeySlabBytes = kKeys * 128;
   static constexpr int kWideningWarps = 3;
 
-  static constexpr int kTiles = 2;
+  static constexpr int kTiles = 4 / kWarpGroups;
   using Queries = Slots<kTiles, kSlabs * kQuerySlabBytes>;
   static constexpr int kBufferBytes = 224 * 1024;
   static constexpr int kRoom = kBufferBytes - Queries::kAllBytes;

@@ -13,7 +13,30 @@ constexpr int kThreads = 32 * kDeltaWarps;
 constexpr int kHistory = kDeltaTaps - 1;
 constexpr int kRunTokens = 8;  // that one warp convolves
 
-using Quad = Vector<4, BFloat16>;
+// Four BF16 channels. As words they can stay in flight while other loads are issued.
+using Quad = uint2;
+
+__device__ __forceinline__ Floats<4> widen(Quad quad) {
+  const float2 low = unpack_bfloat16(quad.x);
+  const float2 high = unpack_bfloat16(quad.y);
+  return {low.x, low.y, high.x, high.y};
+}
+
+__device__ __forceinline__ Quad narrow(const Floats<4>& values) {
+  return {pack_bfloat16(values[0], values[1]), pack_bfloat16(values[2], values[3])};
+}
+
+// Starts a copy to shared memory, or writes zeros.
+template <typename Words>
+__device__ __forceinline__ void fetch(Words& destination, const Words* source, bool valid) {
+  if (!valid) destination = {};
+#pragma unroll
+  for (int word = 0; word < sizeof(Words) / 4; ++word) {
+    if (valid)
+      copy_float_async(shared_address(&destination) + 4 * word,
+                       reinterpret_cast<const float*>(source) + word);
+  }
+}
 
 // A head's share of a state: its matrix, the rates of its tentative tokens, and the inputs of those and of
 // the tokens before. Heads that share queries and keys each keep a copy, so that no block reads what another
@@ -42,9 +65,12 @@ struct Arguments {
 struct Shared {
   DeltaRound round;
   Floats<4> filter[3][kDeltaTaps][32];
+  Quad gates[kRoundTokens][32];
   Quad stored_inputs[kHistory + kMaxDraftTokens][3][32];
   float2 stored_rates[kMaxDraftTokens];
 };
+
+static_assert(sizeof(Shared) <= 99 * 1024 && offsetof(Shared, gates) % 16 == 0);
 
 // A lane has four channels of each DeltaPart.
 class Head {
@@ -67,24 +93,27 @@ class Head {
     return static_cast<std::byte*>(op_.states) + index * layout_.state_bytes + head_ * layout_.bytes;
   }
 
-  __device__ __forceinline__ void load_stored() const {
+  __device__ __forceinline__ void fetch_stored() const {
     const int taps = op_.shape.taps;
+#pragma unroll 1
     for (int item = warp_index(); item < 3 * kDeltaTaps; item += kDeltaWarps) {
       const int part = item % 3;
       const int tap = item / 3 - (kDeltaTaps - taps);
-      Floats<4> weights;
 #pragma unroll
-      for (int index = 0; index < 4; ++index)
-        weights[index] = tap >= 0 && has(part) ? op_.filter[(column_of(part) + index) * taps + tap] : 0.0F;
-      shared_.filter[part][item / 3][lane_index()] = weights;
+      for (int index = 0; index < 4; ++index) {
+        fetch(shared_.filter[part][item / 3][lane_index()][index],
+              op_.filter + (column_of(part) + index) * taps + tap, tap >= 0 && has(part));
+      }
     }
+#pragma unroll 1
     for (int item = warp_index(); item < 3 * (kHistory + work_.kept); item += kDeltaWarps) {
       const int row = item / 3 - (kDeltaTaps - taps);
-      shared_.stored_inputs[item / 3][item % 3][lane_index()] =
-          work_.source >= 0 && row >= 0 && has(item % 3) ? *stored_input(work_.source, row, item % 3)
-                                                         : Quad{};
+      fetch(shared_.stored_inputs[item / 3][item % 3][lane_index()],
+            stored_input(work_.source, row, item % 3), work_.source >= 0 && row >= 0 && has(item % 3));
     }
-    if (threadIdx.x < work_.kept) shared_.stored_rates[threadIdx.x] = stored_rates(work_.source)[threadIdx.x];
+    if (threadIdx.x < work_.kept)
+      fetch(shared_.stored_rates[threadIdx.x], stored_rates(work_.source) + threadIdx.x, true);
+    commit_copies();
   }
 
   __device__ __forceinline__ void store_inputs() const {
@@ -99,6 +128,15 @@ class Head {
   }
 
   __device__ __forceinline__ void prepare_round(int first, int count) const {
+    const int gate_column = op_.shape.channels() + head_ * op_.shape.value_size;
+    const int channel = threadIdx.x % 16 * 8;
+#pragma unroll 1
+    for (int token = max(0, work_.kept - first) + threadIdx.x / 16; token < count; token += kThreads / 16) {
+      const bool exists = channel < op_.shape.value_size;
+      copy_async(shared_address(shared_.gates[token] + channel / 4),
+                 projected(first + token, gate_column + (exists ? channel : 0)), exists);
+    }
+    commit_copies();
     if (const int token = threadIdx.x - (kThreads - kRoundTokens); token >= 0)
       prepare_rates(token, token < count ? rates(first + token) : float2{});
 #pragma unroll 1
@@ -106,33 +144,29 @@ class Head {
       convolve(item % 3, first, item / 3 * kRunTokens, count);
   }
 
+  // Brings a later round's inputs as far as L2.
+  __device__ __forceinline__ void prefetch_round(int first) const {
+    const int token = first + threadIdx.x / 4;
+    const int part = threadIdx.x % 4;
+    if (token >= tokens()) return;
+    const void* start = op_.rates.as<float>() + row_of(token) * op_.rates.columns + head_;
+    if (part < 3) start = projected(token, column_of(part) - lane_index() * 4);
+    const int step = part < 3 ? op_.shape.key_size : op_.shape.value_heads * 4;
+    asm volatile("prefetch.global.L2 [%0]; prefetch.global.L2 [%1];" ::"l"(start),
+                 "l"(static_cast<const std::byte*>(start) + step));
+  }
+
   __device__ __forceinline__ void write_outputs(int first, int count) const {
-    const DeltaShape& shape = op_.shape;
-    const int column = head_ * shape.value_size + lane_index() * 4;
-    constexpr int kAtOnce = 4;
-#pragma unroll 1
-    for (int start = max(0, work_.kept - first) + warp_index() * kAtOnce; start < count;
-         start += kDeltaWarps * kAtOnce) {
-      Quad gates[kAtOnce];
+    const int size = op_.shape.value_size;
+#pragma unroll 4
+    for (int token = max(0, work_.kept - first) + warp_index(); token < count; token += kDeltaWarps) {
+      Floats<4> values = widen(prepared(kValues, token));
+      const Floats<4> gates = widen(shared_.gates[token][lane_index()]);
+      const float scale = rsqrtf(__fdividef(sum_of_squares(values), size) + op_.norm_epsilon);
 #pragma unroll
-      for (int index = 0; index < kAtOnce; ++index) {
-        gates[index] = start + index < count && has(kValues)
-                           ? *projected(first + start + index, shape.channels() + column)
-                           : Quad{};
-      }
-#pragma unroll
-      for (int index = 0; index < kAtOnce; ++index) {
-        if (start + index >= count) break;
-        Floats<4> values = widen(prepared(kValues, start + index));
-        const float scale = rsqrtf(sum_of_squares(values) / shape.value_size + op_.norm_epsilon);
-#pragma unroll
-        for (int channel = 0; channel < 4; ++channel)
-          values[channel] *= scale * gain_[channel] * silu(static_cast<float>(gates[index][channel]));
-        if (has(kValues)) {
-          *reinterpret_cast<Quad*>(op_.out.as<BFloat16>() + row_of(first + start + index) * op_.out.columns +
-                                   column) = narrow(values);
-        }
-      }
+      for (int index = 0; index < 4; ++index) values[index] *= scale * gain_[index] * silu(gates[index]);
+      BFloat16* head = op_.out.as<BFloat16>() + row_of(first + token) * op_.out.columns + head_ * size;
+      if (has(kValues)) reinterpret_cast<Quad*>(head)[lane_index()] = narrow(values);
     }
   }
 
@@ -164,8 +198,9 @@ class Head {
   }
 
   __device__ __forceinline__ Quad input(int token, int part) const {
-    if (token < work_.kept) return shared_.stored_inputs[kHistory + token][part][lane_index()];
-    return has(part) && token < tokens() ? *projected(token, column_of(part)) : Quad{};
+    const Quad* source = token < work_.kept ? &shared_.stored_inputs[kHistory + token][part][lane_index()]
+                                            : projected(token, column_of(part));
+    return has(part) && token < tokens() ? *source : Quad{};
   }
 
   __device__ __forceinline__ float2 rates(int token) const {
@@ -176,11 +211,6 @@ class Head {
 
   __device__ __forceinline__ Quad& prepared(int part, int token) const {
     return reinterpret_cast<Quad*>(shared_.round.heads[part][token])[lane_index()];
-  }
-
-  __device__ __forceinline__ static Quad narrow(const Floats<4>& values) {
-    const uint2 pairs = {pack_bfloat16(values[0], values[1]), pack_bfloat16(values[2], values[3])};
-    return *reinterpret_cast<const Quad*>(&pairs);
   }
 
   __device__ __forceinline__ static float sum_of_squares(const Floats<4>& values) {
@@ -213,7 +243,7 @@ class Head {
     const float scale = part == kQueries ? rsqrtf(op_.shape.key_size) : 1.0F;
 #pragma unroll
     for (int token = 0; token < kRunTokens; ++token) {
-      if (start + token >= count) break;
+      if (token == 1 && start + 1 == count) break;
       Floats<4> values = {};
 #pragma unroll
       for (int tap = 0; tap < kDeltaTaps; ++tap) {
@@ -255,8 +285,9 @@ __global__ __launch_bounds__(kThreads,
   DeltaMatrix matrix(
       work.source >= 0 && has_channels ? reinterpret_cast<const float*>(head.state(work.source)) : nullptr,
       shape.key_size);
-  head.load_stored();
+  head.fetch_stored();
   release_and_wait();
+  wait_for_copies<0>();
   __syncthreads();
 
 #pragma unroll 1
@@ -266,6 +297,7 @@ __global__ __launch_bounds__(kThreads,
     const int chunked =
         arguments.token_by_token ? 0 : max(0, min(settled, kRoundTokens)) / kChunkTokens * kChunkTokens;
     head.prepare_round(first, count);
+    head.prefetch_round(first + kRoundTokens);
     __syncthreads();
     if (chunked > 0) {
       const int start = warp_index() / 2 * kChunkTokens;
@@ -282,6 +314,7 @@ __global__ __launch_bounds__(kThreads,
       }
       if (token == settled) matrix.store(reinterpret_cast<float*>(head.state(work.target)));
     }
+    wait_for_copies<0>();
     __syncthreads();
     head.write_outputs(first, count);
     __syncthreads();

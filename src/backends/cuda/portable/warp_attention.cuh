@@ -171,8 +171,7 @@ struct WarpAttention {
       for (int index = 0; index < kKeys / 4; ++index)
         best = fmaxf(best, scores[index / 2][2 * side + index % 2]);
       best = fmaxf(largest[side], scale * warp_reduce(best, Largest{}, 4));
-      // A row that has seen no key yet would subtract infinity from itself.
-      const float reference = best == -INFINITY ? 0.0F : best;
+      const float reference = reference_for(best);
       const float shrink = power_of_two(largest[side] - reference);
       largest[side] = best;
       weight_sums[side] *= shrink;
@@ -211,7 +210,7 @@ struct Partial {
       }
 #pragma unroll
       for (int part = 0; part < kAtOnce; ++part) best = fmaxf(best, statistics[part].x);
-      const float reference = best == -INFINITY ? 0.0F : best;
+      const float reference = reference_for(best);
       const float shrink = power_of_two(largest - reference);
       largest = best;
       weight_sum *= shrink;
