@@ -29,14 +29,14 @@ CODE = '''def summarize_orders(orders, tax_rate):
     ranked = sorted(totals.items(), key=lambda pair: pair[1], reverse=True)
     return [{"customer": name, "total": round(value, 2)} for name, value in ranked]
 '''
-EDIT = f"Rename the function to customer_totals, and write the whole code again.\n\n```python\n{CODE}```"
+EDIT = f"Add type hints to this function.\n\n```python\n{CODE}```"
 PROSE = "Write a long story about a lighthouse keeper who finds a letter from her grandfather."
-TASKS = {
+TASKS: dict[str, tuple[str, dict[str, float]]] = {
     "copy and edit, greedy": (EDIT, {"temperature": 0}),
     "prose, greedy": (PROSE, {"temperature": 0}),
     "prose, temperature 0.8": (PROSE, {"temperature": 0.8, "sampling_seed": 1}),
 }
-REPLY_TOKENS = 180
+REPLY_TOKENS = 220
 
 
 @contextlib.contextmanager
@@ -73,11 +73,12 @@ def compare(servers: list[str], text: str, sampling: dict[str, Any], runs: int) 
             replies[index] = post(f"{server}/generate", body)
             seconds[index] = min(seconds[index], time.monotonic() - start)
     counts = replies[1]["meta_info"]
+    accepted, drafted = (counts.get(f"spec_num_{kind}_drafts", 0) for kind in ("correct", "proposed"))
+    same = replies[0]["output_ids"] == replies[1]["output_ids"]
     return (
         f"{counts['completion_tokens']} tokens, {seconds[0]:.3f} s without and {seconds[1]:.3f} s with: "
-        f"{seconds[0] / seconds[1]:.2f} times as fast; {counts.get('spec_accept_length', 1):.2f} tokens a step, "
-        f"{counts.get('spec_num_correct_drafts', 0)} of {counts.get('spec_num_proposed_drafts', 0)} drafts accepted; "
-        f"{'the same reply' if replies[0]['output_ids'] == replies[1]['output_ids'] else 'THE REPLIES DIFFER'}"
+        f"{seconds[0] / seconds[1]:.2f} times as fast; {counts.get('spec_accept_length', 1):.2f} tokens a "
+        f"step, {accepted} of {drafted} drafts accepted; {'the same reply' if same else 'REPLIES DIFFER'}"
     )
 
 

@@ -26,7 +26,9 @@ EXPERTS = {"n_routed_experts": 2, "n_group": 1, "topk_group": 1, "rms_norm_eps":
 @dataclass
 class Head:
     features: Callable[[Any], Any]  # from tokens, the model's hidden state at each
-    run: Callable[[Any, Any], tuple[Any, Any]]  # from tokens and the states before them: logits and new states
+    run: Callable[
+        [Any, Any], tuple[Any, Any]
+    ]  # from tokens and the states before them: logits and new states
     tokens: list[int]  # the model's, for each of its own
 
 
@@ -71,7 +73,9 @@ def expected_chains(exact: Head, rough: Head) -> dict[str, Any]:
     return {"prompt": PROMPT, "tokens": tokens, "bfloat16_error": round(error, 5), "chains": chains}
 
 
-def prediction_case(folder: Path, case: Case, one_layer: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+def prediction_case(
+    folder: Path, case: Case, one_layer: dict[str, Any], names: dict[str, str]
+) -> dict[str, Any]:
     """`names` has the checkpoint's name for each part of the prediction layer."""
     donor = folder / "donor"
     donor.mkdir()
@@ -89,7 +93,9 @@ def prediction_case(folder: Path, case: Case, one_layer: dict[str, Any], names: 
     tensors.append(describe_tensor(names["join"] + ".weight", [HIDDEN, 2 * HIDDEN], 2 * HIDDEN))
     write_weights(folder, tensors, "BF16", reproducible=True)
     stored = load_file(folder / "model.safetensors")
-    unused = {name: torch.zeros(VOCABULARY, HIDDEN) for name in ("model.embed_tokens.weight", "lm_head.weight")}
+    unused = {
+        name: torch.zeros(VOCABULARY, HIDDEN) for name in ("model.embed_tokens.weight", "lm_head.weight")
+    }
     save_file({own: stored[name] for own, name in renamed.items()} | unused, donor / "model.safetensors")
 
     def head(dtype: Any) -> Head:
@@ -100,7 +106,9 @@ def prediction_case(folder: Path, case: Case, one_layer: dict[str, Any], names: 
         ]
 
         def run(tokens: Any, states: Any) -> tuple[Any, Any]:
-            joined = torch.cat([norm(model.get_input_embeddings()(tokens), gains[0]), norm(states, gains[1])], -1)
+            joined = torch.cat(
+                [norm(model.get_input_embeddings()(tokens), gains[0]), norm(states, gains[1])], -1
+            )
             inputs = joined @ stored[names["join"] + ".weight"].to(dtype).T
             own = layer.model(inputs_embeds=inputs[None], use_cache=False).last_hidden_state[0]
             return model.lm_head(own), own
@@ -124,7 +132,9 @@ def deepseek_case(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
         "hidden_norm": f"{layer}.hnorm",
         "join": f"{layer}.eh_proj",
     }
-    return prediction_case(folder, Case(config), config | {"num_hidden_layers": 1, "first_k_dense_replace": 0}, names)
+    return prediction_case(
+        folder, Case(config), config | {"num_hidden_layers": 1, "first_k_dense_replace": 0}, names
+    )
 
 
 def qwen_case(folder: Path) -> dict[str, Any]:
@@ -200,7 +210,10 @@ def eagle3_case(folder: Path) -> dict[str, Any]:
 
         def features(tokens: Any) -> Any:
             inputs = model(tokens[None], output_hidden_states=True, use_cache=False).hidden_states
-            return torch.cat([inputs[2][0], inputs[layers // 2][0], inputs[layers - 3][0]], -1) @ weights["fc.weight"].T
+            return (
+                torch.cat([inputs[2][0], inputs[layers // 2][0], inputs[layers - 3][0]], -1)
+                @ weights["fc.weight"].T
+            )
 
         def run(tokens: Any, states: Any) -> tuple[Any, Any]:
             own = eagle3_layer(weights, model.get_input_embeddings()(tokens), states, theta)
