@@ -95,7 +95,7 @@ class DeltaMatrix {
     for (int block = 0; block < 2 * kSquares; ++block) {
       const bool stored = memory != nullptr && block * 8 < key_size;
       const float4 quad =
-          stored ? __ldcs(reinterpret_cast<const float4*>(memory) + place_of(block)) : float4{};
+          stored ? __ldcs(reinterpret_cast<const float4*>(memory) + first_place() + block * 32) : float4{};
       float (&own)[4] = squares_[block / 2].sums[block % 2];
       own[0] = quad.x, own[1] = quad.y, own[2] = quad.z, own[3] = quad.w;
     }
@@ -106,7 +106,8 @@ class DeltaMatrix {
     for (int block = 0; block < 2 * kSquares; ++block) {
       const float (&own)[4] = squares_[block / 2].sums[block % 2];
       if (block * 8 < key_size_)
-        __stcs(reinterpret_cast<float4*>(memory) + place_of(block), {own[0], own[1], own[2], own[3]});
+        __stcs(reinterpret_cast<float4*>(memory) + first_place() + block * 32,
+               {own[0], own[1], own[2], own[3]});
     }
   }
 
@@ -176,8 +177,8 @@ class DeltaMatrix {
  private:
   static constexpr int kSquares = kDeltaSize / 16;
 
-  __device__ __forceinline__ int place_of(int block) const {
-    return (first_channel_ / 16 * (key_size_ / 8) + block) * 32 + lane_index();
+  __device__ __forceinline__ int first_place() const {
+    return first_channel_ / 16 * (key_size_ / 8) * 32 + lane_index();
   }
 
   // Calls use(four of the state, the two channels of `head` that they belong to).

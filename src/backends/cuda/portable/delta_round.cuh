@@ -10,13 +10,13 @@ namespace katydid::cuda::portable {
 inline constexpr int kDeltaWarps = 8;
 inline constexpr int kDeltaSize = 128;  // smaller heads are padded with zeros
 inline constexpr int kDeltaTaps = 4;    // likewise
-inline constexpr int kRoundTokens = 64;
+inline constexpr int kRoundTokens = 32;
 inline constexpr int kChunkTokens = 16;
 
-enum DeltaPart : int { kQueries, kKeys, kValues };
+enum DeltaPart : int { kQueries, kKeys, kValues, kGates };
 
 // Rows are padded to spread eight of them over the banks.
-struct DeltaRound {
+struct alignas(16) DeltaRound {
   using HeadRow = BFloat16[kDeltaSize + 8];
   using ChunkRow = BFloat16[kChunkTokens + 8];
 

@@ -1,8 +1,7 @@
-// A block takes one value head of one sequence through the whole op, a round of tokens at a time.
-//
-// Tentative tokens never enter the stored matrix. Their inputs are stored beside it, and the next step begins
-// by going through those that were kept. A block numbers its tokens from the first of these.
+// A block takes one value head of one sequence through the whole op, a round of tokens at a time. Before and
+// after the recurrence, a warp takes a run of tokens and a lane four of their channels.
 
+#include "backends/cuda/portable/delta_inputs.cuh"
 #include "backends/cuda/portable/delta_matrix.cuh"
 #include "backends/cuda/portable/gated_delta.h"
 
@@ -10,50 +9,7 @@ namespace katydid::cuda::portable {
 namespace {
 
 constexpr int kThreads = 32 * kDeltaWarps;
-constexpr int kHistory = kDeltaTaps - 1;
-constexpr int kRunTokens = 8;  // that one warp convolves
-
-// Four BF16 channels. As words they can stay in flight while other loads are issued.
-using Quad = uint2;
-
-__device__ __forceinline__ Floats<4> widen(Quad quad) {
-  const float2 low = unpack_bfloat16(quad.x);
-  const float2 high = unpack_bfloat16(quad.y);
-  return {low.x, low.y, high.x, high.y};
-}
-
-__device__ __forceinline__ Quad narrow(const Floats<4>& values) {
-  return {pack_bfloat16(values[0], values[1]), pack_bfloat16(values[2], values[3])};
-}
-
-// Starts a copy to shared memory, or writes zeros.
-template <typename Words>
-__device__ __forceinline__ void fetch(Words& destination, const Words* source, bool valid) {
-  if (!valid) destination = {};
-#pragma unroll
-  for (int word = 0; word < sizeof(Words) / 4; ++word) {
-    if (valid)
-      copy_float_async(shared_address(&destination) + 4 * word,
-                       reinterpret_cast<const float*>(source) + word);
-  }
-}
-
-// A head's share of a state: its matrix, the rates of its tentative tokens, and the inputs of those and of
-// the tokens before. Heads that share queries and keys each keep a copy, so that no block reads what another
-// writes.
-struct HeadLayout {
-  HeadLayout(const DeltaShape& shape, int draft_tokens)
-      : rates(shape.key_size * shape.value_size * sizeof(float)),
-        inputs(rates + draft_tokens * sizeof(float2)),
-        bytes(round_up(inputs + (shape.taps - 1 + draft_tokens) * (2 * shape.key_size + shape.value_size) * 2,
-                       16)),
-        state_bytes(shape.state_bytes(draft_tokens)) {}
-
-  int rates;
-  int inputs;
-  int bytes;
-  size_t state_bytes;
-};
+constexpr int kRunTokens = kRoundTokens / kDeltaWarps;
 
 struct Arguments {
   GatedDelta op;
@@ -63,242 +19,141 @@ struct Arguments {
 };
 
 struct Shared {
+  DeltaArrivals arrivals;
   DeltaRound round;
-  Floats<4> filter[3][kDeltaTaps][32];
-  Quad gates[kRoundTokens][32];
-  Quad stored_inputs[kHistory + kMaxDraftTokens][3][32];
-  float2 stored_rates[kMaxDraftTokens];
+  float gain[kDeltaSize];
+  float decay_rate;
+  float decay_bias;
 };
 
-static_assert(sizeof(Shared) <= 99 * 1024 && offsetof(Shared, gates) % 16 == 0);
+__device__ __forceinline__ Floats<4> own_channels(const void* head) {
+  const uint2 pairs = static_cast<const uint2*>(head)[lane_index()];
+  const float2 low = unpack_bfloat16(pairs.x);
+  const float2 high = unpack_bfloat16(pairs.y);
+  return {low.x, low.y, high.x, high.y};
+}
 
-// A lane has four channels of each DeltaPart.
-class Head {
- public:
-  __device__ __forceinline__ Head(const Arguments& arguments, const RecurrentWork& work, Shared& shared)
-      : op_(arguments.op),
-        layout_(arguments.layout),
-        work_(work),
-        shared_(shared),
-        head_(blockIdx.x % op_.shape.value_heads),
-        key_head_(head_ / (op_.shape.value_heads / op_.shape.key_heads)),
-        decay_rate_(op_.decay_rate[head_]),
-        decay_bias_(op_.decay_bias[head_]),
-        gain_(load_floats<4>(op_.norm_gain + lane_index() * 4, op_.shape.value_size - lane_index() * 4)) {}
+__device__ __forceinline__ void store_own_channels(void* head, const Floats<4>& values, float factor) {
+  static_cast<uint2*>(head)[lane_index()] = {pack_bfloat16(values[0] * factor, values[1] * factor),
+                                             pack_bfloat16(values[2] * factor, values[3] * factor)};
+}
 
-  __device__ __forceinline__ int tokens() const { return work_.kept + work_.tokens; }
-  __device__ __forceinline__ int settled_tokens() const { return tokens() - work_.tentative; }
-
-  __device__ __forceinline__ std::byte* state(int index) const {
-    return static_cast<std::byte*>(op_.states) + index * layout_.state_bytes + head_ * layout_.bytes;
-  }
-
-  __device__ __forceinline__ void fetch_stored() const {
-    const int taps = op_.shape.taps;
-#pragma unroll 1
-    for (int item = warp_index(); item < 3 * kDeltaTaps; item += kDeltaWarps) {
-      const int part = item % 3;
-      const int tap = item / 3 - (kDeltaTaps - taps);
+// Of each token's head. The shuffles of different tokens overlap.
+__device__ __forceinline__ Floats<kRunTokens> sums_of_squares(const Floats<4> (&values)[kRunTokens]) {
+  Floats<kRunTokens> sums = {};
 #pragma unroll
-      for (int index = 0; index < 4; ++index) {
-        fetch(shared_.filter[part][item / 3][lane_index()][index],
-              op_.filter + (column_of(part) + index) * taps + tap, tap >= 0 && has(part));
-      }
-    }
-#pragma unroll 1
-    for (int item = warp_index(); item < 3 * (kHistory + work_.kept); item += kDeltaWarps) {
-      const int row = item / 3 - (kDeltaTaps - taps);
-      fetch(shared_.stored_inputs[item / 3][item % 3][lane_index()],
-            stored_input(work_.source, row, item % 3), work_.source >= 0 && row >= 0 && has(item % 3));
-    }
-    if (threadIdx.x < work_.kept)
-      fetch(shared_.stored_rates[threadIdx.x], stored_rates(work_.source) + threadIdx.x, true);
-    commit_copies();
-  }
-
-  __device__ __forceinline__ void store_inputs() const {
-    const int history = op_.shape.taps - 1;
-    for (int item = warp_index(); item < 3 * (history + work_.tentative); item += kDeltaWarps) {
-      if (has(item % 3))
-        *stored_input(work_.target, item / 3, item % 3) =
-            input(settled_tokens() - history + item / 3, item % 3);
-    }
-    if (threadIdx.x < work_.tentative)
-      stored_rates(work_.target)[threadIdx.x] = rates(settled_tokens() + threadIdx.x);
-  }
-
-  __device__ __forceinline__ void prepare_round(int first, int count) const {
-    const int gate_column = op_.shape.channels() + head_ * op_.shape.value_size;
-    const int channel = threadIdx.x % 16 * 8;
-#pragma unroll 1
-    for (int token = max(0, work_.kept - first) + threadIdx.x / 16; token < count; token += kThreads / 16) {
-      const bool exists = channel < op_.shape.value_size;
-      copy_async(shared_address(shared_.gates[token] + channel / 4),
-                 projected(first + token, gate_column + (exists ? channel : 0)), exists);
-    }
-    commit_copies();
-    if (const int token = threadIdx.x - (kThreads - kRoundTokens); token >= 0)
-      prepare_rates(token, token < count ? rates(first + token) : float2{});
-#pragma unroll 1
-    for (int item = warp_index(); item / 3 * kRunTokens < count; item += kDeltaWarps)
-      convolve(item % 3, first, item / 3 * kRunTokens, count);
-  }
-
-  // Brings a later round's inputs as far as L2.
-  __device__ __forceinline__ void prefetch_round(int first) const {
-    const int token = first + threadIdx.x / 4;
-    const int part = threadIdx.x % 4;
-    if (token >= tokens()) return;
-    const void* start = op_.rates.as<float>() + row_of(token) * op_.rates.columns + head_;
-    if (part < 3) start = projected(token, column_of(part) - lane_index() * 4);
-    const int step = part < 3 ? op_.shape.key_size : op_.shape.value_heads * 4;
-    asm volatile("prefetch.global.L2 [%0]; prefetch.global.L2 [%1];" ::"l"(start),
-                 "l"(static_cast<const std::byte*>(start) + step));
-  }
-
-  __device__ __forceinline__ void write_outputs(int first, int count) const {
-    const int size = op_.shape.value_size;
-#pragma unroll 4
-    for (int token = max(0, work_.kept - first) + warp_index(); token < count; token += kDeltaWarps) {
-      Floats<4> values = widen(prepared(kValues, token));
-      const Floats<4> gates = widen(shared_.gates[token][lane_index()]);
-      const float scale = rsqrtf(__fdividef(sum_of_squares(values), size) + op_.norm_epsilon);
+  for (int index = 0; index < 4 * kRunTokens; ++index)
+    sums[index / 4] = fmaf(values[index / 4][index % 4], values[index / 4][index % 4], sums[index / 4]);
 #pragma unroll
-      for (int index = 0; index < 4; ++index) values[index] *= scale * gain_[index] * silu(gates[index]);
-      BFloat16* head = op_.out.as<BFloat16>() + row_of(first + token) * op_.out.columns + head_ * size;
-      if (has(kValues)) reinterpret_cast<Quad*>(head)[lane_index()] = narrow(values);
-    }
-  }
+  for (int index = 0; index < 5 * kRunTokens; ++index)
+    sums[index % kRunTokens] +=
+        __shfl_xor_sync(kWholeWarp, sums[index % kRunTokens], 1 << index / kRunTokens);
+  return sums;
+}
 
- private:
-  __device__ __forceinline__ bool has(int part) const {
-    return lane_index() * 4 < (part == kValues ? op_.shape.value_size : op_.shape.key_size);
-  }
-
-  __device__ __forceinline__ int column_of(int part) const {
-    const DeltaShape& shape = op_.shape;
-    return part * shape.key_heads * shape.key_size + lane_index() * 4 +
-           (part == kValues ? head_ * shape.value_size : key_head_ * shape.key_size);
-  }
-
-  __device__ __forceinline__ int64_t row_of(int token) const { return work_.token_row + token - work_.kept; }
-
-  __device__ __forceinline__ const Quad* projected(int token, int column) const {
-    return reinterpret_cast<const Quad*>(op_.projected.as<BFloat16>() +
-                                         row_of(token) * op_.projected.columns + column);
-  }
-
-  __device__ __forceinline__ Quad* stored_input(int index, int row, int part) const {
-    const int channel = row * (2 * op_.shape.key_size + op_.shape.value_size) + part * op_.shape.key_size;
-    return reinterpret_cast<Quad*>(state(index) + layout_.inputs) + channel / 4 + lane_index();
-  }
-
-  __device__ __forceinline__ float2* stored_rates(int index) const {
-    return reinterpret_cast<float2*>(state(index) + layout_.rates);
-  }
-
-  __device__ __forceinline__ Quad input(int token, int part) const {
-    const Quad* source = token < work_.kept ? &shared_.stored_inputs[kHistory + token][part][lane_index()]
-                                            : projected(token, column_of(part));
-    return has(part) && token < tokens() ? *source : Quad{};
-  }
-
-  __device__ __forceinline__ float2 rates(int token) const {
-    if (token < work_.kept) return shared_.stored_rates[token];
-    const float* row = op_.rates.as<float>() + row_of(token) * op_.rates.columns + head_;
-    return {row[0], row[op_.shape.value_heads]};
-  }
-
-  __device__ __forceinline__ Quad& prepared(int part, int token) const {
-    return reinterpret_cast<Quad*>(shared_.round.heads[part][token])[lane_index()];
-  }
-
-  __device__ __forceinline__ static float sum_of_squares(const Floats<4>& values) {
-    float sum = 0;
+// A lane takes a token.
+__device__ __forceinline__ void prepare_rates(Shared& shared) {
+  const int token = lane_index();
+  const float argument = shared.arrivals.rates[token][1] + shared.decay_bias;
+  const float softplus = fmaxf(argument, 0.0F) + log1pf(__expf(-fabsf(argument)));
+  // Nothing outlasts a decay this strong, and a stronger one would cost the running sum its precision.
+  float running = fmaxf(-shared.decay_rate * softplus, -80.0F);
+  shared.round.strengths[token] = sigmoid(shared.arrivals.rates[token][0]);
+  shared.round.log_decays[token] = running;
 #pragma unroll
-    for (int index = 0; index < 4; ++index) sum = fmaf(values[index], values[index], sum);
-    return warp_reduce(sum, Sum{});
+  for (int distance = 1; distance < kChunkTokens; distance *= 2) {
+    const float earlier = __shfl_up_sync(kWholeWarp, running, distance, kChunkTokens);
+    if (token % kChunkTokens >= distance) running += earlier;
   }
+  shared.round.running_log_decays[token] = running;
+}
 
-  __device__ __forceinline__ void prepare_rates(int token, float2 given) const {
-    const float argument = given.y + decay_bias_;
-    const float softplus = fmaxf(argument, 0.0F) + log1pf(__expf(-fabsf(argument)));
-    // Nothing outlasts a decay this strong, and a stronger one would cost the running sum its precision.
-    float running = fmaxf(-decay_rate_ * softplus, -80.0F);
-    shared_.round.strengths[token] = sigmoid(given.x);
-    shared_.round.log_decays[token] = running;
+// Tokens beyond the round's last become arbitrary.
+__device__ __forceinline__ void convolve(Shared& shared, int part, int start, float query_scale) {
+  Floats<4> values[kRunTokens] = {};
 #pragma unroll
-    for (int distance = 1; distance < kChunkTokens; distance *= 2) {
-      const float earlier = __shfl_up_sync(kWholeWarp, running, distance, kChunkTokens);
-      if (token % kChunkTokens >= distance) running += earlier;
-    }
-    shared_.round.running_log_decays[token] = running;
-  }
-
-  __device__ __forceinline__ void convolve(int part, int first, int start, int count) const {
-    Quad inputs[kHistory + kRunTokens];
-#pragma unroll
-    for (int index = 0; index < kHistory + kRunTokens; ++index)
-      inputs[index] = input(first + start - kHistory + index, part);
-    const float scale = part == kQueries ? rsqrtf(op_.shape.key_size) : 1.0F;
+  for (int tap = 0; tap < kDeltaTaps; ++tap) {
+    const auto weights = reinterpret_cast<const Floats<4>*>(shared.arrivals.filter[part][tap])[lane_index()];
 #pragma unroll
     for (int token = 0; token < kRunTokens; ++token) {
-      if (token == 1 && start + 1 == count) break;
-      Floats<4> values = {};
+      const Floats<4> given = own_channels(shared.arrivals.convolved[start + token + tap][part]);
 #pragma unroll
-      for (int tap = 0; tap < kDeltaTaps; ++tap) {
-        const Floats<4> weights = shared_.filter[part][tap][lane_index()];
-        const Floats<4> given = widen(inputs[token + tap]);
-#pragma unroll
-        for (int index = 0; index < 4; ++index)
-          values[index] = fmaf(weights[index], given[index], values[index]);
-      }
-      activate(Activation::kSilu, values);
-      const float factor = part == kValues ? 1.0F : scale * rsqrtf(sum_of_squares(values) + 1e-6F);
-#pragma unroll
-      for (int index = 0; index < 4; ++index) values[index] *= factor;
-      prepared(part, start + token) = narrow(values);
+      for (int index = 0; index < 4; ++index)
+        values[token][index] = fmaf(weights[index], given[index], values[token][index]);
     }
   }
+#pragma unroll
+  for (Floats<4>& token : values) activate(Activation::kSilu, token);
+  const Floats<kRunTokens> squares = sums_of_squares(values);
+#pragma unroll
+  for (int token = 0; token < kRunTokens; ++token) {
+    const float unit = (part == kQueries ? query_scale : 1.0F) * rsqrtf(squares[token] + 1e-6F);
+    store_own_channels(shared.round.heads[part][start + token], values[token], part == kValues ? 1.0F : unit);
+  }
+}
 
-  const GatedDelta& op_;
-  const HeadLayout& layout_;
-  RecurrentWork work_;
-  Shared& shared_;
-  int head_;
-  int key_head_;
-  float decay_rate_;
-  float decay_bias_;
-  Floats<4> gain_;
-};
+// Writes the warp's tokens from `begin` up to `end`. `out` is the head's place in the row of the round's
+// first.
+__device__ __forceinline__ void write_outputs(const GatedDelta& op, const Shared& shared, int parity,
+                                              int begin, int end, BFloat16* out) {
+  const int start = warp_index() * kRunTokens;
+  if (start >= end) return;
+  Floats<4> values[kRunTokens];
+#pragma unroll
+  for (int token = 0; token < kRunTokens; ++token)
+    values[token] = own_channels(shared.round.heads[kValues][start + token]);
+  const Floats<kRunTokens> squares = sums_of_squares(values);
+  const Floats<4> gain = reinterpret_cast<const Floats<4>*>(shared.gain)[lane_index()];
+#pragma unroll
+  for (int token = 0; token < kRunTokens; ++token) {
+    const Floats<4> gates = own_channels(shared.arrivals.gates[parity][start + token]);
+#pragma unroll
+    for (int index = 0; index < 4; ++index) values[token][index] *= gain[index] * silu(gates[index]);
+    const float scale = rsqrtf(__fdividef(squares[token], op.shape.value_size) + op.norm_epsilon);
+    if (start + token >= begin && start + token < end && lane_index() * 4 < op.shape.value_size)
+      store_own_channels(out + (start + token) * op.out.columns, values[token], scale);
+  }
+}
 
 __global__ __launch_bounds__(kThreads,
                              2) void gated_delta_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(16) std::byte memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
-  const DeltaShape& shape = arguments.op.shape;
+  const GatedDelta& op = arguments.op;
+  const int head = blockIdx.x % op.shape.value_heads;
   // The plan and the states were written before the step's first kernel started, so they may be read early.
-  const RecurrentWork work = arguments.works[blockIdx.x / shape.value_heads];
+  const RecurrentWork work = arguments.works[blockIdx.x / op.shape.value_heads];
   if (work.tokens == 0) return stand_aside();
-  const Head head(arguments, work, shared);
-  const bool has_channels = warp_index() * 16 < shape.value_size;
+  const DeltaInputs inputs(op, arguments.layout, work, head, shared.arrivals);
+  inputs.fetch_stored();
+  if (threadIdx.x < op.shape.value_size)
+    copy_float_async(shared_address(shared.gain + threadIdx.x), op.norm_gain + threadIdx.x);
+  if (threadIdx.x == 0) {
+    copy_float_async(shared_address(&shared.decay_rate), op.decay_rate + head);
+    copy_float_async(shared_address(&shared.decay_bias), op.decay_bias + head);
+  }
+  const bool has_channels = warp_index() * 16 < op.shape.value_size;
   DeltaMatrix matrix(
-      work.source >= 0 && has_channels ? reinterpret_cast<const float*>(head.state(work.source)) : nullptr,
-      shape.key_size);
-  head.fetch_stored();
+      work.source >= 0 && has_channels ? reinterpret_cast<const float*>(inputs.state(work.source)) : nullptr,
+      op.shape.key_size);
   release_and_wait();
-  wait_for_copies<0>();
-  __syncthreads();
+  inputs.fetch_round(0);
 
 #pragma unroll 1
-  for (int first = 0; first < head.tokens(); first += kRoundTokens) {
-    const int count = min(kRoundTokens, head.tokens() - first);
-    const int settled = head.settled_tokens() - first;
+  for (int first = 0; first < inputs.tokens(); first += kRoundTokens) {
+    const int count = min(kRoundTokens, inputs.tokens() - first);
+    const int settled = inputs.settled_tokens() - first;
     const int chunked =
         arguments.token_by_token ? 0 : max(0, min(settled, kRoundTokens)) / kChunkTokens * kChunkTokens;
-    head.prepare_round(first, count);
-    head.prefetch_round(first + kRoundTokens);
+    wait_for_copies<0>();
     __syncthreads();
+    if (warp_index() == kDeltaWarps - 1) prepare_rates(shared);
+#pragma unroll 1
+    for (int item = warp_index(); item / 3 * kRunTokens < count; item += kDeltaWarps)
+      convolve(shared, item % 3, item / 3 * kRunTokens, rsqrtf(op.shape.key_size));
+    inputs.keep_round(first, count);
+    __syncthreads();
+    inputs.fetch_round(first + kRoundTokens);
     if (chunked > 0) {
       const int start = warp_index() / 2 * kChunkTokens;
       if (start < chunked) relate_chunk(shared.round, start, warp_index() % 2 == 0);
@@ -312,14 +167,13 @@ __global__ __launch_bounds__(kThreads,
       } else {
         matrix.add_token(shared.round, token++);
       }
-      if (token == settled) matrix.store(reinterpret_cast<float*>(head.state(work.target)));
+      if (token == settled) matrix.store(reinterpret_cast<float*>(inputs.state(work.target)));
     }
-    wait_for_copies<0>();
     __syncthreads();
-    head.write_outputs(first, count);
-    __syncthreads();
+    write_outputs(op, shared, first / kRoundTokens % 2, work.kept - first, count,
+                  op.out.as<BFloat16>() + int64_t{work.token_row - work.kept + first} * op.out.columns +
+                      head * op.shape.value_size);
   }
-  head.store_inputs();
 }
 
 }  // namespace
