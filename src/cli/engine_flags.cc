@@ -12,7 +12,7 @@ namespace {
 
 // Flags of SGLang and vLLM that ask for what always happens here, or that tune machinery of their own.
 constexpr const char* kHarmlessSwitches =
-    "--enable-auto-tool-choice,"
+    "--enable-auto-tool-choice,--language-model-only,"
     "--trust-remote-code,--enable-metrics,--enable-cache-report,--enable-prompt-tokens-details,"
     "--enable-prefix-caching,--enable-chunked-prefill,--enable-mixed-chunk,--async-scheduling,"
     "--enable-torch-compile,--skip-server-warmup,--disable-custom-all-reduce,--enable-p2p-check,"
@@ -38,6 +38,7 @@ void add_restricted_flags(Command command) {
       {"--nnodes", {"1"}},
       {"--node-rank", {"0"}},
       {"--dtype", {"auto", "bfloat16", "bf16"}},
+      {"--mamba-ssm-dtype,--mamba-ssm-cache-dtype", {"auto", "float32"}},
       {"--tokenizer-mode", {"auto", "hf", "slow"}},
       {"--cpu-offload-gb", {"0"}},
       {"--disaggregation-mode", {"null"}},

@@ -29,7 +29,7 @@ void SpeculationFlags::add_to(Command command) {
                       for (char& letter : value.text)
                         letter = static_cast<char>(std::toupper(static_cast<unsigned char>(letter)));
                       value.require_one_of({"NGRAM", "NEXTN", "EAGLE", "EAGLE3", "STANDALONE"});
-                      algorithm_ = value.text;
+                      choose(value.text);
                     });
   command.add_text("--speculative-draft-model-path,--speculative-draft-model", "MODEL",
                    "The draft for EAGLE3 or STANDALONE", model_);
@@ -50,14 +50,21 @@ void SpeculationFlags::add_to(Command command) {
   command.add_ignored_values(kHarmlessValues);
 }
 
+void SpeculationFlags::choose(const std::string& algorithm) {
+  if (!algorithm_.empty() && algorithm_ != algorithm)
+    fail("--speculative-algorithm and --speculative-config ask for both {} and {}", algorithm_, algorithm);
+  algorithm_ = algorithm;
+}
+
 void SpeculationFlags::read_config(const Argument& value) {
   const Config config = Config::from_text(value.text, value.flag);
   const std::map<std::string, std::string> algorithms{
-      {"ngram", "NGRAM"},          {"mtp", "NEXTN"},     {"deepseek_mtp", "NEXTN"},
-      {"qwen3_next_mtp", "NEXTN"}, {"eagle3", "EAGLE3"}, {"draft_model", "STANDALONE"}};
+      {"ngram", "NGRAM"},           {"mtp", "NEXTN"},         {"deepseek_mtp", "NEXTN"},
+      {"qwen3_next_mtp", "NEXTN"},  {"qwen3_5_mtp", "NEXTN"}, {"eagle3", "EAGLE3"},
+      {"draft_model", "STANDALONE"}};
   const auto algorithm = algorithms.find(config.get<std::string>("method"));
   if (algorithm == algorithms.end()) config.refuse("method", "must be ngram, mtp, eagle3 or draft_model");
-  algorithm_ = algorithm->second;
+  choose(algorithm->second);
   for (const std::string& key : config.keys()) {
     if (key == "model") {
       model_ = config.get<std::string>(key);

@@ -16,6 +16,7 @@ class SpeculationFlags {
   void apply(EngineOptions& options) const;
 
  private:
+  void choose(const std::string& algorithm);
   void read_config(const Argument& value);
 
   std::string algorithm_;  // in capitals

@@ -41,6 +41,14 @@ CacheShares::CacheShares(const EngineOptions& options, const ModelFacts& facts, 
   page_bytes_ -= window_page_bytes_;
 }
 
+void CacheShares::favour_context(size_t bytes, int32_t context) {
+  if (options_.window_cache_ratio || !has_window_pages()) return;
+  const double per_page = static_cast<double>(bytes) / divide_up(context, form_.page_size);
+  const double fitting =
+      (per_page - static_cast<double>(page_bytes_)) / static_cast<double>(window_page_bytes_);
+  ratio_ = std::min(ratio_, std::max(fitting, kLeastWindowRatio));
+}
+
 size_t CacheShares::token_bytes() const {
   const double bytes = static_cast<double>(page_bytes_) + ratio_ * static_cast<double>(window_page_bytes_);
   return std::max<size_t>(static_cast<size_t>(std::ceil(bytes / form_.page_size)), 1);
@@ -62,7 +70,8 @@ int32_t CacheShares::states(size_t bytes, int32_t slots) const {
   if (state_bytes_ == 0) return 0;
   if (options_.recurrent_states) return *options_.recurrent_states;
   // Slots that were asked for may take more than the usual share.
-  const int64_t for_slots = std::min<int64_t>(slots + 1, static_cast<int64_t>(bytes / 4 * 3 / state_bytes_));
+  const int64_t for_slots = std::min<int64_t>(slots + 1 + (form_.share_prefixes ? slots / 2 : 0),
+                                              static_cast<int64_t>(bytes / 4 * 3 / state_bytes_));
   const int64_t of_use =
       form_.share_prefixes ? std::max(kMostStatesPerSlot * slots, kStatesWorthHaving) : slots + 1;
   return static_cast<int32_t>(std::min(std::max<int64_t>(usual_states(bytes), for_slots), of_use));

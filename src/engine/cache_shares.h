@@ -18,6 +18,8 @@ class CacheShares {
 
   // Whether layers with a window get pages of their own.
   bool has_window_pages() const { return ratio_ < 1; }
+  // Shrinks a derived share of the windows if a cache of `bytes` could not hold one whole context.
+  void favour_context(size_t bytes, int32_t context);
   // What one more token of cache takes, with its share of window pages. At least 1.
   size_t token_bytes() const;
   size_t state_bytes() const { return state_bytes_; }

@@ -186,7 +186,12 @@ EngineInfo describe(const LoadedModel& loaded, const GenerationConfig& generatio
           .draft_tokens = plan.capacity.draft_tokens};
 }
 
-void log_plan(const EngineOptions& options, const EngineInfo& info, const MemoryPlan& plan) {
+void log_plan(const LoadedModel& loaded) {
+  constexpr double kHopelessDraftCost = 0.6;
+  const EngineOptions& options = loaded.options;
+  const ModelFacts& facts = loaded.model->facts();
+  const EngineInfo& info = loaded.info;
+  const MemoryPlan& plan = loaded.plan;
   log_message(LogLevel::kInfo, "{} on {}: context {}, up to {} running requests, prefill in chunks of {}",
               info.architecture, info.device, info.context_length, info.max_running_requests,
               info.chunked_prefill_size);
@@ -194,6 +199,18 @@ void log_plan(const EngineOptions& options, const EngineInfo& info, const Memory
   if (options.page_size.value_or(info.page_size) != info.page_size)
     log_message(LogLevel::kWarning, "--page-size is raised to {}, the least that suits a GPU",
                 info.page_size);
+  if (!options.context_length && facts.default_context.value_or(facts.context_limit) < facts.context_limit)
+    log_message(LogLevel::kInfo, "--context-length can be raised to {}", facts.context_limit);
+  if (plan.cache.states > 0 && plan.cache.states < info.max_running_requests) {
+    log_message(LogLevel::kWarning,
+                "only {} requests can run, since each needs a recurrent state; see --max-mamba-cache-size",
+                plan.cache.states);
+  }
+  if (facts.draft && facts.draft->relative_cost > kHopelessDraftCost) {
+    log_message(LogLevel::kWarning,
+                "the draft model costs {:.0f}% of the model, and so will only slow it down",
+                100 * facts.draft->relative_cost);
+  }
   if (info.max_total_tokens < info.context_length) {
     log_message(LogLevel::kWarning,
                 "the KV cache is smaller than the context, so a request may have at most {} tokens; "
@@ -267,7 +284,7 @@ LoadedModel::LoadedModel(const EngineOptions& settings, const EngineSeam::WrapBa
   if (text.valid()) text.get();
   timer.end("rest of the tokenizer");
   info = describe(*this, generation);
-  log_plan(options, info, plan);
+  log_plan(*this);
 
   backend->reserve(plan.capacity);
   runner.emplace(*model, *backend, plan.capacity,

@@ -205,10 +205,14 @@ MemoryPlan plan_memory(const EngineOptions& options, const ModelFacts& facts,
         formatted_bytes(situation.usable_bytes), situation.on_gpu ? "GPU" : "CPU");
   }
   Capacity outline = outline_capacity(options, facts, defaults);
-  const CacheShares shares(options, facts, outline, situation.on_gpu);
+  const size_t left_by_fraction = cache_share(options, situation);
+  CacheShares shares(options, facts, outline, situation.on_gpu);
+  // Steps take up to a quarter of the room.
+  shares.favour_context(std::min({room / 4 * 3, left_by_fraction,
+                                  situation.on_gpu || options.mem_fraction ? SIZE_MAX : kMostCpuCacheBytes}),
+                        outline.context);
   outline.window_pages = shares.has_window_pages();
   const size_t token_bytes = shares.token_bytes();
-  const size_t left_by_fraction = cache_share(options, situation);
   if (situation.on_gpu) defaults = gpu_defaults(options, situation, room, token_bytes);
   defaults.slots = std::min(defaults.slots, shares.most_slots(std::min(room, left_by_fraction)));
   MemoryPlan plan = plan_steps(options, facts, situation, outline, defaults, room);

@@ -18,6 +18,8 @@ struct ReplyFormats {
   // The special tokens among each one's markers.
   std::vector<int32_t> reasoning_tokens;
   std::vector<int32_t> call_tokens;
+  // Where a call ends the turn, the token that closes it. Some checkpoints leave it out of their EOS tokens.
+  std::vector<int32_t> call_ending;
 };
 
 namespace {
@@ -73,6 +75,8 @@ ServingOptions with_reply_formats(ServingOptions options, const Engine& engine) 
     formats.reasoning_tokens = special_tokens_in(formats.reasoning->markers(), engine);
   }
   if (formats.calls != nullptr) formats.call_tokens = special_tokens_in(formats.calls->markers(), engine);
+  if (formats.calls != nullptr && formats.calls->one_call)
+    formats.call_ending = special_tokens_in({formats.calls->shapes.front().close.front()}, engine);
 
   const auto settle = [](std::string& name, const auto* format, std::string_view what) {
     if (format == nullptr) return name.clear();
@@ -114,6 +118,9 @@ std::shared_ptr<const OutputSyntax> reply_syntax(const ServingOptions& options,
     syntax->calls = demands.call_format;
     syntax->functions = ArgumentTypes(parse_json(conversation.tools, "tools"));
     kept.insert(kept.end(), formats.call_tokens.begin(), formats.call_tokens.end());
+    if (!sampling.ignore_eos)
+      sampling.stop_token_ids.insert(sampling.stop_token_ids.end(), formats.call_ending.begin(),
+                                     formats.call_ending.end());
   }
   if (demands.content != nullptr || !demands.functions.empty()) {
     sampling.constraint = std::make_shared<Constraint>(reply_constraint(demands));

@@ -7,7 +7,7 @@ import pytest
 from scripted_model import serving_script
 from test_reasoning_and_calls import QUESTION, TOOLS, ScriptedModel
 
-MARKERS = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"]
+MARKERS = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>"]
 TEMPLATE = (
     "{% for m in messages %}"
     "{% if m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
@@ -42,6 +42,11 @@ def test_the_format_is_recognised_from_the_template(model):
 def test_reasoning_and_an_answer(model, tools):
     assert model.read(THOUGHT + FINAL + "So.", tools=tools) == ("Say {so}.", "So.", [], "stop")
     assert model.read(FINAL + "So.", tools=tools) == (None, "So.", [], "stop")
+
+
+def test_a_call_ends_the_turn_though_its_token_is_no_eos(model):
+    invented = "<|call|><|start|>assistant" + FINAL + "It is ordered."
+    assert model.read(THOUGHT + CALL + invented, tools=TOOLS) == ("Say {so}.", None, CALLED, "tool_calls")
 
 
 def test_reasoning_tokens_are_counted(model):

@@ -66,6 +66,7 @@ def test_the_benchmark_gives_the_accept_length(katydid, smol):
         (["--speculative-algorithm", "EAGLE", "--speculative-draft-model-path", "head"], "EAGLE3 is"),
         (["--speculative-algorithm", "NEXTN"], "multi-token prediction layer"),
         (["--speculative-accept-threshold-acc", "0.5"], "verification is exact"),
+        (["--speculative-algorithm", "EAGLE3", "--speculative-config", '{"method": "ngram"}'], "both"),
         (["--speculative-config", '{"method": "medusa"}'], "method must be"),
     ],
 )

@@ -111,6 +111,15 @@ TEST_F(MemoryPlanTest, EightLayersOfASparseModelLeaveALargeGpuRoomForManyLongPro
   }
 }
 
+TEST_F(MemoryPlanTest, WindowsMakeWayForOneWholeContext) {
+  facts_.context_limit = 131072;
+  facts_.states = {{.bytes_per_token = size_t{10} * 8192},
+                   {.kind = StateKind::kSlidingWindow, .bytes_per_token = size_t{52} * 8192, .window = 1024}};
+  EXPECT_GE(plan_for(true, 44 * kGibibyte).cache_tokens(), 131072);
+  options_.window_cache_ratio = 0.5;
+  EXPECT_LT(plan_for(true, 44 * kGibibyte).cache_tokens(), 131072);
+}
+
 TEST_F(MemoryPlanTest, LayersWithAShortWindowGetASmallPoolOfTheirOwn) {
   facts_.states = {{.bytes_per_token = 24576},
                    {.kind = StateKind::kSlidingWindow, .bytes_per_token = 24576, .window = 128}};

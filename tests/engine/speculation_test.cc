@@ -137,9 +137,9 @@ TEST_P(EveryDrafterTest, ChangesNoReplyColdWarmOrPreempted) {
   }
 
   speculate(GetParam().kind);
-  for (const bool crowded : {false, true}) {
-    SCOPED_TRACE(crowded ? "in a small pool, without the cache" : "with the cache");
-    options_.prefix_cache = !crowded;
+  for (const auto& [crowded, cached] : {std::pair{false, true}, {true, false}, {true, true}}) {
+    SCOPED_TRACE(formatted("in a small pool: {}, with the cache: {}", crowded, cached));
+    options_.prefix_cache = cached;
     options_.page_size = crowded ? 4 : 16;
     options_.max_total_tokens = crowded ? 340 : 8192;
     DeviceScript script;

@@ -11,8 +11,9 @@ constexpr double kGpuFixedRows = 128;
 constexpr double kCpuFixedRows = 6;
 // Further rows go to further experts, whose weights must then be read too.
 constexpr double kExpertsFixedShare = 0.125;
-// A GPU idles while the host reads a step and makes the next, and between a drafter's small kernels.
-constexpr double kPauseCost = 0.05;
+// A GPU idles while the host reads a step and makes the next, and between a drafter's small kernels. The
+// first lasts about as long as reading this many weights, and so does the rest of a step's overhead.
+constexpr double kPauseWeights = 1e9;
 constexpr double kLeastRoundCost = 0.03;
 
 // Models of one series often differ in a few special tokens.
@@ -45,7 +46,7 @@ DraftCosts draft_costs(const ModelFacts& facts, bool on_gpu, bool overlap) {
   const double rows = on_gpu ? kGpuFixedRows : kCpuFixedRows;
   return {.fixed_rows = facts.experts_per_token > 0 ? std::max(rows * kExpertsFixedShare, 2.0) : rows,
           .round = facts.draft ? kLeastRoundCost + facts.draft->relative_cost : 0,
-          .pause = overlap ? kPauseCost : 0};
+          .pause = overlap ? kPauseWeights / (kPauseWeights + static_cast<double>(facts.active_weights)) : 0};
 }
 
 DraftSource read_draft_source(const EngineOptions& options, const std::filesystem::path& folder) {
