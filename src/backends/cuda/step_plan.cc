@@ -7,6 +7,8 @@
 namespace katydid::cuda {
 namespace {
 
+constexpr int32_t kLongRecurrence = 64;  // tokens
+
 size_t buffer_bytes(const Device& device, const Capacity& capacity) {
   constexpr size_t kSections = 11;
   const AttentionPlanner attention(device.multiprocessors(), capacity);
@@ -55,7 +57,12 @@ void StepPlanner::add_recurrences(const Batch& batch, StepForm form, StepPlan& p
     row += sequence.new_tokens;
   }
   std::ranges::sort(recurrences_, std::greater{}, &RecurrentWork::tokens);
-  if (form != StepForm::kExact) recurrences_.resize(std::min(plan.shape.logit_rows, capacity_.slots));
+  if (form == StepForm::kExact) {
+    plan.long_recurrences = static_cast<int32_t>(std::ranges::count_if(
+        recurrences_, [](const RecurrentWork& work) { return work.tokens > kLongRecurrence; }));
+  } else {
+    recurrences_.resize(std::min(plan.shape.logit_rows, capacity_.slots));
+  }
   plan.recurrences = buffer_.add(recurrences_);
   plan.sequence_room = static_cast<int32_t>(recurrences_.size());
 }

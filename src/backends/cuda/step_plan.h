@@ -52,6 +52,7 @@ struct StepPlan {
   bool one_token_each = false;                 // so no token reads what another stores
   const RecurrentWork* recurrences = nullptr;  // [sequence_room], for a model that has such layers
   int32_t sequence_room = 0;
+  int32_t long_recurrences = 0;            // the first so many; none in a graph
   const int32_t* gathered_rows = nullptr;  // [token_rows], but in graphs only if there is a drafter
   const int32_t* scattered_rows = nullptr;
   const int32_t* pages = nullptr;

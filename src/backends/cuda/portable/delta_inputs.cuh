@@ -35,12 +35,12 @@ struct DeltaArrivals {
   using Row = uint4[kDeltaSize / 8];
 
   Row convolved[kDeltaHistory + kRoundTokens][3];  // by DeltaPart
-  Row gates[2][kRoundTokens];                      // by the round's parity, since they are needed last
+  Row gates[3][kRoundTokens];                      // for the rounds in turn, since they are needed last
   float rates[kRoundTokens][2];
   float filter[3][kDeltaTaps][kDeltaSize];
 };
 
-// A thread moves eight channels of one DeltaPart, for every fourth token.
+// Each of a block's first 256 threads moves eight channels of one DeltaPart, for every fourth token.
 class DeltaInputs {
  public:
   __device__ __forceinline__ DeltaInputs(const GatedDelta& op, const HeadLayout& layout,
@@ -92,7 +92,7 @@ class DeltaInputs {
 #pragma unroll 1
     for (int token = begin + first_token(); token < count; token += kTokensAtOnce) {
       const uint4* destination =
-          part() == kGates ? &arrivals_.gates[first / kRoundTokens % 2][token][chunk()] : &convolved(token);
+          part() == kGates ? &arrivals_.gates[first / kRoundTokens % 3][token][chunk()] : &convolved(token);
       copy_async(shared_address(destination), source + token * op_.projected.columns, exists());
     }
     if (const int token = threadIdx.x / 2; token < count && first + token >= work_.kept) {

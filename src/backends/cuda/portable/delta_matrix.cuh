@@ -207,7 +207,7 @@ class DeltaMatrix {
 
   Square squares_[kSquares];
   int key_size_;
-  int first_channel_ = warp_index() * 16;
+  int first_channel_ = warp_index() % kDeltaWarps * 16;
 };
 
 }  // namespace katydid::cuda::portable

@@ -1,5 +1,8 @@
 // A block takes one value head of one sequence through the whole op, a round of tokens at a time. Before and
 // after the recurrence, a warp takes a run of tokens and a lane four of their channels.
+//
+// With so few blocks, a long prompt is bound by latency. It gets a second team of warps, which prepares the
+// next round meanwhile.
 
 #include "backends/cuda/portable/delta_inputs.cuh"
 #include "backends/cuda/portable/delta_matrix.cuh"
@@ -20,11 +23,16 @@ struct Arguments {
 
 struct Shared {
   DeltaArrivals arrivals;
-  DeltaRound round;
   float gain[kDeltaSize];
   float decay_rate;
   float decay_bias;
+  DeltaRound rounds[2];  // the second only with two teams
 };
+
+template <int kNumber, int kWaiting>
+__device__ __forceinline__ void synchronize() {
+  asm volatile("bar.sync %0, %1;" ::"n"(kNumber), "n"(kWaiting) : "memory");
+}
 
 __device__ __forceinline__ Floats<4> own_channels(const void* head) {
   const uint2 pairs = static_cast<const uint2*>(head)[lane_index()];
@@ -52,24 +60,25 @@ __device__ __forceinline__ Floats<kRunTokens> sums_of_squares(const Floats<4> (&
 }
 
 // A lane takes a token.
-__device__ __forceinline__ void prepare_rates(Shared& shared) {
+__device__ __forceinline__ void prepare_rates(const Shared& shared, DeltaRound& round) {
   const int token = lane_index();
   const float argument = shared.arrivals.rates[token][1] + shared.decay_bias;
   const float softplus = fmaxf(argument, 0.0F) + log1pf(__expf(-fabsf(argument)));
   // Nothing outlasts a decay this strong, and a stronger one would cost the running sum its precision.
   float running = fmaxf(-shared.decay_rate * softplus, -80.0F);
-  shared.round.strengths[token] = sigmoid(shared.arrivals.rates[token][0]);
-  shared.round.log_decays[token] = running;
+  round.strengths[token] = sigmoid(shared.arrivals.rates[token][0]);
+  round.log_decays[token] = running;
 #pragma unroll
   for (int distance = 1; distance < kChunkTokens; distance *= 2) {
     const float earlier = __shfl_up_sync(kWholeWarp, running, distance, kChunkTokens);
     if (token % kChunkTokens >= distance) running += earlier;
   }
-  shared.round.running_log_decays[token] = running;
+  round.running_log_decays[token] = running;
 }
 
 // Tokens beyond the round's last become arbitrary.
-__device__ __forceinline__ void convolve(Shared& shared, int part, int start, float query_scale) {
+__device__ __forceinline__ void convolve(const Shared& shared, DeltaRound& round, int part, int start,
+                                         float query_scale) {
   Floats<4> values[kRunTokens] = {};
 #pragma unroll
   for (int tap = 0; tap < kDeltaTaps; ++tap) {
@@ -88,25 +97,26 @@ __device__ __forceinline__ void convolve(Shared& shared, int part, int start, fl
 #pragma unroll
   for (int token = 0; token < kRunTokens; ++token) {
     const float unit = (part == kQueries ? query_scale : 1.0F) * rsqrtf(squares[token] + 1e-6F);
-    store_own_channels(shared.round.heads[part][start + token], values[token], part == kValues ? 1.0F : unit);
+    store_own_channels(round.heads[part][start + token], values[token], part == kValues ? 1.0F : unit);
   }
 }
 
 // Writes the warp's tokens from `begin` up to `end`. `out` is the head's place in the row of the round's
 // first.
-__device__ __forceinline__ void write_outputs(const GatedDelta& op, const Shared& shared, int parity,
-                                              int begin, int end, BFloat16* out) {
-  const int start = warp_index() * kRunTokens;
+__device__ __forceinline__ void write_outputs(const GatedDelta& op, const Shared& shared,
+                                              const DeltaRound& round, int turn, int begin, int end,
+                                              BFloat16* out) {
+  const int start = warp_index() % kDeltaWarps * kRunTokens;
   if (start >= end) return;
   Floats<4> values[kRunTokens];
 #pragma unroll
   for (int token = 0; token < kRunTokens; ++token)
-    values[token] = own_channels(shared.round.heads[kValues][start + token]);
+    values[token] = own_channels(round.heads[kValues][start + token]);
   const Floats<kRunTokens> squares = sums_of_squares(values);
   const Floats<4> gain = reinterpret_cast<const Floats<4>*>(shared.gain)[lane_index()];
 #pragma unroll
   for (int token = 0; token < kRunTokens; ++token) {
-    const Floats<4> gates = own_channels(shared.arrivals.gates[parity][start + token]);
+    const Floats<4> gates = own_channels(shared.arrivals.gates[turn][start + token]);
 #pragma unroll
     for (int index = 0; index < 4; ++index) values[token][index] *= gain[index] * silu(gates[index]);
     const float scale = rsqrtf(__fdividef(squares[token], op.shape.value_size) + op.norm_epsilon);
@@ -115,65 +125,127 @@ __device__ __forceinline__ void write_outputs(const GatedDelta& op, const Shared
   }
 }
 
-__global__ __launch_bounds__(kThreads,
-                             2) void gated_delta_kernel(const __grid_constant__ Arguments arguments) {
-  extern __shared__ __align__(16) std::byte memory[];
-  auto& shared = *reinterpret_cast<Shared*>(memory);
-  const GatedDelta& op = arguments.op;
-  const int head = blockIdx.x % op.shape.value_heads;
-  // The plan and the states were written before the step's first kernel started, so they may be read early.
-  const RecurrentWork work = arguments.works[blockIdx.x / op.shape.value_heads];
-  if (work.tokens == 0) return stand_aside();
-  const DeltaInputs inputs(op, arguments.layout, work, head, shared.arrivals);
-  inputs.fetch_stored();
-  if (threadIdx.x < op.shape.value_size)
-    copy_float_async(shared_address(shared.gain + threadIdx.x), op.norm_gain + threadIdx.x);
-  if (threadIdx.x == 0) {
-    copy_float_async(shared_address(&shared.decay_rate), op.decay_rate + head);
-    copy_float_async(shared_address(&shared.decay_bias), op.decay_bias + head);
-  }
-  const bool has_channels = warp_index() * 16 < op.shape.value_size;
-  DeltaMatrix matrix(
-      work.source >= 0 && has_channels ? reinterpret_cast<const float*>(inputs.state(work.source)) : nullptr,
-      op.shape.key_size);
-  release_and_wait();
-  inputs.fetch_round(0);
+// The two halves of a round's work. Each is done by one whole team.
+class Head {
+ public:
+  __device__ __forceinline__ Head(const Arguments& arguments, const RecurrentWork& work, Shared& shared)
+      : op_(arguments.op),
+        work_(work),
+        shared_(shared),
+        head_(blockIdx.x % op_.shape.value_heads),
+        token_by_token_(arguments.token_by_token),
+        inputs_(op_, arguments.layout, work, head_, shared.arrivals) {}
 
-#pragma unroll 1
-  for (int first = 0; first < inputs.tokens(); first += kRoundTokens) {
-    const int count = min(kRoundTokens, inputs.tokens() - first);
-    const int settled = inputs.settled_tokens() - first;
-    const int chunked =
-        arguments.token_by_token ? 0 : max(0, min(settled, kRoundTokens)) / kChunkTokens * kChunkTokens;
+  __device__ __forceinline__ int tokens() const { return inputs_.tokens(); }
+
+  __device__ __forceinline__ void fetch_stored() const {
+    inputs_.fetch_stored();
+    if (threadIdx.x < op_.shape.value_size)
+      copy_float_async(shared_address(shared_.gain + threadIdx.x), op_.norm_gain + threadIdx.x);
+    if (threadIdx.x > 0) return;
+    copy_float_async(shared_address(&shared_.decay_rate), op_.decay_rate + head_);
+    copy_float_async(shared_address(&shared_.decay_bias), op_.decay_bias + head_);
+  }
+
+  __device__ __forceinline__ void fetch_first_round() const { inputs_.fetch_round(0); }
+
+  __device__ __forceinline__ DeltaMatrix stored_matrix() const {
+    const bool stored = work_.source >= 0 && has_channels();
+    return {stored ? reinterpret_cast<const float*>(inputs_.state(work_.source)) : nullptr,
+            op_.shape.key_size};
+  }
+
+  __device__ __forceinline__ void prepare(int first, DeltaRound& round) const {
+    const int count = min(kRoundTokens, tokens() - first);
     wait_for_copies<0>();
-    __syncthreads();
-    if (warp_index() == kDeltaWarps - 1) prepare_rates(shared);
+    synchronize<1, kThreads>();
+    if (warp_index() == kDeltaWarps - 1) prepare_rates(shared_, round);
 #pragma unroll 1
     for (int item = warp_index(); item / 3 * kRunTokens < count; item += kDeltaWarps)
-      convolve(shared, item % 3, item / 3 * kRunTokens, rsqrtf(op.shape.key_size));
-    inputs.keep_round(first, count);
-    __syncthreads();
-    inputs.fetch_round(first + kRoundTokens);
-    if (chunked > 0) {
-      const int start = warp_index() / 2 * kChunkTokens;
-      if (start < chunked) relate_chunk(shared.round, start, warp_index() % 2 == 0);
-      __syncthreads();
-    }
+      convolve(shared_, round, item % 3, item / 3 * kRunTokens, rsqrtf(op_.shape.key_size));
+    inputs_.keep_round(first, count);
+    synchronize<1, kThreads>();
+    inputs_.fetch_round(first + kRoundTokens);
+    const int start = warp_index() / 2 * kChunkTokens;
+    if (start < chunked_tokens(first)) relate_chunk(round, start, warp_index() % 2 == 0);
+  }
+
+  __device__ __forceinline__ void recur(int first, DeltaRound& round, DeltaMatrix& matrix) const {
+    const int count = min(kRoundTokens, tokens() - first);
+    const int chunked = chunked_tokens(first);
 #pragma unroll 1
-    for (int token = 0; token < count && has_channels;) {
+    for (int token = 0; token < count && has_channels();) {
       if (token < chunked) {
-        matrix.add_chunk(shared.round, token);
+        matrix.add_chunk(round, token);
         token += kChunkTokens;
       } else {
-        matrix.add_token(shared.round, token++);
+        matrix.add_token(round, token++);
       }
-      if (token == settled) matrix.store(reinterpret_cast<float*>(inputs.state(work.target)));
+      if (first + token == inputs_.settled_tokens())
+        matrix.store(reinterpret_cast<float*>(inputs_.state(work_.target)));
     }
-    __syncthreads();
-    write_outputs(op, shared, first / kRoundTokens % 2, work.kept - first, count,
-                  op.out.as<BFloat16>() + int64_t{work.token_row - work.kept + first} * op.out.columns +
-                      head * op.shape.value_size);
+    synchronize<2, kThreads>();
+    const int64_t first_row = work_.token_row - work_.kept + first;
+    write_outputs(op_, shared_, round, first / kRoundTokens % 3, work_.kept - first, count,
+                  op_.out.as<BFloat16>() + first_row * op_.out.columns + head_ * op_.shape.value_size);
   }
+
+ private:
+  __device__ __forceinline__ bool has_channels() const {
+    return warp_index() % kDeltaWarps * 16 < op_.shape.value_size;
+  }
+
+  __device__ __forceinline__ int chunked_tokens(int first) const {
+    const int settled = max(0, min(inputs_.settled_tokens() - first, kRoundTokens));
+    return token_by_token_ ? 0 : settled / kChunkTokens * kChunkTokens;
+  }
+
+  const GatedDelta& op_;
+  const RecurrentWork& work_;
+  Shared& shared_;
+  int head_;
+  bool token_by_token_;
+  DeltaInputs inputs_;
+};
+
+template <int kTeams>
+__global__ __launch_bounds__(kTeams* kThreads, 2 / kTeams) void gated_delta_kernel(
+    const __grid_constant__ Arguments arguments) {
+  extern __shared__ __align__(16) std::byte memory[];
+  auto& shared = *reinterpret_cast<Shared*>(memory);
+  // The plan and the states were written before the step's first kernel started, so they may be read early.
+  const RecurrentWork work = arguments.works[blockIdx.x / arguments.op.shape.value_heads];
+  if (work.tokens == 0) return stand_aside();
+  const Head head(arguments, work, shared);
+  const auto run = [&](auto preparing, auto recurring) {
+    if constexpr (preparing) head.fetch_stored();
+    DeltaMatrix matrix = recurring ? head.stored_matrix() : DeltaMatrix(nullptr, 0);
+    release_and_wait();
+    if constexpr (preparing) head.fetch_first_round();
+#pragma unroll 1
+    for (int first = 0; first < head.tokens(); first += kRoundTokens) {
+      DeltaRound& round = shared.rounds[first / kRoundTokens % kTeams];
+      if constexpr (preparing) head.prepare(first, round);
+      synchronize<0, kTeams * kThreads>();
+      if constexpr (recurring) head.recur(first, round, matrix);
+    }
+  };
+  if constexpr (kTeams == 1) {
+    run(std::true_type{}, std::true_type{});
+  } else if (warp_index() < kDeltaWarps) {
+    run(std::true_type{}, std::false_type{});
+  } else {
+    run(std::false_type{}, std::true_type{});
+  }
+}
+
+template <int kTeams>
+void launch_teams(const Device& device, Arguments arguments, int first_work, int end_work) {
+  arguments.works += first_work;
+  launch(device, gated_delta_kernel<kTeams>,
+         {dim3((end_work - first_work) * arguments.op.shape.value_heads), kTeams * kThreads,
+          sizeof(Shared) - (2 - kTeams) * sizeof(DeltaRound)},
+         arguments);
 }
 
 }  // namespace
@@ -183,9 +255,11 @@ void run_gated_delta(const Device& device, const GatedDelta& op, const StepPlan&
   const HeadLayout layout(op.shape, draft_tokens);
   require(size_t{1} * layout.bytes * op.shape.value_heads <= layout.state_bytes,
           "the GPU does not support linear attention with so many small value heads to a key head");
-  launch(device, gated_delta_kernel,
-         {dim3(plan.sequence_room * op.shape.value_heads), kThreads, sizeof(Shared)},
-         Arguments{op, plan.recurrences, layout, token_by_token});
+  const Arguments arguments{op, plan.recurrences, layout, token_by_token};
+  // Older GPUs may lack the shared memory for a second team.
+  const int prompts = device.hopper() ? plan.long_recurrences : 0;
+  launch_teams<2>(device, arguments, 0, prompts);
+  launch_teams<1>(device, arguments, prompts, plan.sequence_room);
 }
 
 }  // namespace katydid::cuda::portable
