@@ -18,8 +18,7 @@ enum class StateKind : uint8_t {
 struct LayerState {
   StateKind kind = StateKind::kPagedKeyValue;
   size_t bytes_per_token = 0;
-  int32_t window = 0;          // of a sliding window
-  size_t bytes_per_state = 0;  // of a recurrent layer, which has no bytes per token
+  int32_t window = 0;  // of a sliding window
 
   bool operator==(const LayerState&) const = default;
 };

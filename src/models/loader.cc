@@ -231,7 +231,7 @@ int32_t Loader::index_state(const LatentShape& shape) const {
 
 int32_t Loader::recurrent_state(const DeltaShape& shape) const {
   facts_->delta_shape = shape;
-  return add_state({.kind = StateKind::kRecurrent, .bytes_per_state = shape.state_bytes(0)});
+  return add_state({.kind = StateKind::kRecurrent});
 }
 
 int32_t Loader::add_state(const LayerState& state) const {

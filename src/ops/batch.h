@@ -103,14 +103,13 @@ struct Batch {
   std::vector<BatchSequence> sequences;
   std::vector<int32_t> tokens;  // the sequences' new tokens, end to end: ids or last_token_of(slot)
   std::vector<int32_t> pages;   // the sequences' page tables, end to end
-  // In rising order of token_row, with at most one drawing row for each slot that is not tentative.
-  // May be empty.
+  // In rising order of token_row. A slot has at most one drawing row, or else only tentative ones.
   std::vector<SamplingRow> sampling;
   std::vector<SamplerSetup> sampler_setups;
   // How many drawing rows have a mask. They number theirs from 0, in order. See Backend::supply_masks.
   int32_t masks = 0;
   int32_t program = 0;  // see Capacity::programs
-  // For CopyRows: each is empty or has an entry for every token.
+  // For CopyRows: each has an entry for every token, or is empty and stands for all negative.
   std::vector<int32_t> gathered_rows;
   std::vector<int32_t> scattered_rows;
 };

@@ -32,13 +32,10 @@ struct DeltaShape {
 
 // Linear attention by the gated delta rule, for every sequence of the batch. For each token in turn:
 // 1. Each of the first shape.channels() channels becomes silu(sum over i of filter[i] * x[i]), where x is
-// that
-//    channel in the last `taps` tokens, oldest first, and zero before the sequence's start.
-// 2. Each query and key head is divided by sqrt(its sum of squares + 1e-6), and a query by sqrt(key_size)
-// too.
-//    Value head h uses query and key head h / (value_heads / key_heads).
-// 3. Each value head has a matrix S, [key_size, value_size], which starts as zero. With the head's rates b,
-// a:
+//    that channel in the last `taps` tokens, oldest first, and zero before the sequence's start.
+// 2. Each query and key head is divided by sqrt(its sum of squares + 1e-6), and a query also by
+//    sqrt(key_size). Value head h uses query and key head h / (value_heads / key_heads).
+// 3. Each value head has a matrix S, [key_size, value_size], which starts as zero. With its rates b and a:
 //      S *= exp(-decay_rate * softplus(a + decay_bias));  S += k * (sigmoid(b) * (v - S^T k))^T;  y = S^T q
 // 4. out = y / sqrt(mean(y^2) + norm_epsilon) * norm_gain * silu(z), for each head.
 // BatchSequence says which state a sequence starts from, and where it leaves its own.

@@ -1,4 +1,5 @@
-// Where results are repeatable, a token's attention has the same bits however its sequence was cut into steps.
+// Where results are repeatable, a token's attention has the same bits however its sequence was cut into
+// steps.
 
 #include <algorithm>
 #include <numeric>
@@ -13,8 +14,8 @@ constexpr int32_t kLength = 420;
 std::vector<BackendChoice> repeatable_backends() {
   std::vector<BackendChoice> choices = cpu_backends();
   choices.push_back({.name = "cuda_repeatable", .cuda = CudaOptions{.deterministic = true}});
-  choices.push_back(
-      {.name = "cuda_portable_repeatable", .cuda = CudaOptions{.portable_only = true, .deterministic = true}});
+  choices.push_back({.name = "cuda_portable_repeatable",
+                     .cuda = CudaOptions{.portable_only = true, .deterministic = true}});
   return choices;
 }
 
@@ -26,7 +27,8 @@ class AttentionCuts : public Conformance {
     backend_->reserve({kLength, 1, 1, kLength, page_size, 64, {shape}});
     Rig rig(*backend_);
     const std::vector<int32_t> pages = shuffled_indices(divide_up(kLength, page_size), cuts.front());
-    const Matrix qkv = random_matrix(kLength, (shape.query_heads + 2 * shape.key_value_heads) * shape.head_size, 1);
+    const Matrix qkv =
+        random_matrix(kLength, (shape.query_heads + 2 * shape.key_value_heads) * shape.head_size, 1);
     Attention op{.shape = shape,
                  .rotary_table = rig.vector(random_rotary_table(kLength, shape.head_size)),
                  .rotary_size = shape.head_size,
@@ -55,7 +57,8 @@ KATYDID_ON_BACKENDS(AttentionCuts, repeatable_backends());
 
 TEST_P(AttentionCuts, ChangeNoBit) {
   for (const bool float8_cache : {false, true}) {
-    for (const auto& [size, page_size, window] : {std::tuple(128, 64, 0), std::tuple(64, 16, 150), std::tuple(256, 256, 0)}) {
+    for (const auto& [size, page_size, window] :
+         {std::tuple(128, 64, 0), std::tuple(64, 16, 150), std::tuple(256, 256, 0)}) {
       SCOPED_TRACE(formatted("heads of {}, FP8 cache {}", size, float8_cache));
       const AttentionShape shape{3, 1, size, float8_cache};
       const std::vector<float> whole = outputs(shape, page_size, window, {kLength});

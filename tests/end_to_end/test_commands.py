@@ -39,7 +39,15 @@ def test_version_and_help(katydid):
 
 def test_the_documentation_has_every_flag_in_the_help(katydid, repository):
     documented = (repository / "docs/flags.md").read_text()
-    for command in ("serve", "chat", "generate", "batch", "bench throughput", "bench profile", "eval perplexity"):
+    for command in (
+        "serve",
+        "chat",
+        "generate",
+        "batch",
+        "bench throughput",
+        "bench profile",
+        "eval perplexity",
+    ):
         flags = set(re.findall(r"--[a-z-]+", katydid(*command.split(), "--help").stdout))
         assert {flag for flag in flags if f"`{flag}`" not in documented} == set()
 

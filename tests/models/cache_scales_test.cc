@@ -34,8 +34,8 @@ class ScaleWatcher final : public ForwardingBackend {
 };
 
 // With these tensors added to the second layer's attention.
-Scales scales_with(const std::vector<std::pair<std::string, float>>& added, std::vector<int64_t> shape = {},
-                   float spread = 0) {
+Scales scales_with(const std::vector<std::pair<std::string, float>>& added,
+                   const std::vector<int64_t>& shape = {}, float spread = 0) {
   SeededCheckpoint checkpoint = seeded("llama_defaults");
   for (const auto& [name, value] : added) {
     checkpoint.tensors.push_back(
