@@ -52,6 +52,20 @@ void check_multiple_of_16(const char* what, int32_t size, int32_t most) {
   }
 }
 
+void check_codes(const HostWeight& weight, const HostMatrix& part) {
+  const CodeForm form = weight.code_form();
+  KATYDID_CHECK(!weight.float8() && !weight.float4());
+  KATYDID_CHECK(form.group > 0 && (form.group % block_of(form.type) == 0 || form.group >= part.columns));
+  if (part.codes == CodeType::kNone) {
+    KATYDID_CHECK(form.type != CodeType::kFloat4);
+    return;
+  }
+  KATYDID_CHECK(!weight.round_to.present() && part.data != nullptr && part.scales.values != nullptr);
+  KATYDID_CHECK(part.scales.block_rows == 1 && part.scales.block_columns == form.group);
+  KATYDID_CHECK(part.column_stride == 1 && part.row_stride * bits_of(form.type) % 8 == 0);
+  KATYDID_CHECK(form.type != CodeType::kFloat4 || part.zero_points == nullptr);
+}
+
 }  // namespace
 
 void check_tensor(const Tensor& tensor, DType type, int64_t rows, int32_t columns) {
@@ -72,7 +86,10 @@ void check_weight(const HostWeight& weight) {
     KATYDID_CHECK(part.columns > 0 && part.columns == weight.columns());
     KATYDID_CHECK((part.type == DType::kFloat8) == (parts[0].type == DType::kFloat8));
     KATYDID_CHECK(part.type != DType::kFloat8 || part.data == nullptr || part.scales.values != nullptr);
-    KATYDID_CHECK(part.type == DType::kFloat8 || part.scales.values == nullptr);
+    KATYDID_CHECK(part.type == DType::kFloat8 || part.codes != CodeType::kNone ||
+                  part.scales.values == nullptr);
+    KATYDID_CHECK(part.codes == parts[0].codes);
+    if (weight.code_form().present()) check_codes(weight, part);
     KATYDID_CHECK(part.float4 == weight.float4());
     if (!part.float4) continue;
     KATYDID_CHECK(!weight.float8() && (part.data == nullptr) == (part.exponents == nullptr));

@@ -10,17 +10,18 @@
 
 namespace katydid {
 
-// What the elements of an FP8 matrix are multiplied by: one scale for each block. A block is 128 x 128, or a
-// whole row, or the whole matrix.
+// What the elements of an FP8 or a coded matrix are multiplied by: one scale for each block. In FP8 a block
+// is 128 x 128, or a whole row, or the whole matrix.
 struct HostScales {
   const float* values = nullptr;  // [blocks down, stride]
   int32_t block_rows = 0;
   int32_t block_columns = 0;
   int64_t stride = 0;
 
-  float at(int64_t row, int64_t column) const {
-    return values[row / block_rows * stride + column / block_columns];
+  int64_t index(int64_t row, int64_t column) const {
+    return row / block_rows * stride + column / block_columns;
   }
+  float at(int64_t row, int64_t column) const { return values[index(row, column)]; }
 };
 
 // MXFP4: an element is an E2M1 code, and each run of this many in a row is multiplied by a power of two.
@@ -32,6 +33,24 @@ KATYDID_SHARED constexpr float widen_float4(uint32_t code) {
                                : 0.25F * static_cast<float>((2 + (size & 1U)) << (size >> 1));
   return (code & 8U) != 0 ? -value : value;
 }
+
+// In a coded matrix each row falls into groups of columns, and an element is its group's scale times a level.
+// An integer code is unsigned, and its level is itself less the group's zero point. That of kFloat4 is its
+// value as E2M1.
+enum class CodeType : uint8_t { kNone, kInt8, kInt4, kFloat4 };
+
+KATYDID_SHARED constexpr int32_t bits_of(CodeType type) { return type == CodeType::kInt8 ? 8 : 4; }
+
+// A group is a multiple of this many columns, or else holds the whole row.
+KATYDID_SHARED constexpr int32_t block_of(CodeType type) { return type == CodeType::kFloat4 ? 16 : 32; }
+
+struct CodeForm {
+  CodeType type = CodeType::kNone;
+  int32_t group = 0;  // columns; the last of a row may have fewer
+
+  bool present() const { return type != CodeType::kNone; }
+  bool operator==(const CodeForm&) const = default;
+};
 
 // A matrix in host memory, usually inside a mapped checkpoint and so not always aligned. Strides, in
 // elements, express both transposed storage and one rank's slice.
@@ -53,6 +72,26 @@ struct HostMatrix {
   // A dummy weight has no `exponents`, and its amplitude picks them.
   bool float4 = false;
   const uint8_t* exponents = nullptr;
+  // A coded matrix, which is never a dummy. Rows are contiguous, and 4-bit codes lie as those of MXFP4 do,
+  // each row starting on a byte. A block of `scales` is one group of one row, and `type`, which is not FP8,
+  // holds every scale exactly.
+  CodeType codes = CodeType::kNone;
+  // Laid out as the scales are. Without them every zero point is the middle code: 8 or 128.
+  const uint8_t* zero_points = nullptr;
+
+  uint32_t code(int64_t row, int64_t column) const {
+    if (codes != CodeType::kInt8) return float4_code(row, column);
+    return static_cast<const uint8_t*>(data)[row * row_stride + column];
+  }
+
+  int32_t zero_point(int64_t row, int64_t column) const {
+    return zero_points != nullptr ? zero_points[scales.index(row, column)] : 1 << (bits_of(codes) - 1);
+  }
+
+  float level(int64_t row, int64_t column) const {
+    if (codes == CodeType::kFloat4) return widen_float4(code(row, column));
+    return static_cast<float>(static_cast<int32_t>(code(row, column)) - zero_point(row, column));
+  }
 
   KATYDID_SHARED uint32_t float4_code(int64_t row, int64_t column) const {
     const int64_t index = row * row_stride + column;
@@ -74,6 +113,7 @@ struct HostMatrix {
 
   float element(int64_t row, int64_t column) const {
     if (float4) return ldexpf(widen_float4(float4_code(row, column)), float4_exponent(row, column) - 127);
+    if (codes != CodeType::kNone) return level(row, column) * scales.at(row, column);
     if (data == nullptr) {
       const float drawn = dummy_element(row, column);
       return scales.values != nullptr ? widen_float8(narrow_to_float8(drawn)) * scales.at(row, column)
@@ -93,7 +133,15 @@ struct HostWeight {
   int32_t experts = 1;
   // Brings parts that are not stored as FP8 to FP8, each 128 x 128 block of a part with its own BlockScale.
   bool quantize = false;
+  // Brings parts of 16 or 32 bits to integer codes instead, as CodedRow (ops/host/codes.h) does.
+  CodeForm round_to;
 
+  // Every part is coded alike, or none is. A backend may round the input of a coded weight: each block_of
+  // columns of a row to whole multiples of their largest magnitude over 127, or over 32767 for kInt8.
+  CodeForm code_form() const {
+    const HostMatrix& first = parts.front();
+    return first.codes != CodeType::kNone ? CodeForm{first.codes, first.scales.block_columns} : round_to;
+  }
   // Either every part is stored as FP8 or none is. Stacked FP8 parts start on multiples of 16 rows.
   bool float8() const { return quantize || parts.front().type == DType::kFloat8; }
   // Likewise for MXFP4, whose columns are a multiple of kFloat4Block, and which cannot be quantised.
@@ -107,8 +155,9 @@ struct HostWeight {
   }
 };
 
-// A packed matrix, which owns its memory. The layout is the secret of the backend that made it. MXFP4, FP8
-// and BF16 keep their size and stay exact, and other types take 16 bits and are at least as precise as BF16.
+// A packed matrix, which owns its memory. The layout is the secret of the backend that made it. Codes,
+// MXFP4, FP8 and BF16 keep their size and stay exact, and other types take 16 bits and are at least as
+// precise as BF16.
 struct Weight {
   virtual ~Weight();
 

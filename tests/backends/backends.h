@@ -52,7 +52,9 @@ inline std::vector<BackendChoice> cpu_backends() {
   return {
       {.name = "cpu_portable", .cpu = CpuOptions{.threads = 2, .instructions = InstructionSet::kPortable}},
       {.name = "cpu_avx2", .cpu = CpuOptions{.threads = 2, .instructions = InstructionSet::kAvx2}},
-      {.name = "cpu_avx512", .cpu = CpuOptions{.threads = 2, .instructions = InstructionSet::kAvx512}}};
+      {.name = "cpu_avx512", .cpu = CpuOptions{.threads = 2, .instructions = InstructionSet::kAvx512}},
+      {.name = "cpu_avx512_vnni",
+       .cpu = CpuOptions{.threads = 2, .instructions = InstructionSet::kAvx512Vnni}}};
 }
 
 inline std::vector<BackendChoice> every_backend() {

@@ -33,6 +33,8 @@ const Kernels* kernels_for(InstructionSet instructions) {
                           __builtin_cpu_supports("avx512vl");
   if (instructions == InstructionSet::kAvx2 && has_avx2) return &avx2::kKernels;
   if (instructions == InstructionSet::kAvx512 && has_avx512) return &avx512::kKernels;
+  if (instructions == InstructionSet::kAvx512Vnni && has_avx512 && __builtin_cpu_supports("avx512vnni"))
+    return &avx512_vnni::kKernels;
 #endif
   return instructions == InstructionSet::kPortable ? &portable::kKernels : nullptr;
 }
@@ -148,12 +150,15 @@ std::string_view name_of(InstructionSet instructions) {
       return "AVX2";
     case InstructionSet::kAvx512:
       return "AVX-512";
+    case InstructionSet::kAvx512Vnni:
+      return "AVX-512 VNNI";
   }
   return "unknown";
 }
 
 std::vector<InstructionSet> supported_instruction_sets() {
-  std::vector sets = {InstructionSet::kPortable, InstructionSet::kAvx2, InstructionSet::kAvx512};
+  std::vector sets = {InstructionSet::kPortable, InstructionSet::kAvx2, InstructionSet::kAvx512,
+                      InstructionSet::kAvx512Vnni};
   std::erase_if(sets, [](InstructionSet instructions) { return kernels_for(instructions) == nullptr; });
   return sets;
 }

@@ -10,9 +10,9 @@
 
 namespace katydid {
 
-enum class InstructionSet : uint8_t { kPortable, kAvx2, kAvx512 };
+enum class InstructionSet : uint8_t { kPortable, kAvx2, kAvx512, kAvx512Vnni };
 
-// "portable", "AVX2" or "AVX-512"
+// "portable", "AVX2", "AVX-512" or "AVX-512 VNNI"
 std::string_view name_of(InstructionSet instructions);
 
 // Those that this build and this processor can run, slowest first. Never empty.
@@ -23,8 +23,8 @@ struct CpuOptions {
   std::optional<InstructionSet> instructions;  // by default the fastest supported
 };
 
-// Activations are FP32, even for FP8 weights, and the cache is FP16. A row's result is the same to the bit
-// whatever its batch mates, chunking, pages or the number of threads.
+// Activations are FP32, even for FP8 weights, and are rounded only for coded ones. The cache is FP16. A row's
+// result is the same to the bit whatever its batch mates, chunking, pages or the number of threads.
 std::unique_ptr<Backend> make_cpu_backend(const CpuOptions& options = {});
 
 }  // namespace katydid

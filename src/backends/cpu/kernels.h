@@ -28,7 +28,19 @@ inline constexpr float kFloat8Shortfall = 256;
 // Likewise, MXFP4 by this power of two.
 inline constexpr int32_t kFloat4ShortfallBits = 14;
 
-enum class PanelType : uint8_t { kBFloat16, kFloat16, kFloat8, kFloat4 };
+enum class PanelType : uint8_t { kBFloat16, kFloat16, kFloat8, kFloat4, kCoded };
+
+// A coded panel is a run of groups, each a header and then steps, with depth padded to whole blocks. The
+// header has the scales, laid out as a channel of their type is, and then any zero points, interleaved in 16
+// bits. A step has a word for each lane, in which the codes of the two vectors take turns: four channels of 4
+// bits, or two of 8.
+struct CodedPanels {
+  CodeType type = CodeType::kNone;
+  DType scale_type = DType::kBFloat16;
+  bool zero_points = false;
+  int32_t group_blocks = 0;
+  int32_t header_bytes = 0;
+};
 
 struct Panels {
   const uint16_t* data = nullptr;
@@ -38,6 +50,7 @@ struct Panels {
   int64_t stride = 0;                 // from one panel to the next
   const std::byte* scales = nullptr;  // [panels, blocks, 2 * lanes], each making up for the shortfall
   int64_t scale_stride = 0;           // in bytes, from one panel to the next
+  CodedPanels coded;
 };
 
 inline constexpr int32_t kMaxTaskRows = 96;
@@ -114,6 +127,7 @@ struct DeltaTask {
 struct Kernels {
   int32_t lanes;          // floats in a vector
   int32_t max_tile_rows;  // input rows whose sums fit in registers; divides kMaxTaskRows
+  int32_t max_coded_tile_rows;
 
   // To FP16 or BF16. `count` is a multiple of 16.
   void (*narrow)(const float* values, int32_t count, DType type, uint16_t* out);
@@ -122,6 +136,10 @@ struct Kernels {
   // row that starts at `out`.
   void (*tile_row)(const float* input, int32_t columns, int32_t rows, float* out);
   void (*multiply)(const LinearTask& task);
+  // The same two for coded weights, whose inputs are rounded to integers that take less room than the floats.
+  void (*tile_coded_row)(CodeType type, const float* input, int32_t columns, int32_t row, int32_t rows,
+                         float* tile);
+  void (*multiply_coded)(const LinearTask& task);
 
   void (*add_norm)(const AddNorm& op, int32_t row);
   // sums += factor * values
@@ -161,6 +179,9 @@ namespace avx2 {
 extern const Kernels kKernels;
 }
 namespace avx512 {
+extern const Kernels kKernels;
+}
+namespace avx512_vnni {
 extern const Kernels kKernels;
 }
 

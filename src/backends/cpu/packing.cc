@@ -5,9 +5,10 @@
 #include <cmath>
 #include <cstring>
 #include <optional>
-#include <span>
 #include <vector>
 
+#include "backends/cpu/coded_packing.h"
+#include "backends/cpu/source_row.h"
 #include "base/error.h"
 #include "ops/host/float8.h"
 
@@ -90,6 +91,7 @@ uint32_t largest_magnitude(HostMatrix part, ThreadPool& pool) {
 }
 
 PanelType packed_type(const HostWeight& source, ThreadPool& pool) {
+  if (source.code_form().present()) return PanelType::kCoded;
   if (source.float4()) return PanelType::kFloat4;
   if (source.float8()) return PanelType::kFloat8;
   for (const HostMatrix& part : source.parts) {
@@ -129,27 +131,6 @@ void transpose_block(const uint16_t* source, int64_t source_stride, uint16_t* ou
   }
 #pragma GCC unroll 8
   for (int row = 0; row < 8; ++row) std::memcpy(out + row * out_stride, &rows[row], sizeof(Eight));
-}
-
-struct SourceRow {
-  const HostMatrix* part = nullptr;  // null for padding
-  int32_t row = 0;
-};
-
-SourceRow source_row(const HostWeight& source, int32_t lanes, int32_t expert, int32_t panel, int32_t vector,
-                     int32_t lane) {
-  const size_t parts_each = source.parts.size() / source.experts;
-  const auto parts = std::span(source.parts).subspan(expert * parts_each, parts_each);
-  if (source.gated) {
-    const int32_t row = panel * lanes + lane;
-    return row < parts[vector].rows ? SourceRow{&parts[vector], row} : SourceRow{};
-  }
-  int32_t row = (2 * panel + vector) * lanes + lane;
-  for (const HostMatrix& part : parts) {
-    if (row < part.rows) return {&part, row};
-    row -= part.rows;
-  }
-  return {};
 }
 
 // In the order of their places in a channel.
@@ -280,6 +261,7 @@ void pack_panel(const HostWeight& source, const PanelRows& rows, const Kernels& 
 }  // namespace
 
 void CpuWeight::add_row_to(int32_t row, float* out) const {
+  if (panels.type == PanelType::kCoded) return add_coded_row(panels, lanes, row, columns, out);
   const int64_t width = int64_t{2} * lanes;
   const int32_t place = place_in_channel(panels.type, lanes, row / lanes % 2, row % lanes);
   const uint16_t* element = panels.data + row / width * panels.stride + place;
@@ -314,6 +296,7 @@ void pack_panels(const HostWeight& source, const Kernels& kernels, ThreadPool& p
   panels.scale_stride = width * (float4   ? panels.depth / kFloat4Block
                                  : float8 ? divide_up(panels.depth, kScaleBlock) * int64_t{sizeof(float)}
                                           : 0);
+  if (panels.type == PanelType::kCoded) lay_out_coded_panels(source, kernels.lanes, panels);
   const size_t bytes = count * (panels.stride * sizeof(uint16_t) + panels.scale_stride);
   KATYDID_CHECK(!weight.memory || weight.bytes == bytes);
   weight.bytes = bytes;
@@ -333,7 +316,9 @@ void pack_panels(const HostWeight& source, const Kernels& kernels, ThreadPool& p
       const PanelRows rows = panel_rows(source, weight, panel);
       uint16_t* out = data + panel * panels.stride;
       std::byte* own_scales = scales + panel * panels.scale_stride;
-      if (float8) {
+      if (panels.type == PanelType::kCoded) {
+        pack_coded_panel(source, panels, kernels.lanes, panel, reinterpret_cast<std::byte*>(out));
+      } else if (float8) {
         pack_float8_panel(*float8_source, rows, 2 * kernels.lanes, weight.columns, out,
                           reinterpret_cast<float*>(own_scales));
       } else if (float4) {

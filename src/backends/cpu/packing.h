@@ -19,8 +19,8 @@ struct CpuWeight final : Weight {
   std::shared_ptr<void> memory;
 };
 
-// Fills a weight whose shape is already set, in the memory that it has, if any. MXFP4, FP8, BF16 and FP16
-// keep their type. FP32 becomes FP16 if its range allows, and otherwise BF16, as do dummy weights.
+// Fills a weight whose shape is already set, in the memory that it has, if any. Codes, MXFP4, FP8, BF16 and
+// FP16 keep their type. FP32 becomes FP16 if its range allows, and otherwise BF16, as do dummy weights.
 void pack_panels(const HostWeight& source, const Kernels& kernels, ThreadPool& pool, WeightArena& arena,
                  CpuWeight& weight);
 

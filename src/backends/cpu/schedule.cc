@@ -20,6 +20,7 @@ void multiply_slab(const Multiplier& multiplier, std::span<const LinearTask> str
   const Tensor& input = strips.front().op->input;
   const Panels& panels = strips.front().panels;
   const auto strip_count = static_cast<int32_t>(strips.size());
+  const bool coded = panels.type == PanelType::kCoded;
   int32_t most_tiles = 0;
   int32_t all_rows = 0;
   for (const LinearTask& strip : strips) {
@@ -32,11 +33,16 @@ void multiply_slab(const Multiplier& multiplier, std::span<const LinearTask> str
                  const LinearTask& strip = strips[tile / most_tiles];
                  const int64_t first = int64_t{tile % most_tiles} * strip.tile_rows;
                  const int32_t rows = std::min(strip.tile_rows, static_cast<int32_t>(strip.rows - first));
-                 for (int64_t index = 0; index < rows; ++index) {
+                 float* out = strip.tiles + first * panels.depth;
+                 for (int32_t index = 0; index < rows; ++index) {
                    const int64_t row = strip.first_row + first + index;
-                   kernels.tile_row(
-                       input.as<float>() + (sources != nullptr ? sources[row] : row) * input.columns,
-                       input.columns, rows, strip.tiles + first * panels.depth + index * kDepthStep);
+                   const float* values =
+                       input.as<float>() + (sources != nullptr ? sources[row] : row) * input.columns;
+                   if (coded) {
+                     kernels.tile_coded_row(panels.coded.type, values, input.columns, index, rows, out);
+                   } else {
+                     kernels.tile_row(values, input.columns, rows, out + int64_t{index} * kDepthStep);
+                   }
                  }
                });
 
@@ -48,7 +54,7 @@ void multiply_slab(const Multiplier& multiplier, std::span<const LinearTask> str
     LinearTask task = strips[index / column_tasks];
     task.first_panel = static_cast<int32_t>(index % column_tasks * task_panels);
     task.panel_count = std::min(task_panels, panels.count - task.first_panel);
-    kernels.multiply(task);
+    (coded ? kernels.multiply_coded : kernels.multiply)(task);
   });
 }
 
@@ -59,11 +65,14 @@ void run_linear(const Multiplier& multiplier, const Linear& op, std::span<const 
   const Panels& panels = static_cast<const CpuWeight*>(op.weight)->panels;
   const auto room = static_cast<int32_t>(multiplier.tiles.size() / panels.depth);
   KATYDID_CHECK(room > 0);
+  const Kernels& kernels = multiplier.kernels;
+  const int32_t max_tile_rows =
+      panels.type == PanelType::kCoded ? kernels.max_coded_tile_rows : kernels.max_tile_rows;
   std::vector<LinearTask> strips;
   int64_t used_rows = 0;
   for (const RowGroup& group : groups) {
     if (group.rows == 0) continue;
-    const int32_t tile_rows = even_share(group.rows, std::min(room, multiplier.kernels.max_tile_rows));
+    const int32_t tile_rows = even_share(group.rows, std::min(room, max_tile_rows));
     const int32_t strip_rows =
         even_share(divide_up(group.rows, tile_rows), std::min(room, kMaxTaskRows) / tile_rows) * tile_rows;
     for (int32_t row = 0; row < group.rows; row += strip_rows) {

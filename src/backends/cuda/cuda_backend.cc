@@ -75,6 +75,8 @@ class CudaBackend final : public Backend {
   std::unique_ptr<Weight> pack(const HostWeight& weight) override {
     device_.make_current();
     check_weight(weight);
+    if (weight.code_form().present())
+      fail("integer and NVFP4 weights do not run on a GPU; use --device cpu, or weights in 16 bits or FP8");
     return packer_.pack(weight);
   }
 

@@ -5,6 +5,7 @@
 
 #include "base/machine.h"
 #include "base/thread_pool.h"
+#include "ops/host/codes.h"
 #include "ops/host/float8.h"
 #include "ops/host/host_backend.h"
 #include "ops/host/routing.h"
@@ -31,8 +32,17 @@ float cache_scale(const Attention& op, size_t index) {
 }
 
 // Writes the values of up to kScaleBlock rows of a part.
-void unpack_band(const HostMatrix& part, int32_t first_row, bool float8, float* out) {
-  if (float8) {
+void unpack_band(const HostMatrix& part, int32_t first_row, const HostWeight& source, float* out) {
+  const int32_t end = std::min(part.rows, first_row + kScaleBlock);
+  if (source.round_to.present()) {
+    CodedRow coded(source.round_to, part.columns);
+    for (int32_t row = first_row; row < end; ++row) {
+      coded.read(part, row);
+      for (int32_t column = 0; column < part.columns; ++column) *out++ = coded.element(column);
+    }
+    return;
+  }
+  if (source.float8()) {
     const Float8Band band(part, first_row);
     for (int32_t row = 0; row < band.rows(); ++row) {
       for (int32_t column = 0; column < part.columns; ++column) {
@@ -41,7 +51,7 @@ void unpack_band(const HostMatrix& part, int32_t first_row, bool float8, float* 
     }
     return;
   }
-  for (int32_t row = first_row; row < std::min(part.rows, first_row + kScaleBlock); ++row) {
+  for (int32_t row = first_row; row < end; ++row) {
     for (int32_t column = 0; column < part.columns; ++column) {
       const float value = part.element(row, column);
       *out++ = part.data != nullptr ? value : widen_bfloat16(narrow_to_bfloat16(value));
@@ -85,7 +95,7 @@ class ReferenceBackend final : public HostBackend {
       out += int64_t{part.rows} * part.columns;
     }
     pool_.run(std::ssize(bands), [&](int64_t index, int32_t /*thread*/) {
-      unpack_band(*bands[index].part, bands[index].first_row, source.float8(), bands[index].out);
+      unpack_band(*bands[index].part, bands[index].first_row, source, bands[index].out);
     });
   }
 

@@ -4,6 +4,7 @@
 
 #include "backends/cpu/kernels/attention.h"
 #include "backends/cpu/kernels/cache.h"
+#include "backends/cpu/kernels/coded_linear.h"
 #include "backends/cpu/kernels/delta.h"
 #include "backends/cpu/kernels/indexer.h"
 #include "backends/cpu/kernels/latent.h"
@@ -14,9 +15,12 @@ namespace katydid::KATYDID_SIMD {
 
 constinit const Kernels kKernels = {.lanes = kLanes,
                                     .max_tile_rows = kMaxTileRows,
+                                    .max_coded_tile_rows = kMaxCodedTileRows,
                                     .narrow = narrow,
                                     .tile_row = tile_row,
                                     .multiply = multiply,
+                                    .tile_coded_row = tile_coded_row,
+                                    .multiply_coded = multiply_coded,
                                     .add_norm = add_norm,
                                     .add_scaled = add_scaled,
                                     .cache_token = cache_token,
