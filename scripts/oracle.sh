@@ -5,4 +5,8 @@ set -euo pipefail
 source "$(dirname "$0")/setup.sh"
 
 need_python "$root/.cache/oracle" oracle.txt
+if [[ ${1:-} == packed ]]; then
+  "$root/.cache/oracle/bin/python" -m pip install --quiet --no-deps -r "$root/requirements/packers.txt"
+  exec "$root/.cache/oracle/bin/python" "$root/tests/oracle/packed.py" "${@:2}"
+fi
 exec "$root/.cache/oracle/bin/python" "$root/tests/oracle/generate.py" "$@"

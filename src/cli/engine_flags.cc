@@ -97,7 +97,7 @@ void EngineFlags::add_model_flags(Command command) {
                       options_.load_format =
                           value.text == "dummy" ? LoadFormat::kDummy : LoadFormat::kSafetensors;
                     });
-  command.add_text("--quantization,-q", "METHOD", "fp8 brings 16-bit weights to FP8 as they load",
+  command.add_text("--quantization,-q", "METHOD", "fp8, int8 or int4 quantises 16-bit weights as they load",
                    options_.quantization);
   command.add_text("--json-model-override-args,--hf-overrides", "JSON", "Replaces members of config.json",
                    options_.json_model_override_args);

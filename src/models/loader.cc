@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "models/settings.h"
+#include "models/stored_codes.h"
 
 namespace katydid {
 namespace {
@@ -11,6 +12,15 @@ namespace {
 constexpr int32_t kMaxLayers = 1024;
 
 Shard row_shard_of(Shard shard) { return shard == Shard::kInput ? Shard::kReplicated : shard; }
+
+// What --quantization int8 or int4 makes of a weight. The embedding and the head suffer most from four bits,
+// so they get eight.
+CodeForm codes_at_load(const Quantization& quantization, Role role) {
+  if (quantization.bits_at_load == 0 || (role != Role::kBody && role != Role::kHead)) return {};
+  const CodeType type =
+      quantization.bits_at_load == 4 && role == Role::kBody ? CodeType::kInt4 : CodeType::kInt8;
+  return {type, block_of(type)};
+}
 
 }  // namespace
 
@@ -160,7 +170,9 @@ const Matrix* Loader::embedding(std::string_view name, const Extent& rows, const
   table.columns = columns;
   table.kept_columns = {0, columns.size};
   if (!tied_module.empty()) table.tied_name = formatted("{}.weight", tied_module);
-  return &parameters_->matrices.emplace_back(Matrix{.sources = {std::move(table)}});
+  const CodeForm codes =
+      shard == Shard::kVocabulary ? codes_at_load(parameters_->quantization, Role::kHead) : CodeForm{};
+  return &parameters_->matrices.emplace_back(Matrix{.sources = {std::move(table)}, .codes = codes});
 }
 
 Norm Loader::rms_norm(std::string_view name, const Extent& size, double epsilon, Coding coding) const {
@@ -260,6 +272,11 @@ Matrix& Loader::add_matrix(Matrix matrix, Role role) const {
   const Quantization& quantization = parameters_->quantization;
   const Source& first = matrix.sources.front();
   matrix.predicts = predicting_;
+  matrix.codes = codes_at_load(quantization, role);
+  if (const Scheme* scheme = quantization.scheme_of(first.module);
+      scheme != nullptr && scheme->codes && (role == Role::kBody || role == Role::kHead)) {
+    matrix.codes = code_form_of(*scheme->codes, first.columns->size);
+  }
   if (role == Role::kWide) {
     matrix.never_float8 = true;
   } else if (matrix.same_type_as != nullptr) {

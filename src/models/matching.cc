@@ -12,9 +12,19 @@ namespace katydid {
 namespace {
 
 // Calibrated scales of activations, which are scaled as they come, and of a KV cache that may not be FP8.
-constexpr std::string_view kCalibrationEndings[] = {
-    ".input_scale", ".input_zero_point", "activation_scale", ".act_scale",  ".output_scale", ".kv_scale",
-    ".q_scale",     ".k_scale",          ".v_scale",         ".prob_scale", ".k_bias",       ".v_bias"};
+constexpr std::string_view kCalibrationEndings[] = {".input_scale",
+                                                    ".input_global_scale",
+                                                    ".input_zero_point",
+                                                    "activation_scale",
+                                                    ".act_scale",
+                                                    ".output_scale",
+                                                    ".kv_scale",
+                                                    ".q_scale",
+                                                    ".k_scale",
+                                                    ".v_scale",
+                                                    ".prob_scale",
+                                                    ".k_bias",
+                                                    ".v_bias"};
 
 template <typename Endings>
 bool ends_with_any(std::string_view name, const Endings& endings) {
@@ -59,6 +69,14 @@ void check_float4(const StoredTensor& blocks, const StoredTensor& exponents) {
     fail("{}: {} holds a scale of nan", exponents.file, exponents.name);
   Safetensors::release(exponents);
 }
+
+// Older GPTQ files give every module a bias.
+bool is_zero_bias(const StoredTensor& tensor) {
+  return tensor.name.ends_with(".bias") && std::all_of(tensor.data, tensor.data + tensor.bytes,
+                                                       [](std::byte byte) { return byte == std::byte{}; });
+}
+
+CodeForm form_of(const Match& match) { return match.codes ? match.codes->form() : CodeForm{}; }
 
 class Matcher {
  public:
@@ -109,12 +127,19 @@ class Matcher {
     return nullptr;
   }
 
+  const Scheme* first_float8_scheme() const {
+    for (const Scheme& scheme : parameters_.quantization.schemes) {
+      if (!scheme.codes) return &scheme;
+    }
+    return nullptr;
+  }
+
   // `place` is given for a tensor that holds every expert.
   void check(const StoredTensor& tensor, const Source& source, const FusedPlace* place = nullptr) const {
     // A quantised tensor's shape is often wrong too, but its type says more.
     if (!is_float8(tensor) || source.module.empty() || source.transposed) {
       tensor.float_type();
-    } else if (parameters_.quantization.schemes.empty()) {
+    } else if (first_float8_scheme() == nullptr) {
       fail("{}: {} is FP8, but neither a quantization_config in {} nor {} says so", tensor.file, tensor.name,
            parameters_.config_source, kModelOptFile);
     }
@@ -138,9 +163,9 @@ class Matcher {
     const auto [entry, is_new] =
         matches_.stored.try_emplace(&tensor, tensor, count, rows, source.columns ? source.columns->size : 1);
     if (is_new && is_float8(tensor)) {
-      const Quantization& quantization = parameters_.quantization;
       entry->second.read_scales(
-          tensors_, quantization.layout_of(source.module).value_or(quantization.schemes.front().layout));
+          tensors_,
+          parameters_.quantization.layout_of(source.module).value_or(first_float8_scheme()->layout));
     }
     return entry->second;
   }
@@ -177,7 +202,22 @@ class Matcher {
     return {&blocks, interleaved_part(expert, place), exponents};
   }
 
+  // As with FP8, the tensors decide for a module that the config leaves out.
+  std::optional<StoredCodes> find_codes(const Source& source) {
+    const Quantization& quantization = parameters_.quantization;
+    if (source.module.empty() || quantization.schemes.empty()) return std::nullopt;
+    const Scheme* named = quantization.scheme_of(source.module);
+    const Scheme& scheme = named != nullptr ? *named : quantization.schemes.front();
+    if (!scheme.codes) return std::nullopt;
+    return StoredCodes::find(
+        *scheme.codes,
+        [&](std::string_view tensor) { return find(formatted("{}.{}", source.module, tensor)); },
+        source.stored_rows(), source.columns->size);
+  }
+
   Match match(const Source& source) {
+    if (const std::optional<StoredCodes> codes = find_codes(source))
+      return {.tensor = &codes->tensor(), .codes = codes};
     const StoredTensor* tensor = find(source.name);
     const StoredTensor* twin = find(source.tied_name);
     if (tensor == nullptr && twin == nullptr) {
@@ -205,8 +245,13 @@ class Matcher {
   void check_alike(const Matrix& matrix) const {
     const Matrix& leader = matrix.same_type_as != nullptr ? *matrix.same_type_as : matrix;
     const StoredTensor& first = *matches_.of_source.at(&leader.sources.front()).tensor;
+    const Match& own_first = matches_.of_source.at(&matrix.sources.front());
     for (const Source& source : matrix.sources) {
       const StoredTensor& tensor = *matches_.of_source.at(&source).tensor;
+      if (form_of(matches_.of_source.at(&source)) != form_of(own_first)) {
+        fail("{}: {} is not quantised as {} is, but they run in one op", tensor.file, tensor.name,
+             own_first.tensor->name);
+      }
       if (is_float8(tensor) == is_float8(first)) continue;
       fail("{}: {} is {} and {} is {}, but weights that run in one op must all be FP8, or none", tensor.file,
            tensor.name, tensor.dtype, first.name, first.dtype);
@@ -255,6 +300,7 @@ class Matcher {
         fail("{} holds {}, but {} has {}", tensors_.read(name).file, name, parameters_.config_source,
              stack->count.origin);
       }
+      if (parameters_.quantization.method == "gptq" && is_zero_bias(tensors_.read(name))) continue;
       if (belongs_to_model(name)) {
         fail("{} holds {}, which {} does not call for; leaving it out would change the answers",
              tensors_.read(name).file, name, parameters_.config_source);
@@ -263,7 +309,7 @@ class Matcher {
     }
     if (!calibration.empty()) {
       log_message(LogLevel::kInfo,
-                  "Not using {} static scales, such as {}: FP8 activations are scaled for each token",
+                  "Not using {} static scales, such as {}: activations are scaled as they come",
                   calibration.size(), calibration.front());
     }
     if (!strays.empty()) {

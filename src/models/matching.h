@@ -4,6 +4,7 @@
 
 #include "checkpoint/safetensors.h"
 #include "models/parameters.h"
+#include "models/stored_codes.h"
 #include "models/stored_matrix.h"
 
 namespace katydid {
@@ -12,6 +13,7 @@ struct Match {
   const StoredTensor* tensor = nullptr;
   HostMatrix whole;                         // all the source's sections; a vector is one column
   const StoredTensor* exponents = nullptr;  // of MXFP4
+  std::optional<StoredCodes> codes;         // in place of `whole`
 };
 
 struct Matches {

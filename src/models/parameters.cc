@@ -35,6 +35,12 @@ uint64_t seed_of(const std::string& name) {
 
 size_t expected_bytes(const Matrix& matrix) {
   if (matrix.float4) return kept_elements(matrix.sources) / kFloat4Block * (kFloat4Block / 2 + 1);
+  if (const CodeForm& codes = matrix.codes; codes.present()) {
+    const size_t group_bytes = codes.type == CodeType::kFloat4 ? sizeof(float) : kPackedElementBytes;
+    const size_t each_row = divide_up(matrix.columns() * bits_of(codes.type), 8) +
+                            group_bytes * divide_up(matrix.columns(), codes.group);
+    return each_row * matrix.experts * matrix.rows();
+  }
   if (!matrix.float8) return kPackedElementBytes * matrix.experts * matrix.rows() * matrix.columns();
   size_t scales = 0;
   for (const Source& source : matrix.sources) {
@@ -85,28 +91,33 @@ float dummy_residual_gain(const std::deque<Matrix>& matrices) {
   return has_experts ? 1 / std::sqrt(squares) : 1;
 }
 
+HostMatrix whole_of(const Match& match, UnpackedCodes& unpacked) {
+  return match.codes ? match.codes->unpack(unpacked) : match.whole;
+}
+
 // With no matches it is a dummy.
-HostMatrix whole_of(const Source& source, const std::optional<Matches>& matches, float dummy_gain) {
-  return matches ? matches->of_source.at(&source).whole : dummy_matrix(source, dummy_gain);
+HostMatrix whole_of(const Source& source, const std::optional<Matches>& matches, float dummy_gain,
+                    UnpackedCodes& unpacked) {
+  return matches ? whole_of(matches->of_source.at(&source), unpacked) : dummy_matrix(source, dummy_gain);
 }
 
 std::vector<HostMatrix> kept_parts(const std::vector<Source>& sources, const std::optional<Matches>& matches,
-                                   float dummy_gain) {
+                                   float dummy_gain, UnpackedCodes& unpacked) {
   std::vector<HostMatrix> parts;
   for (const Source& source : sources) {
-    const HostMatrix whole = whole_of(source, matches, dummy_gain);
+    const HostMatrix whole = whole_of(source, matches, dummy_gain, unpacked);
     for (const Range rows : source.kept_runs())
       parts.push_back(slice(whole, rows, source.kept_columns, source.name));
   }
   return parts;
 }
 
-// The parts of a matrix that is never FP8. Some may point into `widener`.
+// The parts of a matrix that is never FP8. Some may point into `widener` or `unpacked`.
 std::vector<HostMatrix> wide_parts(const Matrix& matrix, const std::optional<Matches>& matches,
-                                   Widener& widener) {
+                                   Widener& widener, UnpackedCodes& unpacked) {
   std::vector<HostMatrix> parts;
   for (const Source& source : matrix.sources) {
-    const HostMatrix whole = whole_of(source, matches, 1);
+    const HostMatrix whole = whole_of(source, matches, 1, unpacked);
     std::vector<Range> runs = source.kept_runs();
     if (const std::optional<HeadRows>& head = matrix.head_rows) {
       runs.clear();
@@ -115,8 +126,8 @@ std::vector<HostMatrix> wide_parts(const Matrix& matrix, const std::optional<Mat
             {source.kept_rows.first + expert * source.rows.unit + head->rows.first, head->rows.size});
     }
     for (const Range rows : runs) {
-      HostMatrix part = whole.type == DType::kFloat8 ? widener.widen(whole, rows, source.kept_columns)
-                                                     : slice(whole, rows, source.kept_columns, source.name);
+      HostMatrix part = whole.scales.values != nullptr ? widener.widen(whole, rows, source.kept_columns)
+                                                       : slice(whole, rows, source.kept_columns, source.name);
       if (matrix.head_rows && matrix.head_rows->transposed) {
         std::swap(part.rows, part.columns);
         std::swap(part.row_stride, part.column_stride);
@@ -135,6 +146,7 @@ void release(const std::vector<Source>& sources, const std::optional<Matches>& m
     if (std::exchange(previous, match.tensor) == match.tensor) continue;
     Safetensors::release(*match.tensor);
     if (match.exponents != nullptr) Safetensors::release(*match.exponents);
+    if (match.codes) match.codes->release();
   }
 }
 
@@ -157,6 +169,11 @@ PackedFormat format_of(const HostWeight& weight) {
   return by_row ? PackedFormat::kFloat8ByRow : PackedFormat::kFloat8;
 }
 
+// Dummies stand in for NVFP4 as integers.
+CodeForm dummy_codes(const CodeForm& planned) {
+  return planned.type == CodeType::kFloat4 ? CodeForm{CodeType::kInt4, block_of(CodeType::kInt4)} : planned;
+}
+
 float decoded(Coding coding, float stored) {
   if (coding == Coding::kLogarithm) return std::exp(stored);
   return coding == Coding::kLessOne ? stored + 1 : stored;
@@ -165,7 +182,8 @@ float decoded(Coding coding, float stored) {
 void load_vector(Vector& vector, const std::optional<Matches>& matches, Backend& backend) {
   const float offset = matches ? 0 : vector.dummy_mean;
   std::vector<float> values;
-  for (const HostMatrix& part : kept_parts(vector.sources, matches, vector.dummy_spread)) {
+  UnpackedCodes unpacked;
+  for (const HostMatrix& part : kept_parts(vector.sources, matches, vector.dummy_spread, unpacked)) {
     const int32_t half = part.columns / 2;
     for (int32_t row = 0; row < part.rows; ++row) {
       for (int32_t place = 0; place < part.columns; ++place) {
@@ -264,8 +282,15 @@ void Parameters::check_same_formats(const Matches& matches) const {
   for (const Matrix& matrix : matrices) {
     if (matrix.never_float8) continue;
     HostWeight weight{.quantize = matrix.float8 && quantization.at_load};
-    for (const Source& source : matrix.sources) weight.parts.push_back(matches.of_source.at(&source).whole);
-    if (format_of(weight) == matrix.packed_format) continue;
+    if (quantization.bits_at_load > 0) weight.round_to = matrix.codes;
+    UnpackedCodes unpacked;
+    for (const Source& source : matrix.sources)
+      weight.parts.push_back(whole_of(matches.of_source.at(&source), unpacked));
+    const bool same = format_of(weight) == matrix.packed_format && code_layout(weight) == matrix.packed_codes;
+    if (!weight.round_to.present() && weight.code_form().present()) {
+      for (const Source& source : matrix.sources) matches.of_source.at(&source).codes->release();
+    }
+    if (same) continue;
     const StoredTensor& tensor = *matches.of_source.at(&matrix.sources.front()).tensor;
     fail("{}: {} is not quantised as the weight that it would replace", tensor.file, tensor.name);
   }
@@ -282,12 +307,15 @@ void Parameters::fill(const std::optional<Matches>& matches, Backend& backend) {
   const float residual_gain = dummy_residual_gain(matrices);
   for (Matrix& matrix : matrices) {
     Widener widener;
-    HostWeight weight{.parts = matrix.never_float8 ? wide_parts(matrix, matches, widener)
-                                                   : kept_parts(matrix.sources, matches,
-                                                                matrix.feeds_residual ? residual_gain : 1),
+    UnpackedCodes unpacked;
+    HostWeight weight{.parts = matrix.never_float8
+                                   ? wide_parts(matrix, matches, widener, unpacked)
+                                   : kept_parts(matrix.sources, matches,
+                                                matrix.feeds_residual ? residual_gain : 1, unpacked),
                       .gated = matrix.gated,
                       .experts = matrix.experts,
                       .quantize = matrix.float8 && (!matches || quantization.at_load)};
+    if (!matches || quantization.bits_at_load > 0) weight.round_to = dummy_codes(matrix.codes);
     for (HostMatrix& part : weight.parts) part.float4 = matches ? part.float4 : matrix.float4;
     std::vector<float> dummy_scales;
     if (!matches && matrix.float8 && matrix.float8 != ScaleLayout::kBlock)
@@ -298,6 +326,7 @@ void Parameters::fill(const std::optional<Matches>& matches, Backend& backend) {
     } else {
       matrix.packed = backend.pack(weight);
       matrix.packed_format = format_of(weight);
+      matrix.packed_codes = code_layout(weight);
     }
     release(matrix.sources, matches);
   }

@@ -13,6 +13,7 @@
 #include "models/rope.h"
 #include "models/shard.h"
 #include "ops/backend.h"
+#include "ops/host/codes.h"
 
 namespace katydid {
 
@@ -49,7 +50,7 @@ struct Source {
   bool transposed = false;        // stored as [columns, rows]
   Range kept_rows;                // of each section
   Range kept_columns{0, 1};
-  std::string module;        // set for a linear module's weight, the one kind of tensor that may be FP8
+  std::string module;        // set for a linear module's weight, the one kind that may be stored quantised
   FusedPlace fused;          // where else it may be stored
   RowRuns runs;              // only with one section
   bool convolution = false;  // stored as [rows, 1, columns]
@@ -78,12 +79,14 @@ struct Matrix {
   // Its scales, if the config or --quantization makes it FP8. Stored tensors overrule the config.
   std::optional<ScaleLayout> float8;
   bool float4 = false;                   // likewise
+  CodeForm codes;                        // likewise
   const Matrix* same_type_as = nullptr;  // an earlier one, which is FP8 if and only if this is
-  bool never_float8 = false;             // so sources that are stored as FP8 are widened at load
+  bool never_float8 = false;             // so sources that are quantised are widened at load
   std::optional<HeadRows> head_rows;     // all that is kept of its one source
   bool predicts = false;                 // it belongs to the prediction layer
   std::unique_ptr<Weight> packed;
   PackedFormat packed_format = PackedFormat::kWide;
+  CodeLayout packed_codes;
 
   int32_t rows() const;  // of one expert
   int32_t columns() const;

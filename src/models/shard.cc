@@ -27,8 +27,10 @@ HostMatrix slice(HostMatrix whole, Range rows, Range columns, std::string_view n
       }
       return range.first / block;
     };
-    scales.values +=
+    const int64_t first =
         first_block(rows, scales.block_rows) * scales.stride + first_block(columns, scales.block_columns);
+    scales.values += first;
+    if (whole.zero_points != nullptr) whole.zero_points += first;
   }
   const int64_t offset = rows.first * whole.row_stride + columns.first * whole.column_stride;
   if (whole.exponents != nullptr) {
@@ -36,6 +38,10 @@ HostMatrix slice(HostMatrix whole, Range rows, Range columns, std::string_view n
       fail("{} cannot be divided inside a block of its scales", name);
     whole.data = static_cast<const std::byte*>(whole.data) + offset / 2;
     whole.exponents += offset / kFloat4Block;
+  } else if (whole.codes != CodeType::kNone) {
+    const int64_t bits = offset * bits_of(whole.codes);
+    if (bits % 8 != 0) fail("{} cannot be divided inside a byte", name);
+    whole.data = static_cast<const std::byte*>(whole.data) + bits / 8;
   } else if (whole.data != nullptr) {
     whole.data = static_cast<const std::byte*>(whole.data) + offset * size_of(whole.type);
   } else {

@@ -75,6 +75,11 @@ HostMatrix Widener::widen(const HostMatrix& whole, Range rows, Range columns) {
   uint16_t* out = copy;
   const int32_t end = columns.first + columns.size;
   for (int64_t row = rows.first; row < rows.first + rows.size; ++row) {
+    if (whole.codes != CodeType::kNone) {
+      for (int32_t column = columns.first; column < end; ++column)
+        *out++ = narrow_to_bfloat16(whole.element(row, column));
+      continue;
+    }
     const uint8_t* stored = static_cast<const uint8_t*>(whole.data) + row * whole.row_stride;
     for (int32_t column = columns.first; column < end;) {
       const float scale = whole.scales.at(row, column);

@@ -42,7 +42,7 @@ class StoredMatrices {
   std::vector<float> scales_;
 };
 
-// Makes BF16 copies of parts of stored FP8 matrices, which last as long as it does.
+// Makes BF16 copies of parts of stored FP8 or coded matrices, which last as long as it does.
 class Widener {
  public:
   // Unlike a slice, the part may start and end inside blocks of scales.

@@ -23,14 +23,21 @@ std::string compressed(std::string_view weights, std::string_view others = R"("f
 TEST(QuantizationConfig, RefusesOtherFormatsByName) {
   const std::string float8 = R"("type": "float", "num_bits": 8)";
   const std::pair<std::string, const char*> cases[] = {
-      {R"("quant_method": "gptq")", "asks for gptq"},
+      {R"("quant_method": "bitsandbytes")", "asks for bitsandbytes"},
+      {R"("quant_method": "gptq", "bits": 3)", "bits is 3"},
+      {R"("quant_method": "gptq", "bits": 4, "group_size": 16)", "group_size is 16"},
+      {R"("quant_method": "gptq", "bits": 4, "desc_act": true)", "act-order"},
+      {R"("quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin")", "checkpoint_format is marlin"},
+      {R"("quant_method": "gptq", "bits": 4, "dynamic": {"+:.*up": {"bits": 8}})", "dynamic.+:.*up"},
+      {R"("quant_method": "awq", "version": "gemv")", "version is gemv"},
+      {R"("quant_method": "awq", "zero_point": false)", "zero_point"},
       {R"("bits": 4)", "quant_method is missing"},
       {R"("quant_method": "fp8", "fmt": "e5m2")", "fmt is e5m2"},
       {R"("quant_method": "fp8", "weight_block_size": [1, 32])", "weight_block_size is 1 x 32"},
       {R"("quant_method": "fp8", "ignored_layers": ["a(b"])", "ignored_layers has a(b"},
-      {R"("quant_method": "modelopt", "quant_algo": "NVFP4")", "quant_algo is NVFP4"},
+      {R"("quant_method": "modelopt", "quant_algo": "NVFP4_AWQ")", "quant_algo is NVFP4_AWQ"},
       {R"("quant_algo": "FP8_PB_WO", "group_size": 64)", "group_size"},
-      {compressed(R"("type": "int", "num_bits": 8)"), "weights are int8"},
+      {compressed(R"("type": "int", "num_bits": 2)"), "weights are int2"},
       {compressed(R"("type": "float", "num_bits": 4)"), "weights are float4"},
       {compressed(float8 + R"(, "symmetric": false)"), "symmetric"},
       {compressed(float8 + R"(, "strategy": "group", "group_size": 32)"), "strategy is group"},
@@ -86,7 +93,11 @@ TEST(QuantizationConfig, TheFlagQuantisesOnlyWhatIsNotYet) {
   }
   EXPECT_FAILS_WITH(read_quantization(plain, {}, "modelopt"), "the checkpoint is not quantised");
   EXPECT_FAILS_WITH(read_section(R"("quant_method": "fp8")", "compressed-tensors"), "the checkpoint is fp8");
-  EXPECT_FAILS_WITH(check_requested_quantization("awq"), "--quantization awq is not supported");
+  EXPECT_FAILS_WITH(check_requested_quantization("gguf"), "--quantization gguf is not supported");
+  EXPECT_EQ(read_quantization(plain, {}, "int4").bits_at_load, 4);
+  EXPECT_EQ(read_section(R"("quant_method": "awq")", "awq_marlin").bits_at_load, 0);
+  EXPECT_FAILS_WITH(read_section(R"("quant_method": "awq")", "fp8"), "already awq");
+  EXPECT_FAILS_WITH(read_section(R"("quant_method": "fp8")", "int8"), "already fp8");
 }
 
 }  // namespace

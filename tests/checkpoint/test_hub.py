@@ -97,8 +97,8 @@ def test_fetches_only_what_is_needed(user):
 
 
 def test_a_model_that_cannot_run_is_refused_before_its_weights_are_fetched(user, hub):
-    hub.publish(NEEDED | {"config.json": b'{"quantization_config": {"quant_method": "awq"}}'})
-    assert "asks for awq" in user.error(parts="checked")
+    hub.publish(NEEDED | {"config.json": b'{"quantization_config": {"quant_method": "hqq"}}'})
+    assert "asks for hqq" in user.error(parts="checked")
     assert not list(user.blobs.glob(f"{ETAG}*"))
     hub.publish(NEEDED)
     assert contents(user.resolve(parts="checked")) == NEEDED

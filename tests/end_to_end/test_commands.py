@@ -74,7 +74,11 @@ def test_quantization_at_load_shrinks_the_weights_and_keeps_the_answer(katydid, 
         return float(re.search(r"weights ([\d.]+) MiB", result.stderr)[1])
 
     # A fifth of this model is its embedding, which keeps its 16 bits.
-    assert run("--quantization", "fp8") / run() == pytest.approx(0.61, abs=0.02)
+    wide = run()
+    assert run("--quantization", "fp8") / wide == pytest.approx(0.61, abs=0.02)
+    # Under these it has 8.5 bits, and under int4 the rest has 4.5.
+    assert run("--quantization", "int8", "--device", "cpu") / wide == pytest.approx(0.53, abs=0.02)
+    assert run("--quantization", "int4", "--device", "cpu") / wide == pytest.approx(0.33, abs=0.02)
 
 
 def test_chat_keeps_its_turns_until_cleared(katydid, smol):
@@ -200,7 +204,7 @@ def test_bench_fails_when_a_server_stops_early(katydid):
         (["--tp", "2"], "--tp"),
         (["--dtype", "float16"], "--dtype"),
         (["--kv_cache_dtype=fp8_e5m2"], "--kv-cache-dtype"),
-        (["--quantization", "awq"], "--quantization"),
+        (["--quantization", "gguf"], "--quantization"),
         (["--tool-call-parser", "pythonic"], "--tool-call-parser"),
         (["--enable-lora"], "--enable-lora"),
         (["--tokenizer-mode", "mistral"], "--tokenizer-mode"),

@@ -30,7 +30,7 @@ TEST(ModelConfig, RefusesWhatItCannotHonourByName) {
       {R"({"architectures": ["RobertaModel"]})", "architectures names RobertaModel"},
       {R"({"architectures": null, "model_type": "roberta"})", "model_type names roberta"},
       {R"({"architectures": [], "model_type": null})", "architectures is missing"},
-      {R"({"quantization_config": {"quant_method": "awq"}})", "quantization_config asks for awq"},
+      {R"({"quantization_config": {"quant_method": "hqq"}})", "quantization_config asks for hqq"},
       {R"({"is_causal": false})", "is_causal"},
       {R"({"per_layer_config": {"1": {"sliding_window": 4}}})", "per_layer_config is not supported"},
       {R"({"hidden_act": "relu2"})", "hidden_act is relu2"},
