@@ -85,8 +85,8 @@ TEST(HybridFacts, LayersDeclareTheirState) {
   const ModelFacts qwen = Model(config_of("qwen3_next")).facts();
   constexpr DeltaShape kShape = {2, 4, 32, 16, 4};
   EXPECT_EQ(qwen.delta_shape, kShape);
-  EXPECT_THAT(qwen.states, ElementsAre(LayerState{StateKind::kRecurrent, 0, 0, kShape.state_bytes(0)},
-                                       LayerState{StateKind::kPagedKeyValue, 256}));
+  EXPECT_THAT(qwen.states,
+              ElementsAre(LayerState{StateKind::kRecurrent}, LayerState{StateKind::kPagedKeyValue, 256}));
   EXPECT_EQ(qwen.recurrent_state_bytes(3), kShape.state_bytes(3));
   const ModelFacts gemma = Model(config_of("gemma3_text")).facts();
   EXPECT_EQ(gemma.state_bytes_per_token(), 3 * 256);
