@@ -27,7 +27,8 @@ class Float4Conformance : public Conformance {
     for (const ProductCase& test : cases) {
       const Product product(*backend_, *reference_, test);
       const int64_t elements = int64_t{product.weight().rows} * product.weight().columns;
-      if (test.weight.float4 && elements > 1'000'000) {
+      // Other numbers of rows are padded to a backend's panels.
+      if (test.weight.float4 && elements > 1'000'000 && product.weight().outputs() % 64 == 0) {
         EXPECT_LT(product.weight().bytes, elements * 9 / 16) << test.name;
       }
       for (const int32_t rows : row_counts) {

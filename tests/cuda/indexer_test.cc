@@ -67,9 +67,9 @@ class Step {
   int32_t rows() const { return capacity_.tokens; }
   int32_t context() const { return capacity_.context; }
 
-  void replan(const Batch& work) {
+  void replan(const Batch& work, StepForm form = StepForm::kExact) {
     device_.synchronize();
-    plan = steps_.plan(work, {rows(), 0});
+    plan = steps_.plan(work, {rows(), 0}, form);
     runner.plan(work, {rows(), 0});
   }
 
@@ -359,7 +359,7 @@ TEST_P(Indexing, GraphOfAnEmptyStepReplaysWithAnyLengths) {
   const Case shape{.top_k = 2048, .sequences = {{2048, 1}, {2047, 1}, {40000, 1}, {5000, 1}}, .padding = 4};
   Step step(*device_, shape);
   const ExactData data(step, shape);
-  step.replan({});
+  step.replan({}, StepForm::kDecode);
   const Graph graph(*device_, [&] {
     step.runner.select(step.op, step.plan, step.scratch);
     step.runner.select(step.op, step.plan, step.scratch);
@@ -368,7 +368,7 @@ TEST_P(Indexing, GraphOfAnEmptyStepReplaysWithAnyLengths) {
   EXPECT_EQ(step.download(step.runner.scored_rows().groups, 1)[0].rows, 0);
   EXPECT_EQ(step.download(step.op.selection, 1)[0], kUnwritten);
 
-  step.replan(step.batch);
+  step.replan(step.batch, StepForm::kDecode);
   graph.replay(*device_);
   EXPECT_EQ(step.download(step.runner.scored_rows().groups, 1)[0].rows, step.rows());
   const std::vector<IndexRow> rows = step.rows_of(step.runner.waves().at(0));
