@@ -14,8 +14,8 @@ include(cmake/targets.cmake)
 include(cmake/xgrammar.cmake)
 
 # In dependency order: a folder may use only those before it.
-foreach(folder IN ITEMS src/base src/checkpoint src/text src/ops src/backends/cpu src/backends/cuda src/models
-                        src/cache src/engine src/server bench src/cli examples)
+foreach(folder IN ITEMS src/base src/checkpoint src/text src/ops src/backends/cpu src/backends/cuda src/parallel
+                        src/models src/cache src/engine src/server bench src/cli examples)
   if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})
   endif()

@@ -115,6 +115,10 @@ OpCall describe(const GatherLogitRows& op) {
   return {"GatherLogitRows", shape_of(op.out), {2 * bytes_of(op.out)}};
 }
 
+OpCall describe(const AllReduce& op) { return {"AllReduce", shape_of(op.rows)}; }
+
+OpCall describe(const AllGather& op) { return {"AllGather", shape_of(op.out), {bytes_of(op.input, op.out)}}; }
+
 OpCall describe(const Sample& op) { return {"Sample", shape_of(op.logits), {bytes_of(op.logits)}}; }
 
 }  // namespace katydid::bench

@@ -39,6 +39,8 @@ OpCall describe(const LatentAttention& op);
 OpCall describe(const GatedDelta& op);
 OpCall describe(const CopyRows& op);
 OpCall describe(const GatherLogitRows& op);
+OpCall describe(const AllReduce& op);
+OpCall describe(const AllGather& op);
 OpCall describe(const Sample& op);
 
 }  // namespace katydid::bench

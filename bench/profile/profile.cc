@@ -40,6 +40,8 @@ class TracedBackend final : public ForwardingBackend {
   void run(const GatedDelta& op) override { pass_on(op); }
   void run(const CopyRows& op) override { pass_on(op); }
   void run(const GatherLogitRows& op) override { pass_on(op); }
+  void run(const AllReduce& op) override { pass_on(op); }
+  void run(const AllGather& op) override { pass_on(op); }
   void run(const Sample& op) override { pass_on(op); }
 
  private:

@@ -46,8 +46,8 @@ struct EngineOptions {
   // Where downloads are kept, in place of the standard Hugging Face cache.
   std::string download_dir;
   LoadFormat load_format = LoadFormat::kSafetensors;
-  // "fp8" brings a 16-bit checkpoint's weights to FP8 as they load. A quantised checkpoint needs nothing
-  // here.
+  // "fp8", "int8" or "int4" brings a 16-bit checkpoint's weights to that form as they load. A quantised
+  // checkpoint needs nothing here.
   std::string quantization;
   // A JSON object whose members replace those of config.json.
   std::string json_model_override_args;
@@ -68,6 +68,17 @@ struct EngineOptions {
   int32_t gpu_index = 0;
   // For the CPU; by default, one for each core that the process may use.
   std::optional<int32_t> threads;
+
+  // The ranks that divide one copy of the model among them: GPUs, or on a CPU shares of the threads.
+  int32_t tp_size = 1;
+  // Those ranks form this many groups, each of which holds a run of the experts.
+  int32_t ep_size = 1;
+  // Copies of the model, each on tp_size ranks of its own; by default 1. With dp_attention there is one copy,
+  // whose ranks form this many groups that attend to different sequences; by default tp_size.
+  std::optional<int32_t> dp_size;
+  bool dp_attention = false;
+  // Ranks take the GPUs from gpu_index on, this far apart. With 0 they share one, which is only for tests.
+  int32_t gpu_step = 1;
 
   // The most tokens in one sequence, prompt and reply together; by default the model's.
   std::optional<int32_t> context_length;

@@ -1,4 +1,4 @@
-katydid_library(engine USES cache checkpoint cpu cuda grammar models text)
+katydid_library(engine USES cache checkpoint cpu cuda grammar models parallel text)
 
 # What other programs link. It shows them the public headers alone.
 add_library(katydid_public INTERFACE)

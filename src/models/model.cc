@@ -126,9 +126,10 @@ size_t ModelFacts::recurrent_state_bytes(int32_t draft_tokens) const {
 Model::Model(const Config& config) : Model(config, read_quantization(config)) {}
 
 Model::Model(const Config& config, const Quantization& quantization, const PoolingSettings& pooling,
-             const DraftSource* draft)
+             const DraftSource* draft, const Placement& placement)
     : parameters_(std::make_unique<Parameters>()) {
   const auto [family, headless] = find_family(config);
+  facts_.placement = placement;
   facts_.pooling = pooling;
   if (headless || pooling.wanted) facts_.task = Task::kEmbed;
   const Config language_model = config.language_model();
@@ -143,6 +144,7 @@ Model::Model(const Config& config, const Quantization& quantization, const Pooli
                   "asks for mxfp4 weights, which only the experts of gpt-oss can have");
   facts_.architecture = family.architecture;
   facts_.model_type = config.get<std::string>("model_type", std::string(family.model_type));
+  facts_.hidden = decoder_->hidden;
   facts_.vocabulary = decoder_->vocabulary;
   count_active_weights(*parameters_, facts_);
   facts_.context_limit = decoder_->context_limit;

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/layer_state.h"
+#include "base/placement.h"
 #include "katydid/engine.h"
 #include "models/drafts/draft_facts.h"
 #include "models/pooling.h"
@@ -29,6 +30,9 @@ struct Quantization;
 struct ModelFacts {
   std::string architecture;  // "LlamaForCausalLM"
   std::string model_type;    // "llama"
+  // Heads, states and weights below are this rank's share. Only that of the vocabulary differs between ranks.
+  Placement placement;
+  int32_t hidden = 0;  // the widest residual stream, a draft network's included
   int32_t vocabulary = 0;
   int32_t context_limit = 0;      // the longest sequence that the config promises
   bool context_is_fixed = false;  // positions are learned, so `load` refuses a longer context
@@ -73,7 +77,7 @@ class Model {
  public:
   // Refuses an unknown architecture, and any setting that it cannot honour.
   Model(const Config& config, const Quantization& quantization, const PoolingSettings& pooling = {},
-        const DraftSource* draft = nullptr);
+        const DraftSource* draft = nullptr, const Placement& placement = {});
   // Quantised as the config alone says.
   explicit Model(const Config& config);
   ~Model();

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "ops/collective_ops.h"
 #include "ops/expert_ops.h"
 #include "ops/latent_ops.h"
 #include "ops/ops.h"
@@ -53,6 +54,10 @@ inline void note_settings(std::vector<double>& list, const GatedDelta& op) {
 inline void note_settings(std::vector<double>& list, const CopyRows& op) {
   note(list, op.first_column, op.order);
 }
+
+inline void note_settings(std::vector<double>& /*list*/, const AllReduce& /*op*/) {}
+
+inline void note_settings(std::vector<double>& /*list*/, const AllGather& /*op*/) {}
 
 inline void note_settings(std::vector<double>& list, const GatherLogitRows& op) { note(list, op.pooling); }
 

@@ -10,6 +10,8 @@
 #include <vector>
 
 #include "ops/batch.h"
+#include "ops/collective_ops.h"
+#include "ops/communicator.h"
 #include "ops/expert_ops.h"
 #include "ops/latent_ops.h"
 #include "ops/ops.h"
@@ -42,6 +44,9 @@ struct Capacity {
   int32_t draft_tokens = 0;   // the most that one sequence verifies in a step; at most kMaxDraftTokens
   // A Forward can issue several programs, by StepShape::program: 0 is the model's, and the rest a drafter's.
   int32_t programs = 1;
+  int32_t reduced_size = 0;  // the most columns that are summed over ranks; 0 for a model on one rank
+  int32_t attention_groups = 1;
+  int32_t attention_group = 0;  // the backend's own: all that differs from rank to rank
 };
 
 // Issues one step's ops. Given the same shape it must issue the same ops on the same addresses, since a
@@ -74,6 +79,10 @@ class Backend {
   // shrinks as rows grow.
   virtual size_t scratch_bytes(const MixtureOfExperts& op) const = 0;
   virtual size_t scratch_bytes(const LatentAttention& op) const = 0;
+  // Makes this one of several ranks, all of which call it together, before `reserve`. From then on they make
+  // the calls from `reserve` to `collect` together too, with the same batches. The communicator must outlive
+  // the backend.
+  virtual void join(Communicator& ranks) = 0;
   // Comes before any step or op. A later call replaces the earlier one.
   virtual void reserve(const Capacity& capacity) = 0;
   // Lets the backend record `forward` for the shapes that it wants to replay. Leaves the cache untouched.
@@ -103,6 +112,8 @@ class Backend {
   virtual void run(const GatedDelta& op) = 0;
   virtual void run(const CopyRows& op) = 0;
   virtual void run(const GatherLogitRows& op) = 0;
+  virtual void run(const AllReduce& op) = 0;
+  virtual void run(const AllGather& op) = 0;
   virtual void run(const Sample& op) = 0;
   virtual void run(const Deliver& op) = 0;
 };

@@ -39,6 +39,9 @@ struct BatchSequence {
   // What follows is as if the others had never been.
   int32_t tentative_tokens = 0;
   int32_t kept_tokens = 0;
+
+  // The attention group that keeps this sequence. Each group numbers its own pages and states from 0.
+  int32_t group = 0;
 };
 
 inline constexpr int32_t kFreedPage = -1;
@@ -120,6 +123,9 @@ struct StepShape {
   int32_t token_rows = 0;
   int32_t logit_rows = 0;
   int32_t program = 0;  // the batch's
+  // Only with several attention groups: the rows for the tokens of the backend's own. It may be 0. The other
+  // members are the same on every rank.
+  int32_t group_rows = 0;
 };
 
 struct ScoredToken {

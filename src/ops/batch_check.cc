@@ -31,6 +31,9 @@ void check_sequences(const Batch& batch, const Capacity& capacity) {
       check_range("a page", batch.pages[sequence.first_page + page], 0, kUnbounded);
     check_range("window_pages", sequence.window_pages, capacity.window_pages ? 0 : -1,
                 capacity.window_pages ? std::ssize(batch.pages) - pages : -1);
+    for (int32_t page = 0; capacity.window_pages && page < pages; ++page)
+      check_range("a window's page", batch.pages[sequence.window_pages + page], kFreedPage, kUnbounded);
+    check_range("a sequence's group", sequence.group, 0, capacity.attention_groups - 1);
     check_range("tentative_tokens", sequence.tentative_tokens, 0,
                 std::min(sequence.new_tokens - 1, capacity.draft_tokens));
     check_range("kept_tokens", sequence.kept_tokens, 0,
@@ -41,15 +44,15 @@ void check_sequences(const Batch& batch, const Capacity& capacity) {
   for (const int32_t token : batch.tokens) {
     check_range("a token", token, last_token_of(capacity.slots - 1), capacity.vocabulary - 1);
   }
-  for (const int32_t page : batch.pages) check_range("a page", page, kFreedPage, kUnbounded);
   for (const std::vector<int32_t>* rows : {&batch.gathered_rows, &batch.scattered_rows}) {
     if (!rows->empty()) check_range("the number of rows to copy", std::ssize(*rows), tokens, tokens);
   }
 }
 
-void check_states(const Batch& batch) {
+void check_states(const Batch& batch, int32_t group) {
   std::vector<int32_t> targets;
   for (const BatchSequence& sequence : batch.sequences) {
+    if (sequence.group != group) continue;
     check_range("target_state", sequence.target_state, 0, kUnbounded);
     targets.push_back(sequence.target_state);
   }
@@ -57,7 +60,8 @@ void check_states(const Batch& batch) {
   if (const auto twice = std::ranges::adjacent_find(targets); twice != targets.end())
     fail("internal error: two sequences write state {}", *twice);
   for (const BatchSequence& sequence : batch.sequences) {
-    if (sequence.past_tokens == 0 || sequence.source_state == sequence.target_state) continue;
+    if (sequence.group != group || sequence.past_tokens == 0) continue;
+    if (sequence.source_state == sequence.target_state) continue;
     check_range("source_state", sequence.source_state, 0, kUnbounded);
     if (std::ranges::binary_search(targets, sequence.source_state))
       fail("internal error: one sequence writes state {} while another reads it", sequence.source_state);
@@ -132,13 +136,14 @@ void check_capacity(const Capacity& capacity) {
   if (capacity.delta_shape) check_delta_shape(*capacity.delta_shape);
   check_range("the capacity in draft tokens", capacity.draft_tokens, 0, kMaxDraftTokens);
   check_range("the number of programs", capacity.programs, 1, kUnbounded);
+  check_range("the attention group", capacity.attention_group, 0, capacity.attention_groups - 1);
 }
 
 void check_batch(const Batch& batch, const Capacity& capacity) {
   check_sequences(batch, capacity);
   check_range("the program", batch.program, 0, capacity.programs - 1);
   // A drafter's programs need have no recurrent layers.
-  if (capacity.delta_shape && batch.program == 0) check_states(batch);
+  if (capacity.delta_shape && batch.program == 0) check_states(batch, capacity.attention_group);
   check_sampling(batch, capacity);
   for (const SamplerSetup& setup : batch.sampler_setups) check_setup(setup, capacity);
 }

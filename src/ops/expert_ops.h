@@ -73,6 +73,9 @@ struct MixtureOfExperts {
   Tensor out;   // [token_rows, hidden]
   const float* gate_up_bias = nullptr;  // [experts, 2 * intermediate], optional: gate's then up's
   const float* down_bias = nullptr;     // [experts, hidden], optional
+  // The weights and their biases may hold just a run of the router's experts, from this one on. A choice of
+  // any other, being another rank's, adds nothing.
+  int32_t first_expert = 0;
 };
 
 }  // namespace katydid

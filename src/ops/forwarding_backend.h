@@ -25,6 +25,7 @@ class ForwardingBackend : public Backend {
   size_t scratch_bytes(const Capacity& capacity) const override { return device_->scratch_bytes(capacity); }
   size_t scratch_bytes(const MixtureOfExperts& op) const override { return device_->scratch_bytes(op); }
   size_t scratch_bytes(const LatentAttention& op) const override { return device_->scratch_bytes(op); }
+  void join(Communicator& ranks) override { device_->join(ranks); }
   void reserve(const Capacity& capacity) override { device_->reserve(capacity); }
   void warm_up(const Forward& forward) override { device_->warm_up(forward); }
   void run(const Embed& op) override { device_->run(op); }
@@ -38,6 +39,8 @@ class ForwardingBackend : public Backend {
   void run(const GatedDelta& op) override { device_->run(op); }
   void run(const CopyRows& op) override { device_->run(op); }
   void run(const GatherLogitRows& op) override { device_->run(op); }
+  void run(const AllReduce& op) override { device_->run(op); }
+  void run(const AllGather& op) override { device_->run(op); }
   void run(const Sample& op) override { device_->run(op); }
   void run(const Deliver& op) override { device_->run(op); }
   void launch(const Batch& batch, const Forward& forward) override { device_->launch(batch, forward); }

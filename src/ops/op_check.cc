@@ -140,6 +140,7 @@ void check_op(const AddNorm& op, DType activations) {
   check_tensor(op.residual, activations, op.out.rows, op.out.columns);
   check_tensor(op.out, either(op.out, activations, DType::kFloat8), op.residual.rows, op.residual.columns);
   if (op.pending.present()) check_tensor(op.pending, activations, op.out.rows, op.out.columns);
+  KATYDID_CHECK(!op.partial || op.pending.present());
 }
 
 void check_op(const Quantize& op, DType activations) {
@@ -164,9 +165,11 @@ void check_op(const MixtureOfExperts& op, DType activations) {
   KATYDID_CHECK(gate_up.gated && !down.gated && down.experts == gate_up.experts);
   KATYDID_CHECK(down.rows == gate_up.columns && down.columns == gate_up.outputs());
   KATYDID_CHECK(down.float8_input == gate_up.float8_input);
-  check_routing(op.routing, gate_up.experts);
+  const int32_t routed = op.router_logits.columns;
+  KATYDID_CHECK(op.first_expert >= 0 && op.first_expert + gate_up.experts <= routed);
+  check_routing(op.routing, routed);
   check_tensor(op.input, activations, rows, down.rows);
-  check_tensor(op.router_logits, DType::kFloat32, rows, gate_up.experts);
+  check_tensor(op.router_logits, DType::kFloat32, rows, routed);
   check_tensor(op.out, activations, rows, down.rows);
   if (op.shared_output.present()) check_tensor(op.shared_output, activations, rows, down.rows);
   if (op.shared_gate.present()) {
@@ -227,6 +230,17 @@ void check_op(const CopyRows& op, DType activations) {
   KATYDID_CHECK(op.input.columns % 8 == 0 && op.out.columns % 8 == 0 && op.first_column % 8 == 0);
   KATYDID_CHECK(op.first_column >= 0 && op.first_column + op.input.columns <= op.out.columns);
   KATYDID_CHECK(op.order != RowOrder::kSame || op.input.rows <= op.out.rows);
+}
+
+void check_op(const AllReduce& op, DType activations) {
+  KATYDID_CHECK(op.rows.type == activations && op.rows.columns % 8 == 0);
+}
+
+void check_op(const AllGather& op, int32_t rank, int32_t ranks) {
+  const int32_t last_share = op.out.columns - (ranks - 1) * op.share;
+  KATYDID_CHECK(op.out.type == DType::kFloat32 && last_share > 0 && last_share <= op.share);
+  check_tensor(op.input, DType::kFloat32, op.out.rows, rank == ranks - 1 ? last_share : op.share);
+  check_tensor(op.scratch, DType::kFloat32, int64_t{ranks} * op.out.rows, op.share);
 }
 
 }  // namespace katydid

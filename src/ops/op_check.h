@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ops/collective_ops.h"
 #include "ops/expert_ops.h"
 #include "ops/latent_ops.h"
 #include "ops/ops.h"
@@ -27,6 +28,8 @@ void check_op(const Attention& op, DType activations);
 void check_op(const LatentAttention& op, DType activations);
 void check_op(const GatedDelta& op, DType activations);
 void check_op(const CopyRows& op, DType activations);
+void check_op(const AllReduce& op, DType activations);
+void check_op(const AllGather& op, int32_t rank, int32_t ranks);
 
 void check_tensor(const Tensor& tensor, DType type, int64_t rows, int32_t columns);
 

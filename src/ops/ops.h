@@ -12,16 +12,21 @@
 // Tensors have the backend's activation type unless stated, and arithmetic accumulates in FP32. Vectors
 // (gains, biases, tables) are FP32 in the backend's memory, aligned as tensors are. "The batch" is the one
 // being launched. Padding rows hold arbitrary values, NaN included, which reach no real row.
+//
+// With several Capacity::attention_groups, the ops that keep a cache or a state see only the sequences of the
+// backend's own group: their tensors have StepShape::group_rows rows in place of token_rows.
 
 namespace katydid {
 
-// out[row] = scale * table[the batch's token] + position_table[its position] + type_table[its type]
+// out[row] = scale * table[the batch's token - first_token] + position_table[its position] +
+// type_table[its type]. A token that the table lacks, being another rank's, counts as zeros.
 struct Embed {
   const Weight* table = nullptr;           // [vocabulary, hidden]
   const Weight* position_table = nullptr;  // [context, hidden], optional
   Tensor out;                              // [token_rows, hidden]
   const Weight* type_table = nullptr;      // [types, hidden], optional
   float scale = 1;
+  int32_t first_token = 0;
 };
 
 enum class NormKind : uint8_t {
@@ -40,6 +45,8 @@ struct AddNorm {
   Tensor out;  // [rows, hidden]
   // [hidden], optional: `pending` is first RMS-normalised, with the same epsilon, and multiplied by this.
   const float* pending_gain = nullptr;
+  // Before all else, `pending` is summed over the ranks as AllReduce does. It may then be overwritten.
+  bool partial = false;
 };
 
 // Brings each run of kScaleBlock columns of a row to FP8 with its own BlockScale (ops/quantization_math.h).
@@ -135,6 +142,9 @@ enum class RowOrder : uint8_t {
   kSame,     // from input row i to out row i, for every row of the input
   kGather,   // from input row Batch::gathered_rows[i], or zeros where that is negative, to out row i
   kScatter,  // from input row i to out row Batch::scattered_rows[i], unless that is negative
+  // Only with several attention groups, between tensors of token_rows and of group_rows rows.
+  kToGroup,
+  kFromGroup,  // other groups' rows get zeros, so that a sum over the ranks joins the groups
 };
 
 // Copies whole rows of `input` into a run of out's columns, and leaves the rest of `out` alone. This is how
@@ -145,6 +155,8 @@ struct CopyRows {
   Tensor out;
   int32_t first_column = 0;
   RowOrder order = RowOrder::kSame;
+  // [input.columns], optional: the copy of a row has in column j the input's column columns[j].
+  const int32_t* columns = nullptr;
 };
 
 // Chooses a token for each SamplingRow of the batch; Backend::collect returns them. For each row:

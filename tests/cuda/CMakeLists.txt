@@ -1,3 +1,3 @@
 if(TARGET katydid_hopper)
-  katydid_tests(cuda USES cuda)
+  katydid_tests(cuda USES cuda cuda_internals)
 endif()

@@ -1,1 +1,1 @@
-katydid_tests(models USES models cpu cuda)
+katydid_tests(models USES models cpu cuda parallel)

@@ -92,7 +92,8 @@ class CpuBackend final : public HostBackend {
         if (table != nullptr) static_cast<const CpuWeight*>(table)->add_row_to(index, out);
       };
       const TokenRow& token = token_rows()[row];
-      add(op.table, token.token);
+      const int32_t entry = token.token - op.first_token;
+      if (entry >= 0 && entry < op.table->rows) add(op.table, entry);
       if (op.scale != 1) std::for_each_n(out, hidden, [&](float& value) { value *= op.scale; });
       add(op.position_table, token.position);
       add(op.type_table, token.type);
@@ -110,12 +111,12 @@ class CpuBackend final : public HostBackend {
   void compute(const MixtureOfExperts& op) override { run_mixture(multiplier(), op); }
 
   void compute(const Attention& op) override {
-    run_attention(op, batch(), token_rows(), capacity().page_size, kernels_, pool_);
+    run_attention(op, group_batch(), group_rows(), capacity().page_size, kernels_, pool_);
   }
 
   void compute(const LatentAttention& op) override {
     auto* scores = reinterpret_cast<float*>(static_cast<std::byte*>(scratch_.get()) + kTileBytes);
-    run_latent_attention(multiplier(), op, token_rows(), capacity(), scores);
+    run_latent_attention(multiplier(), op, group_rows(), capacity(), scores);
   }
 
   void compute(const GatedDelta& op, std::span<const DeltaSequence> sequences) override {

@@ -12,12 +12,14 @@ namespace {
 // repay reading its weights.
 constexpr int32_t kPassTokens = 1024;
 
+constexpr int32_t kElsewhere = -1;
+
 // Each array has an entry for every choice of a pass. A choice's place is its row once sorted by expert.
 struct Scratch {
   Tensor outputs;         // by place
   Tensor activated;       // by place
   ExpertChoice* choices;  // by token
-  int32_t* places;        // by token
+  int32_t* places;        // by token; kElsewhere for another rank's expert
   int32_t* tokens;        // by place
 };
 
@@ -36,19 +38,22 @@ void run_pass(const Multiplier& multiplier, const MixtureOfExperts& op, int32_t 
   const int32_t experts = op.down->experts;
   const Scratch scratch = lay_out(op, count);
   // An exponential costs as much as many plain elements.
-  for_each_row(multiplier.pool, tokens, int64_t{16} * experts, [&](int64_t token) {
+  for_each_row(multiplier.pool, tokens, int64_t{16} * op.router_logits.columns, [&](int64_t token) {
     route_token(op, first_token + static_cast<int32_t>(token), scratch.choices + token * per_token);
   });
 
   std::array<RowGroup, kMaxExperts> all_groups;
   const std::span groups = std::span(all_groups).first(experts);
-  for (int32_t index = 0; index < count; ++index)
-    scratch.places[index] = groups[scratch.choices[index].expert].rows++;
+  for (int32_t index = 0; index < count; ++index) {
+    const int32_t expert = scratch.choices[index].expert -= op.first_expert;
+    scratch.places[index] = expert >= 0 && expert < experts ? groups[expert].rows++ : kElsewhere;
+  }
   for (int32_t expert = 1; expert < experts; ++expert) {
     groups[expert].expert = expert;
     groups[expert].first_row = groups[expert - 1].first_row + groups[expert - 1].rows;
   }
   for (int32_t index = 0; index < count; ++index) {
+    if (scratch.places[index] == kElsewhere) continue;
     scratch.places[index] += groups[scratch.choices[index].expert].first_row;
     scratch.tokens[scratch.places[index]] = first_token + index / per_token;
   }
@@ -69,6 +74,7 @@ void run_pass(const Multiplier& multiplier, const MixtureOfExperts& op, int32_t 
     float* out = row_of(op.out, row);
     std::fill_n(out, hidden, 0.0F);
     for (int32_t index = token * per_token; index < (token + 1) * per_token; ++index) {
+      if (scratch.places[index] == kElsewhere) continue;
       multiplier.kernels.add_scaled(row_of(scratch.outputs, scratch.places[index]), hidden,
                                     scratch.choices[index].weight, out);
     }

@@ -21,9 +21,14 @@ if(CMAKE_CUDA_ARCHITECTURES MATCHES "90a")
   list(APPEND targets katydid_hopper)
 endif()
 
+# For whatever includes more of this folder than cuda_backend.h. All else compiles alike with and without CUDA, and
+# so shares ccache's results.
+add_library(katydid_cuda_internals INTERFACE)
+target_compile_definitions(katydid_cuda_internals INTERFACE KATYDID_HOPPER=${hopper})
+target_link_libraries(katydid_cuda_internals INTERFACE CUDA::cudart_static)
+
 foreach(target IN LISTS targets)
-  target_compile_definitions(${target} PUBLIC KATYDID_HOPPER=${hopper})
-  target_link_libraries(${target} PUBLIC CUDA::cudart_static)
+  target_link_libraries(${target} PRIVATE katydid_cuda_internals)
   target_compile_options(
     ${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=-warn-spills;-Xfatbin=-compress-all>")
 endforeach()

@@ -98,6 +98,8 @@ class CudaBackend final : public Backend {
 
   size_t scratch_bytes(const LatentAttention& op) const override { return LatentRunner::scratch_bytes(op); }
 
+  void join(Communicator& /*ranks*/) override { fail("a GPU cannot be one of several ranks"); }
+
   void reserve(const Capacity& capacity) override {
     device_.make_current();
     device_.synchronize();
@@ -214,6 +216,10 @@ class CudaBackend final : public Backend {
   }
 
   void run(const GatherLogitRows& op) override { portable::run_gather(device_, op, plan_); }
+
+  void run(const AllReduce& /*op*/) override { fail("a GPU cannot be one of several ranks"); }
+
+  void run(const AllGather& /*op*/) override { fail("a GPU cannot be one of several ranks"); }
 
   void run(const Sample& op) override {
     sample_ = op;

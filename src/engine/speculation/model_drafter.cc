@@ -88,7 +88,7 @@ class ModelDrafter final : public Drafter {
 
   // Where the model's hidden state at a position waits for the next step.
   int32_t kept_row(const Sequence& sequence, int32_t position) const {
-    return ends_page(position) ? rows_.of_page(sequence.table().pages[position / page_size_])
+    return ends_page(position) ? rows_.of_page(sequence.table().pages[position / page_size_], 0)
                                : rows_.of_slot(sequence.slot(), position);
   }
 

@@ -26,10 +26,12 @@ class HiddenRows {
   explicit HiddenRows(const Capacity& capacity)
       : first_kept_(round_up(capacity.tokens, kAlignedRows)),
         slots_(capacity.slots),
-        positions_(1 + capacity.draft_tokens) {}
+        positions_(1 + capacity.draft_tokens),
+        groups_(capacity.attention_groups) {}
 
   int32_t first_kept() const { return first_kept_; }
-  int32_t kept(int32_t pages) const { return of_page(pages); }
+  // Every rank keeps the rows of every attention group, each of which has this many pages.
+  int32_t kept(int32_t pages) const { return of_page(pages, 0); }
 
   // The network's own, from one of its steps to the next.
   int32_t of_draft(int32_t slot) const { return slot; }
@@ -38,7 +40,9 @@ class HiddenRows {
     return slots_ + slot * positions_ + position % positions_;
   }
   // The model's, at the end of a page, from which any sequence may go on.
-  int32_t of_page(int32_t page) const { return slots_ * (1 + positions_) + page; }
+  int32_t of_page(int32_t page, int32_t group) const {
+    return slots_ * (1 + positions_) + page * groups_ + group;
+  }
 
  private:
   static constexpr int32_t kAlignedRows = 16;
@@ -46,6 +50,7 @@ class HiddenRows {
   int32_t first_kept_;
   int32_t slots_;
   int32_t positions_;
+  int32_t groups_;
 };
 
 }  // namespace katydid

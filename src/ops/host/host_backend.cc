@@ -115,6 +115,12 @@ void HostBackend::launch(const Batch& batch, const Forward& forward) {
     }
   }
 
+  if (grouped()) {
+    group_.take_from(batch, capacity_.attention_group, capacity_.page_size);
+    group_rows_.clear();
+    for (const int32_t row : group_.batch.gathered_rows) group_rows_.push_back(token_rows_[row]);
+  }
+
   result_ = {};
   result_.chosen.resize(batch.sampling.size());
   result_.top.resize(batch.sampling.size());
@@ -122,7 +128,8 @@ void HostBackend::launch(const Batch& batch, const Forward& forward) {
   try {
     forward({.token_rows = static_cast<int32_t>(batch.tokens.size()),
              .logit_rows = static_cast<int32_t>(batch.sampling.size()),
-             .program = batch.program});
+             .program = batch.program,
+             .group_rows = grouped() ? static_cast<int32_t>(group_rows_.size()) : 0});
   } catch (...) {
     batch_ = nullptr;
     throw;
@@ -160,6 +167,11 @@ void HostBackend::check_token_rows(const Tensor& tensor) const {
   check_tensor(tensor, kActivations, std::ssize(token_rows_), tensor.columns);
 }
 
+void HostBackend::check_group_rows(const Tensor& tensor) const {
+  KATYDID_CHECK(batch_ != nullptr);
+  check_tensor(tensor, kActivations, std::ssize(group_rows()), tensor.columns);
+}
+
 void HostBackend::run(const Embed& op) {
   check_token_rows(op.out);
   KATYDID_CHECK(op.out.columns == op.table->columns);
@@ -168,13 +180,14 @@ void HostBackend::run(const Embed& op) {
   KATYDID_CHECK(op.type_table == nullptr || op.type_table->columns == op.table->columns);
   for (const TokenRow& row : token_rows_) {
     KATYDID_CHECK(op.type_table == nullptr || row.type < op.type_table->rows);
-    KATYDID_CHECK(row.token < op.table->rows && (positions == nullptr || row.position < positions->rows));
+    KATYDID_CHECK(positions == nullptr || row.position < positions->rows);
   }
   compute(op);
 }
 
 void HostBackend::run(const AddNorm& op) {
   check_op(op, kActivations);
+  if (op.partial) run(AllReduce{op.pending});
   with_wide_output(op, [this](const AddNorm& wide) { compute(wide); });
 }
 
@@ -238,7 +251,7 @@ void HostBackend::check_window_pages(int32_t window) const {
 
 void HostBackend::run(const Attention& op) {
   check_op(op, kActivations);
-  check_token_rows(op.qkv);
+  check_group_rows(op.qkv);
   KATYDID_CHECK(std::ranges::count(capacity_.attention_shapes, op.shape) > 0);
   if (capacity_.window_pages && op.window > 0) check_window_pages(op.window);
   with_wide_output(op, [this](const Attention& wide) { compute(wide); });
@@ -246,16 +259,16 @@ void HostBackend::run(const Attention& op) {
 
 void HostBackend::run(const LatentAttention& op) {
   check_op(op, kActivations);
-  check_token_rows(op.projected);
+  check_group_rows(op.projected);
   KATYDID_CHECK(capacity_.latent_shape == op.shape);
   with_wide_output(op, [this](const LatentAttention& wide) { compute(wide); });
 }
 
 void HostBackend::run(const GatedDelta& op) {
   check_op(op, kActivations);
-  check_token_rows(op.projected);
+  check_group_rows(op.projected);
   KATYDID_CHECK(capacity_.delta_shape == op.shape);
-  const std::vector<DeltaSequence> sequences = delta_sequences(op, *batch_, capacity_.draft_tokens);
+  const std::vector<DeltaSequence> sequences = delta_sequences(op, group_batch(), capacity_.draft_tokens);
   compute(op, sequences);
   for (const DeltaSequence& sequence : sequences) sequence.save_inputs();
 }
@@ -263,20 +276,62 @@ void HostBackend::run(const GatedDelta& op) {
 void HostBackend::run(const CopyRows& op) {
   check_op(op, kActivations);
   KATYDID_CHECK(batch_ != nullptr);
-  const int64_t rows = op.order == RowOrder::kSame ? op.input.rows : std::ssize(token_rows_);
-  const auto entry = [](const std::vector<int32_t>& list, int64_t row) {
+  const bool to_group = op.order == RowOrder::kToGroup;
+  KATYDID_CHECK(grouped() || (!to_group && op.order != RowOrder::kFromGroup));
+  const int64_t rows =
+      op.order == RowOrder::kSame ? op.input.rows : std::ssize(to_group ? group_rows_ : token_rows_);
+  const auto entry = [](const std::vector<int32_t>& list, int64_t row) -> int64_t {
     return list.empty() ? -1 : list[row];
   };
+  const auto source_of = [&](int64_t row) {
+    if (op.order == RowOrder::kGather) return entry(batch_->gathered_rows, row);
+    if (op.order == RowOrder::kFromGroup) return entry(group_.rows, row);
+    return to_group ? entry(group_.batch.gathered_rows, row) : row;
+  };
   for (int64_t row = 0; row < rows; ++row) {
-    const int64_t from = op.order == RowOrder::kGather ? entry(batch_->gathered_rows, row) : row;
+    const int64_t from = source_of(row);
     const int64_t to = op.order == RowOrder::kScatter ? entry(batch_->scattered_rows, row) : row;
     if (to < 0) continue;
     KATYDID_CHECK(from < op.input.rows && to < op.out.rows);
     float* out = op.out.as<float>() + to * op.out.columns + op.first_column;
     if (from < 0) {
       std::fill_n(out, op.input.columns, 0.0F);
+      continue;
+    }
+    const float* input = op.input.as<float>() + from * op.input.columns;
+    if (op.columns == nullptr) {
+      std::copy_n(input, op.input.columns, out);
     } else {
-      std::copy_n(op.input.as<float>() + from * op.input.columns, op.input.columns, out);
+      for (int32_t column = 0; column < op.input.columns; ++column) out[column] = input[op.columns[column]];
+    }
+  }
+}
+
+void HostBackend::run(const AllReduce& op) {
+  check_op(op, kActivations);
+  KATYDID_CHECK(op.rows.columns <= capacity_.reduced_size);
+  if (ranks_ != nullptr) ranks_->all_reduce(std::span(op.rows.as<float>(), op.rows.elements()));
+}
+
+void HostBackend::run(const AllGather& op) {
+  const int32_t ranks = ranks_ != nullptr ? ranks_->size() : divide_up(op.out.columns, op.share);
+  check_op(op, ranks_ != nullptr ? ranks_->rank() : 0, ranks);
+  const int64_t rows = op.out.rows;
+  // Shares travel at one size, and `out` has room for a whole one until it is written.
+  const std::span own(op.out.as<float>(), rows * op.share);
+  const std::span all(op.scratch.as<float>(), op.scratch.elements());
+  for (int64_t row = 0; row < rows; ++row)
+    std::copy_n(op.input.as<float>() + row * op.input.columns, op.input.columns, &own[row * op.share]);
+  if (ranks_ != nullptr) {
+    ranks_->all_gather(std::as_bytes(own), std::as_writable_bytes(all));
+  } else {
+    std::fill(std::ranges::copy(own, all.begin()).out, all.end(), 0.0F);
+  }
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t rank = 0; rank < ranks; ++rank) {
+      const int64_t first = rank * op.share;
+      std::copy_n(&all[(rank * rows + row) * op.share], std::min<int64_t>(op.share, op.out.columns - first),
+                  op.out.as<float>() + row * op.out.columns + first);
     }
   }
 }

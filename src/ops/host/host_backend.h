@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "ops/backend.h"
+#include "ops/group_batch.h"
 #include "ops/host/delta_sequence.h"
 #include "ops/host/sampler_slot.h"
 
@@ -38,6 +39,7 @@ class HostBackend : public Backend {
   Buffer allocate(size_t bytes) final;
   void upload(void* destination, const void* source, size_t bytes) final;
   void download(void* destination, const void* source, size_t bytes) final;
+  void join(Communicator& ranks) final { ranks_ = &ranks; }
   void reserve(const Capacity& capacity) override;
   void launch(const Batch& batch, const Forward& forward) final;
   void supply_masks(std::span<const uint32_t> masks) final;
@@ -55,6 +57,8 @@ class HostBackend : public Backend {
   void run(const GatedDelta& op) final;
   void run(const CopyRows& op) final;
   void run(const GatherLogitRows& op) final;
+  void run(const AllReduce& op) final;
+  void run(const AllGather& op) final;
   void run(const Sample& op) final;
   void run(const Deliver& op) final;
 
@@ -81,11 +85,16 @@ class HostBackend : public Backend {
   const Capacity& capacity() const { return capacity_; }
   const Batch& batch() const { return *batch_; }
   std::span<const TokenRow> token_rows() const { return token_rows_; }
+  // The same for the ops that see only this backend's attention group.
+  const Batch& group_batch() const { return grouped() ? group_.batch : *batch_; }
+  std::span<const TokenRow> group_rows() const { return grouped() ? group_rows_ : token_rows_; }
   const SamplerSlot& slot_of(const SamplingRow& row) const { return slots_[row.slot]; }
   RowContext context_of(const SamplingRow& row) const;
 
  private:
+  bool grouped() const { return capacity_.attention_groups > 1; }
   void check_token_rows(const Tensor& tensor) const;
+  void check_group_rows(const Tensor& tensor) const;
   void check_window_pages(int32_t window) const;
   Linear as_checked(Linear op) const;
   void multiply(const Linear& op, std::span<const RowGroup> groups);
@@ -99,6 +108,9 @@ class HostBackend : public Backend {
   std::span<const uint32_t> masks_;
   std::vector<TokenRow> token_rows_;
   std::vector<int32_t> tokens_;  // those of token_rows_
+  GroupBatch group_;
+  std::vector<TokenRow> group_rows_;
+  Communicator* ranks_ = nullptr;
   std::vector<SamplerSlot> slots_;
   std::vector<std::vector<int32_t>> listed_tokens_;  // by slot
   StepResult result_;

@@ -106,9 +106,9 @@ class ReferenceBackend final : public HostBackend {
     for (int32_t row = 0; row < op.out.rows; ++row) {
       const TokenRow& token = token_rows()[row];
       const std::span<float> out = row_of(op.out, row);
-      std::copy_n(row_of(op.table, token.token), out.size(), out.begin());
+      const int32_t entry = token.token - op.first_token;
       for (size_t i = 0; i < out.size(); ++i) {
-        out[i] *= op.scale;
+        out[i] = entry >= 0 && entry < op.table->rows ? op.scale * row_of(op.table, entry)[i] : 0;
         if (op.position_table != nullptr) out[i] += row_of(op.position_table, token.position)[i];
         if (op.type_table != nullptr) out[i] += row_of(op.type_table, token.type)[i];
       }
@@ -150,7 +150,8 @@ class ReferenceBackend final : public HostBackend {
     std::vector<std::vector<float>> outputs(choices.size());
     pool_.run(std::ssize(choices), [&](int64_t index, int32_t /*thread*/) {
       const std::span<const float> input = row_of(op.input, index / per_token);
-      const int32_t expert = choices[index].expert;
+      const int32_t expert = choices[index].expert - op.first_expert;
+      if (expert < 0 || expert >= op.down->experts) return;
       outputs[index] = apply_expert(
           {.weight = op.down, .bias = op.down_bias}, expert,
           apply_expert({.weight = op.gate_up, .bias = op.gate_up_bias, .activation = op.activation}, expert,
@@ -162,7 +163,7 @@ class ReferenceBackend final : public HostBackend {
       for (int32_t column = 0; column < op.out.columns; ++column) {
         double sum = 0;
         for (int64_t index = row * per_token; index < (row + 1) * per_token; ++index) {
-          sum += double{choices[index].weight} * outputs[index][column];
+          if (!outputs[index].empty()) sum += double{choices[index].weight} * outputs[index][column];
         }
         if (op.shared_output.present()) sum += shared * row_of(op.shared_output, row)[column];
         row_of(op.out, row)[column] = static_cast<float>(sum);
@@ -195,7 +196,7 @@ class ReferenceBackend final : public HostBackend {
   void compute(const Attention& op) override {
     const auto size = static_cast<size_t>(op.shape.head_size);
     for (int32_t row = 0; row < op.qkv.rows; ++row) {
-      const TokenRow& token = token_rows()[row];
+      const TokenRow& token = group_rows()[row];
       const std::span<float> qkv = row_of(op.qkv, row);
       for (int32_t head = 0; head < op.shape.query_heads + op.shape.key_value_heads; ++head) {
         const float* gain = head < op.shape.query_heads ? op.query_gain : op.key_gain;
@@ -211,7 +212,7 @@ class ReferenceBackend final : public HostBackend {
   }
 
   void attend(const Attention& op, int32_t row, int32_t head) const {
-    const TokenRow& token = token_rows()[row];
+    const TokenRow& token = group_rows()[row];
     const auto size = static_cast<size_t>(op.shape.head_size);
     const size_t key_offset = head / (op.shape.query_heads / op.shape.key_value_heads) * size;
     const size_t value_offset = key_offset + op.shape.key_value_heads * size;
@@ -245,7 +246,7 @@ class ReferenceBackend final : public HostBackend {
   void compute(const LatentAttention& op) override {
     for (const auto stage : {cache_latent_token, attend_latent_token}) {
       pool_.run(op.out.rows, [&](int64_t row, int32_t /*thread*/) {
-        const TokenRow& token = token_rows()[row];
+        const TokenRow& token = group_rows()[row];
         stage(op, options_.cache_type, static_cast<int32_t>(row), token.position, token.pages,
               capacity().page_size);
       });

@@ -1,0 +1,1 @@
+katydid_library(parallel USES ops)
