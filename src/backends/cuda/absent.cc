@@ -8,6 +8,8 @@ namespace katydid {
 
 constexpr const char* kNotCompiled = "this binary was built without CUDA";
 
+void prepare_cuda_for_ranks() {}
+
 std::optional<std::string> cuda_obstacle(int32_t /*device_index*/) { return kNotCompiled; }
 
 std::unique_ptr<Backend> make_cuda_backend(const CudaOptions& /*options*/) { fail("{}", kNotCompiled); }

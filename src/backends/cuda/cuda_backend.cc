@@ -1,6 +1,7 @@
 #include "backends/cuda/cuda_backend.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <utility>
 #include <vector>
 
@@ -266,6 +267,12 @@ class CudaBackend final : public Backend {
 const Device& device_of(const Backend& backend) { return dynamic_cast<const CudaBackend&>(backend).device(); }
 
 }  // namespace cuda
+
+void prepare_cuda_for_ranks() {
+  setenv("CUDA_MODULE_LOADING", "EAGER", /*replace=*/0);
+  // Streams that share one of the GPU's queues would hold each other up.
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", /*replace=*/0);
+}
 
 std::optional<std::string> cuda_obstacle(int32_t device_index) {
   int driver = 0;
