@@ -35,7 +35,7 @@ std::string operating_system() {
 }
 
 std::string processor() {
-  return formatted("{}, usable cores: {}", name_of(supported_instruction_sets().back()), usable_cores());
+  return formatted("{}, usable cores: {}", name_of(default_instruction_set()), usable_cores());
 }
 
 std::string free_share(size_t free_bytes, size_t total_bytes) {

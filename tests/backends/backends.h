@@ -49,12 +49,18 @@ struct BackendChoice {
 };
 
 inline std::vector<BackendChoice> cpu_backends() {
-  return {
-      {.name = "cpu_portable", .cpu = CpuOptions{.threads = 2, .instructions = InstructionSet::kPortable}},
-      {.name = "cpu_avx2", .cpu = CpuOptions{.threads = 2, .instructions = InstructionSet::kAvx2}},
-      {.name = "cpu_avx512", .cpu = CpuOptions{.threads = 2, .instructions = InstructionSet::kAvx512}},
-      {.name = "cpu_avx512_vnni",
-       .cpu = CpuOptions{.threads = 2, .instructions = InstructionSet::kAvx512Vnni}}};
+  std::vector<BackendChoice> choices;
+  for (const InstructionSet instructions : compiled_instruction_sets()) {
+    choices.push_back({.name = "cpu_" + std::string(keyword_of(instructions)),
+                       .cpu = CpuOptions{.threads = 2, .instructions = instructions}});
+  }
+  return choices;
+}
+
+// Whether what a BF16 weight multiplies is first rounded to BF16, even within an op.
+inline bool multiplies_in_bfloat16(const Backend& backend) {
+  return backend.activation_type() == DType::kBFloat16 ||
+         backend.description().find(name_of(InstructionSet::kAvx512Bfloat16)) != std::string::npos;
 }
 
 inline std::vector<BackendChoice> every_backend() {

@@ -206,7 +206,8 @@ TEST_P(CodedConformance, RoundingAtLoadFromEveryStorage) {
 TEST_P(CodedConformance, Experts) {
   for (const CodeType type : kTypes) {
     const RandomCodes weight(type, {{24, 24}, 96, 32, DType::kFloat16, true, true, 3});
-    const RandomWeight down({.part_rows = {96}, .columns = 24, .experts = 3}, 2, 0.2F);
+    const RandomWeight down({.part_rows = {96}, .columns = 24, .type = DType::kFloat16, .experts = 3}, 2,
+                            0.2F);
     const auto run = [&](Backend& backend) {
       Rig rig(backend);
       const MixtureOfExperts op{.input = rig.input(whole_inputs(type, 11, 96)),

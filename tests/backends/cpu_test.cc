@@ -2,26 +2,22 @@
 
 #include <gmock/gmock.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cmath>
+#include <csignal>
+#include <cstdlib>
 #include <functional>
 
+#include "tests/backends/arrangement.h"
 #include "tests/backends/conformance.h"
 #include "tests/backends/small_model.h"
 #include "tests/support/errors.h"
 
 namespace katydid::testing {
 namespace {
-
-struct Arrangement {
-  const char* name;
-  int32_t threads = 1;
-  int32_t page_size = 16;
-  std::vector<int32_t> chunks;  // sizes, used in turn
-  int32_t batch_mates = 0;
-};
 
 // The logits of every token of one long sequence.
 Matrix logits_under(const Arrangement& arrangement, CpuOptions options, int32_t window, bool float8) {
@@ -114,6 +110,28 @@ TEST_P(CpuKernels, Float16WeightsStayExact) {
   }
 }
 
+// With an identity for a weight, the outputs are the inputs as the kernels see them.
+TEST_P(CpuKernels, InputsOfBFloat16WeightsKeepEveryBitOrAreRoundedToNearest) {
+  constexpr int32_t kColumns = 1100;
+  std::vector<uint16_t> identity(size_t{kColumns} * kColumns);
+  for (int32_t i = 0; i < kColumns; ++i) identity[i * kColumns + i] = narrow_to_bfloat16(1);
+  reserve(plain_capacity(1));
+  Rig rig(*backend_);
+  const Weight* weight =
+      rig.pack(HostWeight{{{identity.data(), DType::kBFloat16, kColumns, kColumns, kColumns}}});
+  for (const int32_t rows : {1, 16, 17, 70}) {
+    Matrix values = random_matrix(rows, kColumns, rows);
+    add_noise(values, 0.01F);
+    vary_magnitudes(values, 20);
+    const Linear op{.input = rig.input(values), .weight = weight, .out = rig.output(rows, kColumns)};
+    rig.run(plain_batch(1), op);
+    if (multiplies_in_bfloat16(*backend_)) {
+      for (float& value : values.values) value = widen_bfloat16(narrow_to_bfloat16(value));
+    }
+    EXPECT_TRUE(agrees(rig.read(op.out), values)) << rows;
+  }
+}
+
 TEST_P(CpuKernels, TheCacheKeepsElevenBitsAndSaturates) {
   const AttentionShape shape{1, 1, 8};
   Capacity capacity = plain_capacity(1);
@@ -201,10 +219,48 @@ TEST(CpuBackend, DescribesItselfAndRefusesBadOptions) {
   EXPECT_EQ(make_cpu_backend({.threads = 3, .instructions = InstructionSet::kPortable})->description(),
             "CPU (portable, 3 threads)");
   EXPECT_THAT(make_cpu_backend()->description(),
-              ::testing::HasSubstr(std::string(name_of(supported_instruction_sets().back()))));
+              ::testing::HasSubstr(std::string(name_of(default_instruction_set()))));
   EXPECT_FAILS_WITH(make_cpu_backend({.threads = -1}), "threads");
   EXPECT_FAILS_WITH(make_cpu_backend({.threads = 1'000'000}), "threads");
 }
+
+TEST(CpuBackend, TheEnvironmentCanNameTheInstructions) {
+  // NOLINTBEGIN(concurrency-mt-unsafe): no other thread runs
+  constexpr const char* kVariable = "KATYDID_CPU_INSTRUCTIONS";
+  const char* given = std::getenv(kVariable);
+  const std::string before = given != nullptr ? given : "";
+  for (const InstructionSet instructions : compiled_instruction_sets()) {
+    setenv(kVariable, std::string(keyword_of(instructions)).c_str(), 1);
+    if (std::ranges::count(supported_instruction_sets(), instructions) > 0) {
+      EXPECT_EQ(default_instruction_set(), instructions);
+    } else {
+      EXPECT_FAILS_WITH(make_cpu_backend(), kVariable);
+    }
+  }
+  setenv(kVariable, "mmx", 1);
+  EXPECT_FAILS_WITH(make_cpu_backend(), "portable");
+  setenv(kVariable, "", 1);
+  EXPECT_NE(default_instruction_set(), InstructionSet::kAvx512Bfloat16);
+  setenv(kVariable, before.c_str(), 1);
+  // NOLINTEND(concurrency-mt-unsafe)
+}
+
+#if defined(__x86_64__)
+// Linux refuses AMX to a process with a signal stack too small for the tiles. A permission lasts until exec.
+TEST(CpuBackend, DoesWithoutAmxWhereLinuxRefusesIt) {
+  const auto run_with_small_signal_stack = [] {
+    static char memory[6000];
+    const stack_t stack{.ss_sp = memory, .ss_size = sizeof memory};
+    sigaltstack(&stack, nullptr);
+    const bool refused = syscall(SYS_arch_prctl, 0x1023, 18) != 0;
+    const bool offered = std::ranges::count(supported_instruction_sets(), InstructionSet::kAmx) > 0;
+    logits_under({.chunks = {300}}, {}, 0, false);
+    std::_Exit(refused && offered ? 1 : 0);
+  };
+  ::testing::GTEST_FLAG(death_test_style) = "threadsafe";
+  EXPECT_EXIT(run_with_small_signal_stack(), ::testing::ExitedWithCode(0), "");
+}
+#endif
 
 TEST(CpuBackend, AnAllocationTakesMemoryOnlyWhenWritten) {
   constexpr size_t kBytes = size_t{256} << 20;

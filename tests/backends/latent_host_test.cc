@@ -8,6 +8,7 @@
 
 #include "backends/cpu/top_k.h"
 #include "ops/reference/reference_latent.h"
+#include "tests/backends/arrangement.h"
 #include "tests/backends/conformance.h"
 #include "tests/backends/latent_layer.h"
 #include "tests/support/errors.h"
@@ -16,14 +17,6 @@ namespace katydid::testing {
 namespace {
 
 using ::testing::ElementsAre;
-
-struct Arrangement {
-  const char* name;
-  int32_t threads = 1;
-  int32_t page_size = 16;
-  std::vector<int32_t> chunks;  // sizes, used in turn
-  int32_t batch_mates = 0;
-};
 
 // A layer's memory for one step.
 void give_step(Rig& rig, const Matrix& projected, const Matrix& index_input, LatentAttention& op) {

@@ -10,6 +10,7 @@
 #include "base/thread_pool.h"
 #include "ops/quantization_math.h"
 #include "ops/reference/reference_latent.h"
+#include "tests/backends/backends.h"
 
 namespace katydid::testing {
 namespace {
@@ -88,7 +89,7 @@ class Judge {
         outcome_(outcome),
         op_(layer),
         cache_type_(latent_cache_type(backend)),
-        narrow_(backend.activation_type() == DType::kBFloat16),
+        narrow_(multiplies_in_bfloat16(backend)),
         pool_(usable_cores()) {
     // The reference's stages only read these.
     const auto view = [](const Matrix& matrix) {
@@ -356,7 +357,7 @@ class Judge {
   const LatentOutcome& outcome_;
   LatentAttention op_;
   DType cache_type_;
-  bool narrow_;  // activations are BF16
+  bool narrow_;  // activations are BF16, at least in products
   ThreadPool pool_;
 };
 

@@ -163,7 +163,12 @@ class MixtureConformance : public Conformance {
   // A GPU rounds the activated values, each expert's output and the sum to BF16. In FP8 the reference rounds
   // the activated values too, but the slightest error can tip a large one to its neighbour.
   Tolerance tolerance(DType weights) const {
-    if (!backend_->is_gpu()) return {.of_row_peak = 256 * roundoff(DType::kFloat32)};
+    if (!backend_->is_gpu()) {
+      // The input's rounding counts in both the gate and the up, and that of the activated values once.
+      const bool rounded = weights == DType::kBFloat16 && multiplies_in_bfloat16(*backend_);
+      return {.of_row_peak =
+                  256 * roundoff(DType::kFloat32) + (rounded ? 3 * roundoff(DType::kBFloat16) : 0)};
+    }
     return {.of_row_peak =
                 weights == DType::kFloat8 ? roundoff(DType::kFloat8) : 3 * roundoff(DType::kBFloat16)};
   }

@@ -32,8 +32,7 @@ TEST_P(StepConformance, StepsAfterWarmUpEqualTheReference) {
     bool sampled = true;
   };
   // BF16 rounds ten times on the way to the logits. FP32 only rounds the cache, at times to the other side.
-  const Tolerance tolerance{.of_row_peak =
-                                backend_->activation_type() == DType::kBFloat16 ? 4 * 0x1p-8 : 0x1p-10};
+  const Tolerance tolerance{.of_row_peak = multiplies_in_bfloat16(*backend_) ? 4 * 0x1p-8 : 0x1p-10};
   std::vector<int32_t> past(kSlots);
   std::vector<bool> has_drawn(kSlots);
   int32_t step = 0;

@@ -22,27 +22,10 @@ constexpr int32_t kMaxThreads = 1024;
 // Holds a Linear's rearranged inputs: some hundreds of rows of even the widest.
 constexpr size_t kTileBytes = size_t{16} << 20;
 
-// Null where this build or this processor lacks the instructions.
-const Kernels* kernels_for(InstructionSet instructions) {
-#if defined(__x86_64__)
-  // These tests also ask whether the operating system saves the wide registers.
-  const bool has_avx2 =
-      __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c");
-  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
-                          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                          __builtin_cpu_supports("avx512vl");
-  if (instructions == InstructionSet::kAvx2 && has_avx2) return &avx2::kKernels;
-  if (instructions == InstructionSet::kAvx512 && has_avx512) return &avx512::kKernels;
-  if (instructions == InstructionSet::kAvx512Vnni && has_avx512 && __builtin_cpu_supports("avx512vnni"))
-    return &avx512_vnni::kKernels;
-#endif
-  return instructions == InstructionSet::kPortable ? &portable::kKernels : nullptr;
-}
-
 class CpuBackend final : public HostBackend {
  public:
   CpuBackend(InstructionSet instructions, int32_t threads)
-      : instructions_(instructions), kernels_(*kernels_for(instructions)), pool_(threads) {}
+      : instructions_(instructions), kernels_(kernels_for(instructions)), pool_(threads) {}
 
   std::string description() const override {
     return formatted("CPU ({}, {} thread{})", name_of(instructions_), pool_.threads(),
@@ -79,7 +62,9 @@ class CpuBackend final : public HostBackend {
 
  private:
   Multiplier multiplier() {
-    return {kernels_, pool_, {static_cast<float*>(scratch_.get()), kTileBytes / sizeof(float)}};
+    return {kernels_,
+            pool_,
+            {static_cast<float*>(scratch_.get()), (kTileBytes - kTileOverreadBytes) / sizeof(float)}};
   }
 
   void compute(const Embed& op) override {
@@ -135,7 +120,7 @@ class CpuBackend final : public HostBackend {
   }
 
   InstructionSet instructions_;
-  const Kernels& kernels_;
+  const Kernels kernels_;
   WeightArena arena_;
   Buffer scratch_{nullptr, nullptr};
   ThreadPool pool_;
@@ -143,30 +128,9 @@ class CpuBackend final : public HostBackend {
 
 }  // namespace
 
-std::string_view name_of(InstructionSet instructions) {
-  switch (instructions) {
-    case InstructionSet::kPortable:
-      return "portable";
-    case InstructionSet::kAvx2:
-      return "AVX2";
-    case InstructionSet::kAvx512:
-      return "AVX-512";
-    case InstructionSet::kAvx512Vnni:
-      return "AVX-512 VNNI";
-  }
-  return "unknown";
-}
-
-std::vector<InstructionSet> supported_instruction_sets() {
-  std::vector sets = {InstructionSet::kPortable, InstructionSet::kAvx2, InstructionSet::kAvx512,
-                      InstructionSet::kAvx512Vnni};
-  std::erase_if(sets, [](InstructionSet instructions) { return kernels_for(instructions) == nullptr; });
-  return sets;
-}
-
 std::unique_ptr<Backend> make_cpu_backend(const CpuOptions& options) {
-  const InstructionSet instructions = options.instructions.value_or(supported_instruction_sets().back());
-  if (kernels_for(instructions) == nullptr) fail("this processor lacks {}", name_of(instructions));
+  const InstructionSet instructions =
+      options.instructions ? *options.instructions : default_instruction_set();
   if (options.threads < 0 || options.threads > kMaxThreads) {
     fail("the number of threads must be from 1 to {}, or 0 for every core, not {}", kMaxThreads,
          options.threads);

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "backends/cpu/instruction_set.h"
 #include "base/dtype.h"
 #include "ops/host/delta_sequence.h"
 #include "ops/latent_ops.h"
@@ -28,7 +29,11 @@ inline constexpr float kFloat8Shortfall = 256;
 // Likewise, MXFP4 by this power of two.
 inline constexpr int32_t kFloat4ShortfallBits = 14;
 
-enum class PanelType : uint8_t { kBFloat16, kFloat16, kFloat8, kFloat4, kCoded };
+// Where the processor multiplies BF16 itself, a word holds two neighbouring input channels of one output, the
+// vectors lie side by side, and depth is padded to a multiple of this.
+inline constexpr int32_t kPairedDepthStep = 32;
+
+enum class PanelType : uint8_t { kBFloat16, kBFloat16Pairs, kFloat16, kFloat8, kFloat4, kCoded };
 
 // A coded panel is a run of groups, each a header and then steps, with depth padded to whole blocks. The
 // header has the scales, laid out as a channel of their type is, and then any zero points, interleaved in 16
@@ -55,6 +60,8 @@ struct Panels {
 
 inline constexpr int32_t kMaxTaskRows = 96;
 inline constexpr int32_t kMaxTaskPanels = 8;
+// AMX loads a short last tile as if it were whole, and so reads this far beyond it at most.
+inline constexpr int32_t kTileOverreadBytes = 2048;
 
 // A rectangle of a Linear's output.
 struct LinearTask {
@@ -62,6 +69,7 @@ struct LinearTask {
   Panels panels;
   int32_t expert = 0;
   float* tiles = nullptr;  // the task's input rows, from tile_row
+  int32_t row_floats = 0;  // the room that each has there
   int32_t tile_rows = 0;   // of every tile but perhaps the last
   int32_t first_row = 0;
   int32_t rows = 0;
@@ -124,22 +132,25 @@ struct DeltaTask {
   int32_t first_row = 0;
 };
 
+// For one kind of panel. A tile holds some input rows, in a form that only these two functions know.
+struct ProductKernels {
+  int32_t max_tile_rows = 0;            // divides kMaxTaskRows
+  int32_t input_bytes = sizeof(float);  // the room in a tile for each channel of a row
+  // Fills one of the `rows` of a tile.
+  void (*tile_row)(const Panels& panels, const float* input, int32_t columns, int32_t row, int32_t rows,
+                   float* tile) = nullptr;
+  void (*multiply)(const LinearTask& task) = nullptr;
+};
+
 struct Kernels {
-  int32_t lanes;          // floats in a vector
-  int32_t max_tile_rows;  // input rows whose sums fit in registers; divides kMaxTaskRows
-  int32_t max_coded_tile_rows;
+  int32_t lanes;  // floats in a vector
 
   // To FP16 or BF16. `count` is a multiple of 16.
   void (*narrow)(const float* values, int32_t count, DType type, uint16_t* out);
 
-  // A tile of some input rows is [depth / kDepthStep, rows, kDepthStep], padded with zeros. This fills the
-  // row that starts at `out`.
-  void (*tile_row)(const float* input, int32_t columns, int32_t rows, float* out);
-  void (*multiply)(const LinearTask& task);
-  // The same two for coded weights, whose inputs are rounded to integers that take less room than the floats.
-  void (*tile_coded_row)(CodeType type, const float* input, int32_t columns, int32_t row, int32_t rows,
-                         float* tile);
-  void (*multiply_coded)(const LinearTask& task);
+  ProductKernels floats;
+  ProductKernels codes;
+  ProductKernels pairs;  // empty where BF16 is widened, like the other floats
 
   void (*add_norm)(const AddNorm& op, int32_t row);
   // sums += factor * values
@@ -172,6 +183,9 @@ struct Kernels {
   double (*exponentiate)(const float* values, int32_t count, float largest, float temperature, float* out);
 };
 
+// Throws where this build or this processor lacks the instructions.
+Kernels kernels_for(InstructionSet instructions);
+
 namespace portable {
 extern const Kernels kKernels;
 }
@@ -182,6 +196,18 @@ namespace avx512 {
 extern const Kernels kKernels;
 }
 namespace avx512_vnni {
+extern const Kernels kKernels;
+}
+// These add to those of avx512_vnni.
+namespace avx512_bf16 {
+extern const ProductKernels kPairs;
+extern const ProductKernels kAmxPairs;
+extern const ProductKernels kAmxCodes;
+}  // namespace avx512_bf16
+namespace neon {
+extern const Kernels kKernels;
+}
+namespace neon_dot {
 extern const Kernels kKernels;
 }
 

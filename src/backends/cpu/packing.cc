@@ -234,6 +234,22 @@ void pack_float4_panel(const PanelRows& rows, int32_t width, int32_t columns, ui
   }
 }
 
+void pack_paired_panel(const HostWeight& source, const PanelRows& rows, const Kernels& kernels,
+                       uint16_t* out) {
+  const int32_t width = 2 * kernels.lanes;
+  for (int32_t column = 0; column < source.columns(); column += kPairedDepthStep) {
+    const int32_t count = std::min(kPairedDepthStep, source.columns() - column);
+    for (int32_t place = 0; place < width; ++place) {
+      uint16_t staged[kPairedDepthStep] = {};
+      if (rows[place].part != nullptr)
+        convert_stretch(*rows[place].part, rows[place].row, column, count, DType::kBFloat16, kernels, staged);
+      for (int32_t channel = 0; channel < kPairedDepthStep; channel += 2)
+        std::memcpy(out + int64_t{column + channel} * width + int64_t{2} * place, staged + channel,
+                    sizeof(uint32_t));
+    }
+  }
+}
+
 void pack_panel(const HostWeight& source, const PanelRows& rows, const Kernels& kernels, DType type,
                 uint16_t* out) {
   const int32_t width = 2 * kernels.lanes;
@@ -275,6 +291,12 @@ void CpuWeight::add_row_to(int32_t row, float* out) const {
     }
     return;
   }
+  if (panels.type == PanelType::kBFloat16Pairs) {
+    element += place;  // a place is two elements wide
+    for (int32_t column = 0; column < columns; ++column)
+      out[column] += widen_bfloat16(element[(column - column % 2) * width + column % 2]);
+    return;
+  }
   for (int32_t column = 0; column < columns; ++column, element += width) {
     out[column] += panels.type == PanelType::kBFloat16 ? widen_bfloat16(*element) : widen_float16(*element);
   }
@@ -285,7 +307,9 @@ void pack_panels(const HostWeight& source, const Kernels& kernels, ThreadPool& p
   Panels& panels = weight.panels;
   weight.lanes = kernels.lanes;
   panels.type = packed_type(source, pool);
-  panels.depth = round_up(weight.columns, kDepthStep);
+  const bool paired = panels.type == PanelType::kBFloat16 && kernels.pairs.multiply != nullptr;
+  if (paired) panels.type = PanelType::kBFloat16Pairs;
+  panels.depth = round_up(weight.columns, paired ? kPairedDepthStep : kDepthStep);
   panels.count = round_up(divide_up(weight.rows, 2 * kernels.lanes), 2);
   const bool float8 = panels.type == PanelType::kFloat8;
   const bool float4 = panels.type == PanelType::kFloat4;
@@ -323,6 +347,8 @@ void pack_panels(const HostWeight& source, const Kernels& kernels, ThreadPool& p
                           reinterpret_cast<float*>(own_scales));
       } else if (float4) {
         pack_float4_panel(rows, 2 * kernels.lanes, weight.columns, out, own_scales);
+      } else if (paired) {
+        pack_paired_panel(source, rows, kernels, out);
       } else {
         pack_panel(source, rows, kernels,
                    panels.type == PanelType::kBFloat16 ? DType::kBFloat16 : DType::kFloat16, out);

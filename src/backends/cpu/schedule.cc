@@ -14,13 +14,17 @@ constexpr int32_t kTasksPerThread = 8;
 // The size of the fewest near-equal pieces of `total` that are no larger than `limit`.
 int32_t even_share(int32_t total, int32_t limit) { return divide_up(total, divide_up(total, limit)); }
 
+const ProductKernels& products_for(const Kernels& kernels, PanelType type) {
+  if (type == PanelType::kCoded) return kernels.codes;
+  return type == PanelType::kBFloat16Pairs ? kernels.pairs : kernels.floats;
+}
+
 // Takes strips, which are tasks that as yet span no panels, and whose tiles all fit in the scratch at once.
 void multiply_slab(const Multiplier& multiplier, std::span<const LinearTask> strips, const int32_t* sources) {
-  const Kernels& kernels = multiplier.kernels;
   const Tensor& input = strips.front().op->input;
   const Panels& panels = strips.front().panels;
   const auto strip_count = static_cast<int32_t>(strips.size());
-  const bool coded = panels.type == PanelType::kCoded;
+  const ProductKernels& kernels = products_for(multiplier.kernels, panels.type);
   int32_t most_tiles = 0;
   int32_t all_rows = 0;
   for (const LinearTask& strip : strips) {
@@ -33,16 +37,12 @@ void multiply_slab(const Multiplier& multiplier, std::span<const LinearTask> str
                  const LinearTask& strip = strips[tile / most_tiles];
                  const int64_t first = int64_t{tile % most_tiles} * strip.tile_rows;
                  const int32_t rows = std::min(strip.tile_rows, static_cast<int32_t>(strip.rows - first));
-                 float* out = strip.tiles + first * panels.depth;
+                 float* out = strip.tiles + first * strip.row_floats;
                  for (int32_t index = 0; index < rows; ++index) {
                    const int64_t row = strip.first_row + first + index;
                    const float* values =
                        input.as<float>() + (sources != nullptr ? sources[row] : row) * input.columns;
-                   if (coded) {
-                     kernels.tile_coded_row(panels.coded.type, values, input.columns, index, rows, out);
-                   } else {
-                     kernels.tile_row(values, input.columns, rows, out + int64_t{index} * kDepthStep);
-                   }
+                   kernels.tile_row(panels, values, input.columns, index, rows, out);
                  }
                });
 
@@ -54,7 +54,7 @@ void multiply_slab(const Multiplier& multiplier, std::span<const LinearTask> str
     LinearTask task = strips[index / column_tasks];
     task.first_panel = static_cast<int32_t>(index % column_tasks * task_panels);
     task.panel_count = std::min(task_panels, panels.count - task.first_panel);
-    (coded ? kernels.multiply_coded : kernels.multiply)(task);
+    kernels.multiply(task);
   });
 }
 
@@ -63,16 +63,15 @@ void multiply_slab(const Multiplier& multiplier, std::span<const LinearTask> str
 void run_linear(const Multiplier& multiplier, const Linear& op, std::span<const RowGroup> groups,
                 const int32_t* sources) {
   const Panels& panels = static_cast<const CpuWeight*>(op.weight)->panels;
-  const auto room = static_cast<int32_t>(multiplier.tiles.size() / panels.depth);
+  const ProductKernels& kernels = products_for(multiplier.kernels, panels.type);
+  const int32_t row_floats = panels.depth / int32_t{sizeof(float)} * kernels.input_bytes;
+  const auto room = static_cast<int32_t>(multiplier.tiles.size() / row_floats);
   KATYDID_CHECK(room > 0);
-  const Kernels& kernels = multiplier.kernels;
-  const int32_t max_tile_rows =
-      panels.type == PanelType::kCoded ? kernels.max_coded_tile_rows : kernels.max_tile_rows;
   std::vector<LinearTask> strips;
   int64_t used_rows = 0;
   for (const RowGroup& group : groups) {
     if (group.rows == 0) continue;
-    const int32_t tile_rows = even_share(group.rows, std::min(room, max_tile_rows));
+    const int32_t tile_rows = even_share(group.rows, std::min(room, kernels.max_tile_rows));
     const int32_t strip_rows =
         even_share(divide_up(group.rows, tile_rows), std::min(room, kMaxTaskRows) / tile_rows) * tile_rows;
     for (int32_t row = 0; row < group.rows; row += strip_rows) {
@@ -85,7 +84,8 @@ void run_linear(const Multiplier& multiplier, const Linear& op, std::span<const 
       strips.push_back({.op = &op,
                         .panels = panels,
                         .expert = group.expert,
-                        .tiles = multiplier.tiles.data() + used_rows * panels.depth,
+                        .tiles = multiplier.tiles.data() + used_rows * row_floats,
+                        .row_floats = row_floats,
                         .tile_rows = tile_rows,
                         .first_row = group.first_row + row,
                         .rows = rows});

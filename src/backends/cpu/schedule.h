@@ -27,7 +27,8 @@ void for_each_row(ThreadPool& pool, int32_t rows, int64_t width, const Body& bod
 struct Multiplier {
   const Kernels& kernels;
   ThreadPool& pool;
-  // Must hold at least one padded input row. Inputs too big for it go through in slabs.
+  // Must hold at least one padded input row, and have kTileOverreadBytes after it. Inputs too big for it go
+  // through in slabs.
   std::span<float> tiles;
 };
 

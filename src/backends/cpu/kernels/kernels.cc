@@ -13,27 +13,24 @@
 
 namespace katydid::KATYDID_SIMD {
 
-constinit const Kernels kKernels = {.lanes = kLanes,
-                                    .max_tile_rows = kMaxTileRows,
-                                    .max_coded_tile_rows = kMaxCodedTileRows,
-                                    .narrow = narrow,
-                                    .tile_row = tile_row,
-                                    .multiply = multiply,
-                                    .tile_coded_row = tile_coded_row,
-                                    .multiply_coded = multiply_coded,
-                                    .add_norm = add_norm,
-                                    .add_scaled = add_scaled,
-                                    .cache_token = cache_token,
-                                    .attend = attend,
-                                    .cache_latent = cache_latent,
-                                    .cache_index_key = cache_index_key,
-                                    .make_index_panels = make_index_panels,
-                                    .score_index_keys = score_index_keys,
-                                    .attend_latent = attend_latent,
-                                    .merge_latent = merge_latent,
-                                    .run_delta = run_delta,
-                                    .largest = largest,
-                                    .select_at_least = select_at_least,
-                                    .exponentiate = exponentiate};
+constinit const Kernels kKernels = {
+    .lanes = kLanes,
+    .narrow = narrow,
+    .floats = {.max_tile_rows = kMaxTileRows, .tile_row = tile_row, .multiply = multiply},
+    .codes = {.max_tile_rows = kMaxCodedTileRows, .tile_row = tile_coded_row, .multiply = multiply_coded},
+    .add_norm = add_norm,
+    .add_scaled = add_scaled,
+    .cache_token = cache_token,
+    .attend = attend,
+    .cache_latent = cache_latent,
+    .cache_index_key = cache_index_key,
+    .make_index_panels = make_index_panels,
+    .score_index_keys = score_index_keys,
+    .attend_latent = attend_latent,
+    .merge_latent = merge_latent,
+    .run_delta = run_delta,
+    .largest = largest,
+    .select_at_least = select_at_least,
+    .exponentiate = exponentiate};
 
 }  // namespace katydid::KATYDID_SIMD

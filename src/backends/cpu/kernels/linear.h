@@ -96,7 +96,10 @@ struct WidenedFormat : Packed {
   }
 };
 
-inline void tile_row(const float* input, int32_t columns, int32_t rows, float* out) {
+// A tile is [depth / kDepthStep, rows, kDepthStep], padded with zeros.
+inline void tile_row(const Panels& /*panels*/, const float* input, int32_t columns, int32_t row, int32_t rows,
+                     float* tile) {
+  float* out = tile + row * kDepthStep;
   constexpr size_t kStepBytes = kDepthStep * sizeof(float);
   const int32_t whole = columns / kDepthStep * kDepthStep;
   for (int32_t column = 0; column < whole; column += kDepthStep, out += int64_t{rows} * kDepthStep) {
@@ -159,7 +162,7 @@ template <typename Format, int32_t kRows, int32_t kPanels>
         Format::widen(weights + panel * pass.panel_stride, channel, first, second);
 #pragma GCC unroll 12
         for (int32_t row = 0; row < kRows; ++row) {
-          const Floats input = broadcast(tile[row * kDepthStep + channel]);
+          const Floats input = broadcast_from(tile + row * kDepthStep, channel);
           add_product(sums[row][2 * panel], input, first);
           add_product(sums[row][2 * panel + 1], input, second);
         }

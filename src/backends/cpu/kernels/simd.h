@@ -11,6 +11,8 @@
 #elif KATYDID_LANES == 8 && defined(__AVX2__)
 #define KATYDID_AVX2
 #include <immintrin.h>
+#elif defined(KATYDID_NEON)
+#include <arm_neon.h>
 #endif
 
 // Vectors of KATYDID_LANES lanes: the compiler's own, with an intrinsic where it has no operator.
@@ -51,6 +53,18 @@ Vector load(const void* address) {
   return vector;
 }
 
+inline Words broadcast_word(const void* address) { return Words{} + load<uint32_t>(address); }
+
+// values[index], of a run of whole vectors. NEON multiplies by any lane of a register, so there one load
+// serves four neighbours.
+inline Floats broadcast_from(const float* values, int32_t index) {
+#if defined(KATYDID_NEON)
+  return broadcast(load(values + index / kLanes * kLanes)[index % kLanes]);
+#else
+  return broadcast(values[index]);
+#endif
+}
+
 template <typename Vector>
 void store(void* address, Vector vector) {
   std::memcpy(address, &vector, sizeof vector);
@@ -84,6 +98,8 @@ inline Floats multiply_add(Floats left, Floats right, Floats addend) {
   return _mm512_fmadd_ps(left, right, addend);
 #elif defined(KATYDID_AVX2)
   return _mm256_fmadd_ps(left, right, addend);
+#elif defined(KATYDID_NEON)
+  return vfmaq_f32(addend, left, right);
 #else
   return left * right + addend;
 #endif
@@ -147,6 +163,8 @@ inline Floats load_float16(const uint16_t* address) {
   return _mm512_maskz_cvtph_ps(0xFFFF, load<__m256i>(address));
 #elif defined(KATYDID_AVX2)
   return _mm256_cvtph_ps(load<__m128i>(address));
+#elif defined(KATYDID_NEON)
+  return vcvt_f32_f16(load<float16x4_t>(address));
 #else
   const Words bits = __builtin_convertvector(load<Halves>(address), Words);
   const auto size = bits_as<Integers>(bits & 0x7FFF);
@@ -166,6 +184,9 @@ inline void widen_halves(Shorts halves, Floats& first, Floats& second) {
 #elif defined(KATYDID_AVX2)
   first = _mm256_cvtph_ps(_mm256_castsi256_si128(bits_as<__m256i>(halves)));
   second = _mm256_cvtph_ps(_mm256_extracti128_si256(bits_as<__m256i>(halves), 1));
+#elif defined(KATYDID_NEON)
+  first = vcvt_f32_f16(vget_low_f16(bits_as<float16x8_t>(halves)));
+  second = vcvt_high_f32_f16(bits_as<float16x8_t>(halves));
 #else
   uint16_t bits[2 * kLanes];
   store(bits, halves);
@@ -179,6 +200,8 @@ inline void store_float16(uint16_t* address, Floats vector) {
   store(address, _mm512_maskz_cvtps_ph(0xFFFF, vector, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(KATYDID_AVX2)
   store(address, _mm256_cvtps_ph(vector, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(KATYDID_NEON)
+  store(address, vcvt_f16_f32(vector));
 #else
   for (int32_t lane = 0; lane < kLanes; ++lane) address[lane] = narrow_to_float16(vector[lane]);
 #endif
@@ -215,7 +238,11 @@ void with_constant(int32_t count, const Body& body) {
 }
 
 // Two vectors of sums for each row must leave room for two of weights, an input and a mask, and without fused
-// multiply-add for a product too.
+// multiply-add for a product too. NEON holds a vector of inputs for each row.
+#if defined(KATYDID_NEON)
+inline constexpr int32_t kMaxTileRows = 8;
+#else
 inline constexpr int32_t kMaxTileRows = kLanes == 16 ? 12 : kLanes == 8 ? 6 : 4;
+#endif
 
 }  // namespace katydid::KATYDID_SIMD
