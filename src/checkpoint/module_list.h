@@ -26,6 +26,8 @@ class ModuleList {
 
   // Takes the entries of `key`, if it is set.
   void add(const Config& config, std::string_view key, Dialect dialect);
+  // For the start of a name. `key` is the setting that has it.
+  void add_expression(const Config& config, std::string_view key, std::string_view expression);
   void add_name(std::string module) { names_.insert(std::move(module)); }
   void add_everything() { everything_ = true; }
 
@@ -34,7 +36,6 @@ class ModuleList {
   bool contains(const std::string& module) const;
 
  private:
-  void add_expression(const Config& config, std::string_view key, std::string_view expression);
   bool has_fragment_of(std::string_view module) const;
 
   bool everything_ = false;

@@ -97,26 +97,39 @@ int32_t read_integer_group(const Config& config, int32_t fallback) {
   return group;
 }
 
+// GPTQModel's patterns either leave modules out, or give them settings of their own: often none.
+void read_gptq_exceptions(const Config& config, ModuleList& skipped) {
+  skipped.add(config, "modules_to_not_convert", Dialect::kTransformers);
+  const std::optional<Config> dynamic = config.section("dynamic");
+  for (const std::string& pattern : dynamic ? dynamic->keys() : std::vector<std::string>()) {
+    if (pattern.starts_with("-:")) {
+      skipped.add_expression(config, "dynamic", pattern.substr(2));
+    } else if (!dynamic->section(pattern)->keys().empty()) {
+      dynamic->refuse(pattern, "is not supported; modules may only be left out");
+    }
+  }
+}
+
 Quantization read_gptq(const Config& config) {
   const int32_t bits = config.size("bits");
   if (bits != 4 && bits != 8) config.refuse("bits", formatted("is {}, but only 4 and 8 are supported", bits));
   const int32_t group = read_integer_group(config, 128);
-  if (group > 0 && config.get<bool>("desc_act", false) && !config.get<bool>("static_groups", false))
-    config.refuse("desc_act", "is true, but act-order is supported only with static_groups");
   if (config.get<bool>("is_marlin_format", false)) config.refuse("is_marlin_format", "is not supported");
-  if (const std::optional<Config> dynamic = config.section("dynamic")) {
-    for (const std::string& pattern : dynamic->keys()) {
-      if (!pattern.starts_with("-:"))
-        dynamic->refuse(pattern, "is not supported; modules may only be left out");
-    }
-  }
   for (const char* key : {"rotation", "adapter"}) {
     if (config.has(key)) config.refuse(key, "is not supported");
   }
   const std::string format =
       one_of(config, config.has("checkpoint_format") ? "checkpoint_format" : "format", {"gptq", "gptq_v2"});
+  // With static groups, only the order in which columns were rounded differs.
+  const bool reordered =
+      group > 0 && config.get<bool>("desc_act", false) && !config.get<bool>("static_groups", false);
   Quantization quantization = for_every_module(
-      kGptq, {.codes = CodeScheme{format == kGptq ? Packing::kGptq : Packing::kGptqV2, bits, group}});
+      kGptq, {.codes = CodeScheme{.packing = format == kGptq ? Packing::kGptq : Packing::kGptqV2,
+                                  .bits = bits,
+                                  .group = group,
+                                  .symmetric = config.get<bool>("sym", true),
+                                  .reordered = reordered}});
+  read_gptq_exceptions(config, quantization.skipped);
   if (!config.get<bool>("lm_head", false)) quantization.skipped.add_name("lm_head");
   return quantization;
 }
@@ -128,8 +141,8 @@ Quantization read_awq(const Config& config) {
   if (config.get<std::string>("backend", "") == "llm-awq")
     config.refuse("backend", "is llm-awq, which is not supported");
   if (!config.get<bool>("zero_point", true)) config.refuse("zero_point", "must be true");
-  Quantization quantization =
-      for_every_module(kAwq, {.codes = CodeScheme{Packing::kAwq, 4, read_integer_group(config, 128)}});
+  Quantization quantization = for_every_module(
+      kAwq, {.codes = CodeScheme{Packing::kAwq, 4, read_integer_group(config, 128), /*symmetric=*/false}});
   quantization.skipped.add(config, "modules_to_not_convert", Dialect::kTransformers);
   quantization.skipped.add_name("lm_head");
   return quantization;
@@ -147,6 +160,16 @@ ScaleLayout read_strategy(const Config& weights) {
   return ScaleLayout::kBlock;
 }
 
+// With actorder "weight" or "static", only the order in which columns were rounded differs.
+bool reorders_groups(const Config& weights) {
+  try {
+    return weights.get<bool>("actorder", false);  // as early releases wrote it
+  } catch (const Error&) {
+    const std::string order = one_of(weights, "actorder", {"weight", "static", "group", "dynamic"});
+    return order == "group" || order == "dynamic";
+  }
+}
+
 // What the group says of activations does not matter: each backend has its own way with them.
 Scheme read_compressed_scheme(const Config& group, const Config& weights) {
   const int32_t bits = weights.size("num_bits", 8);
@@ -159,7 +182,8 @@ Scheme read_compressed_scheme(const Config& group, const Config& weights) {
                                 .bits = bits,
                                 .group = strategy == "group" ? read_integer_group(weights, -1) : 0,
                                 .symmetric = symmetric,
-                                .one_scale = strategy == "tensor" || !weights.has("strategy")}};
+                                .one_scale = strategy == "tensor" || !weights.has("strategy"),
+                                .reordered = strategy == "group" && reorders_groups(weights)}};
   }
   if (!symmetric) weights.refuse("symmetric", "must be true");
   if (type == "float4" && group_size == kFloat4Group)
@@ -223,7 +247,8 @@ Quantization read_modelopt(const Config& outer) {
 Quantization read_stored(const Config& config, const std::filesystem::path& folder) {
   // The second is where the first releases of compressed-tensors wrote.
   for (const char* key : {"quantization_config", "compression_config"}) {
-    const std::optional<Config> section = config.section(key);
+    const std::optional<Config> section =
+        config.has(key) ? config.section(key) : config.language_model().section(key);
     if (!section) continue;
     const bool marked_as_modelopt = section->has("quant_algo") || section->has("quantization");
     if (!section->has("quant_method") && marked_as_modelopt) return read_modelopt(*section);

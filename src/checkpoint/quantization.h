@@ -35,6 +35,7 @@ struct CodeScheme {
   int32_t group = 0;       // 0 is the whole row
   bool symmetric = true;   // so zero points need not be stored
   bool one_scale = false;  // for all the rows
+  bool reordered = false;  // act-order: a tensor gives the group of each column
 };
 
 // Linear modules that are stored alike: as `codes` says, or else in FP8.

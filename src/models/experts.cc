@@ -30,7 +30,8 @@ class Mixture final : public Sublayer {
                         .activation = parts_.activation,
                         .out = out,
                         .gate_up_bias = address_of(parts_.experts.gate_up_bias),
-                        .down_bias = address_of(parts_.experts.down_bias)};
+                        .down_bias = address_of(parts_.experts.down_bias),
+                        .first_expert = parts_.experts.down->first_expert};
     op.routing.selection_bias = address_of(parts_.selection_bias);
     if (parts_.shared) {
       if (parts_.shared->gate.weight != nullptr) op.shared_gate = logits_of(step, parts_.shared->gate, input);

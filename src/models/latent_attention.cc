@@ -95,6 +95,7 @@ LatentLayer::LatentLayer(const Loader& module, const LatentSettings& settings, b
     first_ = module.linear({{"q_a_proj", *query_rank}, latent}, settings.hidden, {});
     query_norm_ = module.rms_norm("q_a_layernorm", *query_rank, settings.epsilon);
     query_up_ = module.linear({{"q_b_proj", settings.queries}}, *query_rank, {.shard = Shard::kHeads}).weight;
+    if (query_up_->reordered) fail("act-order (desc_act or actorder) is not supported for latent attention");
   } else {
     first_ = module.linear({{"q_proj", settings.queries}, latent}, settings.hidden, {.shard = Shard::kHeads});
   }
@@ -103,7 +104,7 @@ LatentLayer::LatentLayer(const Loader& module, const LatentSettings& settings, b
   const int32_t key_size = settings.keys_and_values.unit - settings.values.unit;
   key_up_ = module.head_experts(expansion, settings.rank, {.rows = {0, key_size}, .transposed = true});
   value_up_ = module.head_experts(expansion, settings.rank, {.rows = {key_size, settings.values.unit}});
-  out_ = module.linear({{"o_proj", settings.hidden}}, settings.values, {.shard = Shard::kInput});
+  out_ = module.linear({{"o_proj", settings.hidden}}, settings.values, {.shard = Shard::kHeadInput});
   if (!indexed || !settings.query_rank) return;
 
   // Every rank holds the whole indexer, so that all select the same tokens.
@@ -113,6 +114,7 @@ LatentLayer::LatentLayer(const Loader& module, const LatentSettings& settings, b
                      {.role = Role::kWide});
   const Projection query =
       indexer.linear({{"wq_b", settings.index_queries}}, *settings.query_rank, {.same_type_as = query_up_});
+  if (query.weight->reordered) fail("act-order (desc_act or actorder) is not supported for an indexer");
   indexer_ = IndexerParts{.key_and_weights = key_and_weights.weight,
                           .query = query.weight,
                           .key_norm = indexer.layer_norm("k_norm", settings.index_size, kIndexNormEpsilon),
@@ -120,11 +122,11 @@ LatentLayer::LatentLayer(const Loader& module, const LatentSettings& settings, b
                           .state = module.index_state(shape_)};
 }
 
-DType LatentLayer::input_type(const Step& step) const {
+DType LatentLayer::own_input_type(const Step& step) const {
   return indexer_ ? step.activation_type() : step.input_type(*first_.weight);
 }
 
-void LatentLayer::forward(Step& step, const Tensor& input, const Tensor& out) const {
+void LatentLayer::forward_own(Step& step, const Tensor& input, const Tensor& out) const {
   const Tensor projected = step.take(input.rows, projected_columns());
   project(step, first_, input, projected);
   attend(step, input, projected, out);

@@ -42,13 +42,10 @@ LatentSettings read_latent_settings(const Config& config, const Loader& root, co
                                     const Extent& hidden, int32_t positions, double epsilon);
 
 // Multi-head latent attention: one projection of the input, the op LatentAttention, and o_proj.
-class LatentLayer final : public Sublayer {
+class LatentLayer final : public StatefulSublayer {
  public:
   // A sparse layer that is not `indexed` attends to the tokens that the last indexed one selected.
   LatentLayer(const Loader& module, const LatentSettings& settings, bool indexed);
-
-  DType input_type(const Step& step) const override;
-  void forward(Step& step, const Tensor& input, const Tensor& out) const override;
 
   // All of `forward` after the first projection, whose output is [token_rows, projected_columns()].
   void attend(Step& step, const Tensor& input, const Tensor& projected, const Tensor& out) const;
@@ -62,6 +59,9 @@ class LatentLayer final : public Sublayer {
     RotaryPairs pairs = RotaryPairs::kHalves;
     int32_t state = 0;
   };
+
+  DType own_input_type(const Step& step) const override;
+  void forward_own(Step& step, const Tensor& input, const Tensor& out) const override;
 
   LatentShape shape_;
   RotaryPairs pairs_;

@@ -9,7 +9,7 @@
 namespace katydid {
 namespace {
 
-class SelfAttention final : public Sublayer {
+class SelfAttention final : public StatefulSublayer {
  public:
   SelfAttention(const Loader& loader, const SelfAttentionParts& parts)
       : parts_(parts),
@@ -24,9 +24,10 @@ class SelfAttention final : public Sublayer {
     }
   }
 
-  DType input_type(const Step& step) const override { return step.input_type(*parts_.qkv.weight); }
+ private:
+  DType own_input_type(const Step& step) const override { return step.input_type(*parts_.qkv.weight); }
 
-  void forward(Step& step, const Tensor& input, const Tensor& out) const override {
+  void forward_own(Step& step, const Tensor& input, const Tensor& out) const override {
     const Tensor qkv = step.take(input.rows, parts_.qkv.weight->outputs());
     project(step, parts_.qkv, input, qkv);
     const int32_t width = shape_.query_heads * shape_.head_size;
@@ -55,7 +56,6 @@ class SelfAttention final : public Sublayer {
     project(step, parts_.out, attended, out);
   }
 
- private:
   SelfAttentionParts parts_;
   AttentionShape shape_;
   float scale_;
@@ -89,6 +89,21 @@ class Mlp final : public Sublayer {
 
 }  // namespace
 
+DType StatefulSublayer::input_type(const Step& step) const {
+  return step.among_attention_groups() ? step.activation_type() : own_input_type(step);
+}
+
+void StatefulSublayer::forward(Step& step, const Tensor& input, const Tensor& out) const {
+  if (!step.among_attention_groups()) return forward_own(step, input, out);
+  const Tensor own_input = step.take(step.attended_rows(), input.columns);
+  const Tensor own_out = step.take(step.attended_rows(), out.columns);
+  if (own_input.rows > 0) {
+    step.run(CopyRows{.input = input, .out = own_input, .order = RowOrder::kToGroup});
+    forward_own(step, own_input, own_out);
+  }
+  step.run(CopyRows{.input = own_out, .out = out, .order = RowOrder::kFromGroup});
+}
+
 Tensor add_norm(Step& step, const Hidden& hidden, const Norm& norm, const Tensor& out) {
   step.run(AddNorm{.pending = hidden.pending,
                    .residual = hidden.residual,
@@ -97,13 +112,22 @@ Tensor add_norm(Step& step, const Hidden& hidden, const Norm& norm, const Tensor
                    .bias = address_of(norm.bias),
                    .epsilon = norm.epsilon,
                    .out = out,
-                   .pending_gain = address_of(hidden.pending_gain)});
+                   .pending_gain = address_of(hidden.pending_gain),
+                   .partial = step.among_ranks() && hidden.pending.columns > 0});
   return out;
 }
 
 void project(Step& step, const Projection& projection, Tensor input, const Tensor& out,
              Activation activation) {
   const Step::Scratch scratch(step);
+  // An input is FP8 only where the checkpoint has overruled the config, and then there is no order.
+  if (projection.weight->reordered && input.type != DType::kFloat8) {
+    const Tensor reordered = step.take(input.rows, input.columns);
+    step.run(CopyRows{.input = input,
+                      .out = reordered,
+                      .columns = static_cast<const int32_t*>(projection.weight->column_order.get())});
+    input = reordered;
+  }
   if (input.type != step.input_type(*projection.weight)) {
     const Tensor quantized = step.take(input.rows, input.columns, DType::kFloat8);
     step.run(Quantize{.input = input, .out = quantized});
@@ -114,6 +138,35 @@ void project(Step& step, const Projection& projection, Tensor input, const Tenso
                   .bias = address_of(projection.bias),
                   .activation = activation,
                   .out = out});
+}
+
+void embed(Step& step, const Matrix& table, Embed op) {
+  op.table = table.packed.get();
+  op.first_token = table.sources.front().kept_rows.first;
+  // Every rank holds these whole, and the sum must have them once.
+  if (step.placement().rank != 0) op.position_table = op.type_table = nullptr;
+  step.run(op);
+  if (step.among_ranks()) step.run(AllReduce{op.out});
+}
+
+Tensor project_to_logits(Step& step, const Projection& head, const Tensor& input) {
+  const Source& source = head.weight->sources.front();
+  const Tensor logits = step.take(input.rows, source.rows.size, DType::kFloat32);
+  if (source.ranks == 1) {
+    project(step, head, input, logits);
+    return logits;
+  }
+  const Step::Scratch scratch(step);
+  const int32_t share = share_of(source.rows, source.shard, {0, source.ranks}).size;
+  // The last rank takes a whole share's room too, so that all need the same memory.
+  Tensor own = step.take(input.rows, share, DType::kFloat32);
+  own.columns = head.weight->outputs();
+  project(step, head, input, own);
+  step.run(AllGather{.input = own,
+                     .share = share,
+                     .scratch = step.take(source.ranks * input.rows, share, DType::kFloat32),
+                     .out = logits});
+  return logits;
 }
 
 std::unique_ptr<Sublayer> self_attention(const Loader& loader, const SelfAttentionParts& parts) {
@@ -132,11 +185,11 @@ Tensor Decoder::forward(Step& step, const PassOutputs& outputs) const {
   const Hidden kept{step.take(logit_rows, hidden), step.take(logit_rows, hidden)};
   Tensor spare = post_norm ? step.take(token_rows, hidden) : Tensor{};
   step.take_selection(selected_tokens);
-  step.run(Embed{.table = embedding->packed.get(),
-                 .position_table = position_embedding != nullptr ? position_embedding->packed.get() : nullptr,
-                 .out = stream.residual,
-                 .type_table = type_embedding != nullptr ? type_embedding->packed.get() : nullptr,
-                 .scale = embedding_scale});
+  embed(step, *embedding,
+        {.position_table = position_embedding != nullptr ? position_embedding->packed.get() : nullptr,
+         .out = stream.residual,
+         .type_table = type_embedding != nullptr ? type_embedding->packed.get() : nullptr,
+         .scale = embedding_scale});
   const auto tap = [&, taps = outputs.tapped_blocks](int64_t block) {
     const int64_t place = std::ranges::find(taps, block) - taps.begin();
     if (place == std::ssize(taps)) return;
@@ -181,9 +234,7 @@ Tensor Decoder::forward(Step& step, const PassOutputs& outputs) const {
     project(step, pooler, gathered, pooled, Activation::kTanh);
     gathered = pooled;
   }
-  const Tensor logits = step.take(logit_rows, head.weight->outputs(), DType::kFloat32);
-  project(step, head, gathered, logits);
-  return logits;
+  return project_to_logits(step, head, gathered);
 }
 
 Decoder start_decoder(const Loader& root, const Loader& body, std::string_view embedding,

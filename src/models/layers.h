@@ -19,14 +19,27 @@ class Sublayer {
 
   // What the norm before it had best write. `forward` takes the activation type too.
   virtual DType input_type(const Step& step) const = 0;
-  // Both are [token_rows, hidden]. What it takes from `step` is scratch, which the next sublayer reuses.
+  // Both are [token_rows, hidden], and among several ranks `out` is this one's part of a sum. What it takes
+  // from `step` is scratch, which the next sublayer reuses.
   virtual void forward(Step& step, const Tensor& input, const Tensor& out) const = 0;
   // Whether `forward` can be given any of the step's rows without the others.
   virtual bool takes_any_rows() const { return false; }
 };
 
-// The residual stream. A sublayer's output waits in `pending` for the next norm, which adds it in the same
-// op.
+// A sublayer that keeps a cache or a state, and so sees only the rows of this rank's attention group.
+class StatefulSublayer : public Sublayer {
+ public:
+  DType input_type(const Step& step) const final;
+  void forward(Step& step, const Tensor& input, const Tensor& out) const final;
+
+ private:
+  // The same two, for Step::attended_rows.
+  virtual DType own_input_type(const Step& step) const = 0;
+  virtual void forward_own(Step& step, const Tensor& input, const Tensor& out) const = 0;
+};
+
+// The residual stream. A sublayer's output waits in `pending` for the next norm, which sums it over
+// the ranks and adds it, in the same op.
 struct Hidden {
   Tensor residual;
   Tensor pending;
@@ -39,6 +52,12 @@ Tensor add_norm(Step& step, const Hidden& hidden, const Norm& norm, const Tensor
 // A Linear, after a Quantize if the weight wants FP8 and the input's producer could not write that.
 void project(Step& step, const Projection& projection, Tensor input, const Tensor& out,
              Activation activation = Activation::kNone);
+
+// Looks up the step's tokens. Of the op, it sets `table` and `first_token`.
+void embed(Step& step, const Matrix& table, Embed op);
+
+// The head's FP32 outputs, whole on every rank.
+Tensor project_to_logits(Step& step, const Projection& head, const Tensor& input);
 
 struct SelfAttentionParts {
   Heads heads;

@@ -34,7 +34,7 @@ std::vector<LinearPart> rate_parts(const DeltaHeads& heads, DeltaInputs inputs) 
   return parts_in_turn("in_proj_ba", {heads.value_heads, heads.value_heads}, heads.key_heads());
 }
 
-class LinearAttention final : public Sublayer {
+class LinearAttention final : public StatefulSublayer {
  public:
   LinearAttention(const Loader& module, const DeltaHeads& heads, DeltaInputs inputs, const Extent& hidden,
                   double epsilon)
@@ -43,7 +43,7 @@ class LinearAttention final : public Sublayer {
         projected_(module.linear(projected_parts(heads, inputs), hidden, {.shard = Shard::kHeads})),
         rates_(
             module.linear(rate_parts(heads, inputs), hidden, {.shard = Shard::kHeads, .role = Role::kWide})),
-        out_(module.linear({{"out_proj", hidden}}, heads.value_channels, {.shard = Shard::kInput})),
+        out_(module.linear({{"out_proj", hidden}}, heads.value_channels, {.shard = Shard::kHeadInput})),
         filter_(module.filter(convolved_parts("conv1d", heads), heads.taps)),
         decay_rate_(module.vector("A_log", heads.value_heads,
                                   {.shard = Shard::kHeads, .coding = Coding::kLogarithm})),
@@ -52,10 +52,11 @@ class LinearAttention final : public Sublayer {
         epsilon_(static_cast<float>(epsilon)),
         state_(module.recurrent_state(shape_)) {}
 
+ private:
   // The rates are never FP8.
-  DType input_type(const Step& step) const override { return step.activation_type(); }
+  DType own_input_type(const Step& step) const override { return step.activation_type(); }
 
-  void forward(Step& step, const Tensor& input, const Tensor& out) const override {
+  void forward_own(Step& step, const Tensor& input, const Tensor& out) const override {
     const GatedDelta op{.projected = step.take(input.rows, projected_.weight->outputs()),
                         .rates = step.take(input.rows, 2 * shape_.value_heads, DType::kFloat32),
                         .shape = shape_,
@@ -72,7 +73,6 @@ class LinearAttention final : public Sublayer {
     project(step, out_, op.out, out);
   }
 
- private:
   DeltaShape shape_;
   Projection projected_;
   Projection rates_;

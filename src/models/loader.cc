@@ -1,8 +1,10 @@
 #include "models/loader.h"
 
 #include <algorithm>
+#include <iterator>
 
 #include "base/error.h"
+#include "models/cuts.h"
 #include "models/settings.h"
 #include "models/stored_codes.h"
 
@@ -11,7 +13,12 @@ namespace {
 
 constexpr int32_t kMaxLayers = 1024;
 
-Shard row_shard_of(Shard shard) { return shard == Shard::kInput ? Shard::kReplicated : shard; }
+Shard row_shard_of(Shard shard) { return cuts_inputs(shard) ? Shard::kReplicated : shard; }
+
+Rank rank_in_group(const Placement& placement, int32_t groups) {
+  const int32_t members = placement.layout.ranks / groups;
+  return {placement.rank % members, members};
+}
 
 // What --quantization int8 or int4 makes of a weight. The embedding and the head suffer most from four bits,
 // so they get eight.
@@ -34,6 +41,11 @@ std::vector<LinearPart> parts_in_turn(std::string_view name, const std::vector<E
   }
   for (LinearPart& part : parts) part.runs.period = period;
   return parts;
+}
+
+Loader::Loader(Parameters& parameters, ModelFacts& facts)
+    : parameters_(&parameters), facts_(&facts), rank_(rank_in_group(facts.placement, 1)) {
+  parameters.quiet = rank_.index != 0;
 }
 
 Loader Loader::at(std::string_view name) const {
@@ -78,7 +90,7 @@ void Loader::also_named(std::string_view usual, std::string_view other) const {
 
 Projection Loader::linear(const std::vector<LinearPart>& parts, const Extent& inputs,
                           const LinearForm& form) const {
-  const bool by_input = form.shard == Shard::kInput;
+  const bool by_input = cuts_inputs(form.shard);
   std::vector<Source> weights;
   std::vector<Source> biases;
   for (const LinearPart& part : parts) {
@@ -96,12 +108,12 @@ Projection Loader::linear(const std::vector<LinearPart>& parts, const Extent& in
   if (!form.bias) return {&matrix};
   const Vector* bias = add_vector(std::move(biases), 0);
   // The ranks' partial sums will be added together, so only one of them may include the bias.
-  return {&matrix, by_input && rank_.index != 0 ? nullptr : bias};
+  return {&matrix, by_input && rank_for(form.shard).index != 0 ? nullptr : bias};
 }
 
 ExpertWeights Loader::experts(std::string_view name, const Extent& count, const Extent& intermediate,
                               const Extent& hidden, const ExpertNames& names) const {
-  const Loader all = at(name);
+  const Loader all = at_experts(name);
   Matrix gate_up{.gated = true, .experts = count.size};
   Matrix down{.experts = count.size, .feeds_residual = true};
   for (int32_t index = 0; index < count.size; ++index) {
@@ -114,13 +126,13 @@ ExpertWeights Loader::experts(std::string_view name, const Extent& count, const 
     down.sources.emplace_back(expert.linear_source({names.down, hidden}, intermediate, Shard::kInput))
         .fused = {all.prefix_ + "down_proj", index, count.size};
   }
-  const Matrix* first = down.same_type_as = &add_matrix(std::move(gate_up), Role::kBody);
-  return {first, &add_matrix(std::move(down), Role::kBody)};
+  const Matrix* first = down.same_type_as = &add_experts(std::move(gate_up), count);
+  return {first, &add_experts(std::move(down), count)};
 }
 
 ExpertWeights Loader::interleaved_experts(std::string_view name, const Extent& count,
                                           const Extent& intermediate, const Extent& hidden) const {
-  const Loader all = at(name);
+  const Loader all = at_experts(name);
   const bool float4 = parameters_->quantization.float4();
   for (const Extent* inputs : {&hidden, &intermediate}) {
     if (float4 && inputs->size % kFloat4Block != 0)
@@ -139,12 +151,13 @@ ExpertWeights Loader::interleaved_experts(std::string_view name, const Extent& c
       source.name = formatted("{}[{}]", source.module, index);
       source.transposed = true;
     }
-    return &add_matrix(std::move(matrix), Role::kBody);
+    return &add_experts(std::move(matrix), count);
   };
   const auto biases = [&](std::string_view tensor, const Extent& outputs, Shard shard, Coding coding) {
     Source all_biases = source(name, tensor, count, Shard::kReplicated);
     all_biases.columns = outputs;
-    all_biases.kept_columns = share_of(outputs, shard, rank_);
+    all_biases.kept_rows = own_experts(count);
+    all_biases.kept_columns = share_of(outputs, shard, all.rank_);
     return add_vector({std::move(all_biases)}, 0, 1, coding);
   };
   ExpertWeights weights{
@@ -153,7 +166,7 @@ ExpertWeights Loader::interleaved_experts(std::string_view name, const Extent& c
       biases("gate_up_proj_bias", {2 * intermediate.size, "twice " + intermediate.origin, 2}, Shard::kOutput,
              Coding::kInterleaved),
       biases("down_proj_bias", hidden, Shard::kReplicated, Coding::kPlain)};
-  if (rank_.index != 0) weights.down_bias = nullptr;
+  if (all.rank_.index != 0) weights.down_bias = nullptr;
   return weights;
 }
 
@@ -188,8 +201,9 @@ Norm Loader::layer_norm(std::string_view name, const Extent& size, double epsilo
 }
 
 const Vector* Loader::vector(std::string_view name, const Extent& size, const VectorForm& form) const {
-  const Source values{
-      .name = formatted("{}{}", prefix_, name), .rows = size, .kept_rows = share_of(size, form.shard, rank_)};
+  const Source values{.name = formatted("{}{}", prefix_, name),
+                      .rows = size,
+                      .kept_rows = share_of(size, form.shard, rank_for(form.shard))};
   return add_vector({values}, form.dummy_mean, 1, form.coding);
 }
 
@@ -216,7 +230,7 @@ const RotaryTable* Loader::rotary_table(Rope rope) const {
 }
 
 int32_t Loader::local_heads(const Extent& channels) const {
-  return share_of(channels, Shard::kHeads, rank_).size / channels.unit;
+  return share_of(channels, Shard::kHeads, rank_for(Shard::kHeads)).size / channels.unit;
 }
 
 int32_t Loader::attention_state(const AttentionShape& shape, int32_t window) const {
@@ -251,11 +265,52 @@ int32_t Loader::add_state(const LayerState& state) const {
   return static_cast<int32_t>(facts_->states.size()) - 1;
 }
 
+Rank Loader::rank_for(Shard shard) const {
+  if (shard == Shard::kReplicated) return {};
+  if (shard != Shard::kHeads && shard != Shard::kHeadInput) return rank_;
+  return rank_in_group(facts_->placement, facts_->placement.layout.attention_groups);
+}
+
+Loader Loader::at_experts(std::string_view name) const {
+  Loader inner = at(name);
+  inner.rank_ = rank_in_group(facts_->placement, facts_->placement.layout.expert_groups);
+  return inner;
+}
+
+Range Loader::own_experts(const Extent& count) const {
+  const int32_t groups = facts_->placement.layout.expert_groups;
+  if (count.size % groups != 0) refuse_layout("{} cannot be divided into {} groups", count.origin, groups);
+  return {count.size / groups * facts_->placement.expert_group(), count.size / groups};
+}
+
+Matrix& Loader::add_experts(Matrix matrix, const Extent& count) const {
+  const Range own = own_experts(count);
+  // The first of all the experts settles the form, so that every rank plans the same.
+  Matrix& added = add_matrix(std::move(matrix), Role::kBody);
+  if (added.reordered) {
+    fail("{}: act-order (desc_act or actorder) is not supported for experts, each of which has its own order",
+         parameters_->config_source);
+  }
+  const int64_t parts = std::ssize(added.sources) / count.size;
+  added.elsewhere = std::move(added.sources);
+  const auto first = added.elsewhere.begin() + own.first * parts;
+  const auto end = first + own.size * parts;
+  added.sources.assign(std::make_move_iterator(first), std::make_move_iterator(end));
+  added.elsewhere.erase(first, end);
+  added.elsewhere.shrink_to_fit();
+  added.routed_experts = count.size;
+  added.first_expert = own.first;
+  added.experts = own.size;
+  return added;
+}
+
 Source Loader::source(std::string_view module, std::string_view tensor, const Extent& rows,
                       Shard row_shard) const {
   return {.name = formatted("{}{}.{}", prefix_, module, tensor),
           .rows = rows,
-          .kept_rows = share_of(rows, row_shard, rank_)};
+          .kept_rows = share_of(rows, row_shard, rank_for(row_shard)),
+          .shard = row_shard,
+          .ranks = rank_for(row_shard).count};
 }
 
 Source Loader::linear_source(const LinearPart& part, const Extent& inputs, Shard shard) const {
@@ -264,7 +319,9 @@ Source Loader::linear_source(const LinearPart& part, const Extent& inputs, Shard
   weight.sections = part.sections;
   weight.runs = part.runs;
   weight.columns = inputs;
-  weight.kept_columns = share_of(inputs, shard == Shard::kInput ? shard : Shard::kReplicated, rank_);
+  weight.kept_columns = share_of(inputs, cuts_inputs(shard) ? shard : Shard::kReplicated, rank_for(shard));
+  weight.shard = shard;
+  weight.ranks = rank_for(shard).count;
   return weight;
 }
 
@@ -275,7 +332,8 @@ Matrix& Loader::add_matrix(Matrix matrix, Role role) const {
   matrix.codes = codes_at_load(quantization, role);
   if (const Scheme* scheme = quantization.scheme_of(first.module);
       scheme != nullptr && scheme->codes && (role == Role::kBody || role == Role::kHead)) {
-    matrix.codes = code_form_of(*scheme->codes, first.columns->size);
+    matrix.codes = code_form_of(*scheme->codes, first.columns->size, first.kept_columns.size);
+    matrix.reordered = scheme->codes->reordered;
   }
   if (role == Role::kWide) {
     matrix.never_float8 = true;
@@ -286,6 +344,9 @@ Matrix& Loader::add_matrix(Matrix matrix, Role role) const {
   } else if (role != Role::kRouter && !first.transposed) {
     matrix.float8 = quantization.layout_of(first.module);
   }
+  check_cuts(matrix, quantization);
+  if (matrix.reordered && matrix.columns() % 8 != 0)
+    fail("{}: {} must be a multiple of 8 for act-order", parameters_->config_source, first.columns->origin);
   return parameters_->matrices.emplace_back(std::move(matrix));
 }
 

@@ -78,8 +78,8 @@ struct Norm {
 // takes no memory: what it returns is filled by Parameters::load.
 class Loader {
  public:
-  Loader(Parameters& parameters, ModelFacts& facts, Rank rank = {})
-      : parameters_(&parameters), facts_(&facts), rank_(rank) {}
+  // It declares the share of the facts' placement.
+  Loader(Parameters& parameters, ModelFacts& facts);
 
   Loader at(std::string_view name) const;
   // As `at`, for the module that holds everything but the head. Checkpoints may leave its name out.
@@ -141,6 +141,12 @@ class Loader {
   bool float8_cache() const { return parameters_->quantization.float8_cache; }
 
  private:
+  Rank rank_for(Shard shard) const;
+  // As `at`, with weights divided among the ranks of this rank's expert group.
+  Loader at_experts(std::string_view name) const;
+  Range own_experts(const Extent& count) const;
+  // Takes a matrix with the sources of all the experts, and keeps this rank's.
+  Matrix& add_experts(Matrix matrix, const Extent& count) const;
   Source source(std::string_view module, std::string_view tensor, const Extent& rows, Shard row_shard) const;
   Source linear_source(const LinearPart& part, const Extent& inputs, Shard shard) const;
   Matrix& add_matrix(Matrix matrix, Role role) const;
@@ -150,7 +156,7 @@ class Loader {
 
   Parameters* parameters_;
   ModelFacts* facts_;
-  Rank rank_;
+  Rank rank_;           // among those that divide an MLP
   std::string prefix_;  // empty, or ends in a dot
   bool predicting_ = false;
 };

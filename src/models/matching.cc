@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cstring>
+#include <set>
 
 #include "base/error.h"
 #include "base/log.h"
@@ -34,12 +35,17 @@ bool ends_with_any(std::string_view name, const Endings& endings) {
 
 std::string_view first_component(std::string_view name) { return name.substr(0, name.find('.')); }
 
-bool hold_same_values(const StoredTensor& first, const StoredTensor& second) {
+// In the rows that this rank keeps.
+bool hold_same_values(const StoredTensor& first, const StoredTensor& second, const Source& source) {
   const DType first_type = first.float_type();
   const DType second_type = second.float_type();
-  if (first_type == second_type) return std::memcmp(first.data, second.data, first.bytes) == 0;
-  const auto elements = static_cast<int64_t>(first.bytes / size_of(first_type));
-  for (int64_t index = 0; index < elements; ++index) {
+  const int64_t start = int64_t{source.kept_rows.first} * source.columns->size;
+  const int64_t elements = int64_t{source.kept_rows.size} * source.columns->size;
+  if (first_type == second_type) {
+    const size_t size = size_of(first_type);
+    return std::memcmp(first.data + start * size, second.data + start * size, elements * size) == 0;
+  }
+  for (int64_t index = start; index < start + elements; ++index) {
     if (load_element(first.data, first_type, index) != load_element(second.data, second_type, index))
       return false;
   }
@@ -84,6 +90,8 @@ class Matcher {
 
   Matches match_all() && {
     for (const Matrix& matrix : parameters_.matrices) {
+      // So that every rank finds the same faults, and none takes another's experts for strays.
+      for (const Source& source : matrix.elsewhere) match(source);
       for (const Source& source : matrix.sources) matches_.of_source[&source] = match(source);
       if (!matrix.never_float8) check_alike(matrix);
     }
@@ -191,7 +199,7 @@ class Matcher {
     const int32_t columns = source.columns->size;
     check_shape(blocks, source, {place.experts, rows, columns / kFloat4Block, kFloat4Block / 2});
     check_shape(*exponents, source, {place.experts, rows, columns / kFloat4Block});
-    if (place.expert == 0 && place.part == 0) check_float4(blocks, *exponents);
+    if (checked_float4_.insert(&blocks).second) check_float4(blocks, *exponents);
     const HostMatrix all{.data = blocks.data,
                          .row_stride = columns,
                          .mapping = blocks.mapping,
@@ -233,13 +241,24 @@ class Matcher {
     check(*tensor, source);
     if (twin != nullptr) {
       check(*twin, source);
-      if (!hold_same_values(*tensor, *twin)) {
+      if (!hold_same_values(*tensor, *twin, source)) {
         fail("{}: {} differs from {}, but {} ties them; set tie_word_embeddings to false to use both",
              twin->file, twin->name, tensor->name, parameters_.config_source);
       }
       Safetensors::release(*twin);
     }
     return {tensor, as_stored(open(*tensor, source, 1, source.stored_rows()).matrix(0), source)};
+  }
+
+  void check_order(const Matrix& matrix, const Match& match, const Match& first) const {
+    const StoredTensor& tensor = *match.tensor;
+    if (!matrix.reordered && !match.column_order().empty()) {
+      fail("{}: the groups of {} are scattered (act-order), but {} does not say so of it", tensor.file,
+           tensor.name, parameters_.config_source);
+    }
+    if (std::ranges::equal(match.column_order(), first.column_order())) return;
+    fail("{}: {} has another act-order than {}, but they run in one op", tensor.file, tensor.name,
+         first.tensor->name);
   }
 
   void check_alike(const Matrix& matrix) const {
@@ -252,6 +271,7 @@ class Matcher {
         fail("{}: {} is not quantised as {} is, but they run in one op", tensor.file, tensor.name,
              own_first.tensor->name);
       }
+      check_order(matrix, matches_.of_source.at(&source), own_first);
       if (is_float8(tensor) == is_float8(first)) continue;
       fail("{}: {} is {} and {} is {}, but weights that run in one op must all be FP8, or none", tensor.file,
            tensor.name, tensor.dtype, first.name, first.dtype);
@@ -307,6 +327,7 @@ class Matcher {
       }
       strays.push_back(name);
     }
+    if (parameters_.quiet) return;
     if (!calibration.empty()) {
       log_message(LogLevel::kInfo,
                   "Not using {} static scales, such as {}: activations are scaled as they come",
@@ -322,6 +343,7 @@ class Matcher {
   const Parameters& parameters_;
   Safetensors& tensors_;
   Matches matches_;
+  std::set<const StoredTensor*> checked_float4_;
 };
 
 }  // namespace

@@ -14,6 +14,10 @@ struct Match {
   HostMatrix whole;                         // all the source's sections; a vector is one column
   const StoredTensor* exponents = nullptr;  // of MXFP4
   std::optional<StoredCodes> codes;         // in place of `whole`
+
+  std::span<const int32_t> column_order() const {
+    return codes ? codes->column_order() : std::span<const int32_t>();
+  }
 };
 
 struct Matches {

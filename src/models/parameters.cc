@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <span>
 
 #include "base/error.h"
 #include "base/log.h"
+#include "models/cuts.h"
 #include "models/matching.h"
 #include "ops/quantization_math.h"
 
@@ -13,7 +15,6 @@ namespace katydid {
 namespace {
 
 constexpr size_t kPackedElementBytes = 2;
-constexpr int32_t kFloat8StackingRows = 16;
 constexpr float kDummyVectorAmplitude = 0.1F;
 constexpr int32_t kRotaryRowsPerUpload = 2048;
 
@@ -85,39 +86,47 @@ float dummy_residual_gain(const std::deque<Matrix>& matrices) {
   float squares = 0;
   for (const Matrix& matrix : matrices) {
     if (matrix.predicts) continue;  // the model is the same with it and without
-    has_experts = has_experts || (matrix.experts > 1 && !matrix.head_rows);
+    has_experts = has_experts || matrix.routed_experts > 1;
     if (matrix.feeds_residual) squares += static_cast<float>(matrix.outputs());
   }
   return has_experts ? 1 / std::sqrt(squares) : 1;
 }
 
-HostMatrix whole_of(const Match& match, UnpackedCodes& unpacked) {
-  return match.codes ? match.codes->unpack(unpacked) : match.whole;
+// Some rows of the columns that this rank keeps. With no matches it is a dummy.
+HostMatrix part_of(const Source& source, Range rows, const Matches* matches, float dummy_gain,
+                   UnpackedCodes& unpacked) {
+  if (matches == nullptr)
+    return slice(dummy_matrix(source, dummy_gain), rows, source.kept_columns, source.name);
+  const Match& match = matches->of_source.at(&source);
+  return match.codes ? match.codes->unpack(rows, source.kept_columns, unpacked)
+                     : slice(match.whole, rows, source.kept_columns, source.name);
 }
 
-// With no matches it is a dummy.
-HostMatrix whole_of(const Source& source, const std::optional<Matches>& matches, float dummy_gain,
-                    UnpackedCodes& unpacked) {
-  return matches ? whole_of(matches->of_source.at(&source), unpacked) : dummy_matrix(source, dummy_gain);
-}
-
-std::vector<HostMatrix> kept_parts(const std::vector<Source>& sources, const std::optional<Matches>& matches,
+std::vector<HostMatrix> kept_parts(const std::vector<Source>& sources, const Matches* matches,
                                    float dummy_gain, UnpackedCodes& unpacked) {
   std::vector<HostMatrix> parts;
   for (const Source& source : sources) {
-    const HostMatrix whole = whole_of(source, matches, dummy_gain, unpacked);
     for (const Range rows : source.kept_runs())
-      parts.push_back(slice(whole, rows, source.kept_columns, source.name));
+      parts.push_back(part_of(source, rows, matches, dummy_gain, unpacked));
   }
   return parts;
 }
 
+// The same as part_of, in 16 bits or more, and with the columns in their own order.
+HostMatrix wide_part_of(const Source& source, Range rows, const Matches* matches, Widener& widener,
+                        UnpackedCodes& unpacked) {
+  const Match* match = matches != nullptr ? &matches->of_source.at(&source) : nullptr;
+  if (match != nullptr && match->whole.scales.values != nullptr)
+    return widener.widen(match->whole, rows, source.kept_columns);
+  const HostMatrix part = part_of(source, rows, matches, 1, unpacked);
+  return part.codes != CodeType::kNone ? widener.widen_codes(part, match->column_order()) : part;
+}
+
 // The parts of a matrix that is never FP8. Some may point into `widener` or `unpacked`.
-std::vector<HostMatrix> wide_parts(const Matrix& matrix, const std::optional<Matches>& matches,
-                                   Widener& widener, UnpackedCodes& unpacked) {
+std::vector<HostMatrix> wide_parts(const Matrix& matrix, const Matches* matches, Widener& widener,
+                                   UnpackedCodes& unpacked) {
   std::vector<HostMatrix> parts;
   for (const Source& source : matrix.sources) {
-    const HostMatrix whole = whole_of(source, matches, 1, unpacked);
     std::vector<Range> runs = source.kept_runs();
     if (const std::optional<HeadRows>& head = matrix.head_rows) {
       runs.clear();
@@ -126,8 +135,7 @@ std::vector<HostMatrix> wide_parts(const Matrix& matrix, const std::optional<Mat
             {source.kept_rows.first + expert * source.rows.unit + head->rows.first, head->rows.size});
     }
     for (const Range rows : runs) {
-      HostMatrix part = whole.scales.values != nullptr ? widener.widen(whole, rows, source.kept_columns)
-                                                       : slice(whole, rows, source.kept_columns, source.name);
+      HostMatrix part = wide_part_of(source, rows, matches, widener, unpacked);
       if (matrix.head_rows && matrix.head_rows->transposed) {
         std::swap(part.rows, part.columns);
         std::swap(part.row_stride, part.column_stride);
@@ -138,8 +146,8 @@ std::vector<HostMatrix> wide_parts(const Matrix& matrix, const std::optional<Mat
   return parts;
 }
 
-void release(const std::vector<Source>& sources, const std::optional<Matches>& matches) {
-  if (!matches) return;
+void release(const std::vector<Source>& sources, const Matches* matches) {
+  if (matches == nullptr) return;
   const StoredTensor* previous = nullptr;  // experts may share one
   for (const Source& source : sources) {
     const Match& match = matches->of_source.at(&source);
@@ -179,8 +187,17 @@ float decoded(Coding coding, float stored) {
   return coding == Coding::kLessOne ? stored + 1 : stored;
 }
 
-void load_vector(Vector& vector, const std::optional<Matches>& matches, Backend& backend) {
-  const float offset = matches ? 0 : vector.dummy_mean;
+void load_column_order(Matrix& matrix, const Matches* matches, Backend& backend) {
+  std::vector<int32_t> order(matrix.columns());
+  std::iota(order.begin(), order.end(), 0);
+  if (matches != nullptr)
+    std::ranges::copy(matches->of_source.at(&matrix.sources.front()).column_order(), order.begin());
+  if (!matrix.column_order) matrix.column_order = backend.allocate(order.size() * sizeof(int32_t));
+  backend.upload(matrix.column_order.get(), order.data(), order.size() * sizeof(int32_t));
+}
+
+void load_vector(Vector& vector, const Matches* matches, Backend& backend) {
+  const float offset = matches != nullptr ? 0 : vector.dummy_mean;
   std::vector<float> values;
   UnpackedCodes unpacked;
   for (const HostMatrix& part : kept_parts(vector.sources, matches, vector.dummy_spread, unpacked)) {
@@ -197,12 +214,12 @@ void load_vector(Vector& vector, const std::optional<Matches>& matches, Backend&
   backend.upload(vector.memory.get(), values.data(), values.size() * sizeof(float));
 }
 
-void load_rotary_table(RotaryTable& table, Backend& backend, int32_t context) {
+void load_rotary_table(RotaryTable& table, Backend& backend, int32_t context, bool quiet) {
   Rope rope = table.rope;
   if (!rope.long_frequencies.empty() && context > rope.short_context) {
     rope.frequencies = rope.long_frequencies;
     log_message(
-        LogLevel::kWarning,
+        quiet ? LogLevel::kDebug : LogLevel::kWarning,
         "with a context beyond {0}, every sequence gets longrope's long_factor, although the model was "
         "made to use short_factor for those of up to {0} tokens",
         rope.short_context);
@@ -245,13 +262,12 @@ int32_t Matrix::rows() const {
   return rows;
 }
 
-int64_t Parameters::active_weights(int32_t vocabulary, int32_t experts_per_token,
-                                   bool (*counts)(const Matrix&)) const {
+int64_t Parameters::active_weights(int32_t experts_per_token, bool (*counts)(const Matrix&)) const {
   int64_t weights = 0;
   for (const Matrix& matrix : matrices) {
-    if (matrix.rows() == vocabulary || (counts != nullptr && !counts(matrix))) continue;
-    const bool routed = matrix.experts > 1 && !matrix.head_rows && experts_per_token > 0;
-    weights += int64_t{routed ? experts_per_token : matrix.experts} * matrix.rows() * matrix.columns();
+    if (matrix.spans_vocabulary() || (counts != nullptr && !counts(matrix))) continue;
+    const int64_t held = int64_t{matrix.experts} * matrix.rows() * matrix.columns();
+    weights += matrix.routed_experts > 0 ? held * experts_per_token / matrix.routed_experts : held;
   }
   return weights;
 }
@@ -265,6 +281,7 @@ size_t Parameters::bytes(int32_t context) const {
   size_t total = 0;
   for (const Matrix& matrix : matrices) {
     total += matrix.packed ? matrix.packed->bytes : expected_bytes(matrix);
+    if (matrix.reordered) total += matrix.columns() * sizeof(int32_t);
   }
   for (const Vector& vector : vectors) total += kept_elements(vector.sources) * sizeof(float);
   for (const RotaryTable& table : rotary_tables) total += context * row_bytes(table);
@@ -275,7 +292,7 @@ void Parameters::load(Safetensors* tensors, Backend& backend, int32_t context) {
   std::optional<Matches> matches;
   if (tensors != nullptr) matches = match_tensors(*this, *tensors);
   fill(matches, backend);
-  for (RotaryTable& table : rotary_tables) load_rotary_table(table, backend, context);
+  for (RotaryTable& table : rotary_tables) load_rotary_table(table, backend, context, quiet);
 }
 
 void Parameters::check_same_formats(const Matches& matches) const {
@@ -284,8 +301,7 @@ void Parameters::check_same_formats(const Matches& matches) const {
     HostWeight weight{.quantize = matrix.float8 && quantization.at_load};
     if (quantization.bits_at_load > 0) weight.round_to = matrix.codes;
     UnpackedCodes unpacked;
-    for (const Source& source : matrix.sources)
-      weight.parts.push_back(whole_of(matches.of_source.at(&source), unpacked));
+    weight.parts = kept_parts(matrix.sources, &matches, 1, unpacked);
     const bool same = format_of(weight) == matrix.packed_format && code_layout(weight) == matrix.packed_codes;
     if (!weight.round_to.present() && weight.code_form().present()) {
       for (const Source& source : matrix.sources) matches.of_source.at(&source).codes->release();
@@ -296,13 +312,14 @@ void Parameters::check_same_formats(const Matches& matches) const {
   }
 }
 
-void Parameters::fill(const std::optional<Matches>& matches, Backend& backend) {
+void Parameters::fill(const std::optional<Matches>& found, Backend& backend) {
+  const Matches* matches = found ? &*found : nullptr;
   for (Vector& vector : vectors) {
     load_vector(vector, matches, backend);
     release(vector.sources, matches);
   }
   for (Float8Cache& cache : float8_caches) {
-    cache.scales = matches ? matches->cache_scales.at(&cache) : CacheScales{};
+    cache.scales = found ? matches->cache_scales.at(&cache) : CacheScales{};
   }
   const float residual_gain = dummy_residual_gain(matrices);
   for (Matrix& matrix : matrices) {
@@ -314,11 +331,11 @@ void Parameters::fill(const std::optional<Matches>& matches, Backend& backend) {
                                                 matrix.feeds_residual ? residual_gain : 1, unpacked),
                       .gated = matrix.gated,
                       .experts = matrix.experts,
-                      .quantize = matrix.float8 && (!matches || quantization.at_load)};
-    if (!matches || quantization.bits_at_load > 0) weight.round_to = dummy_codes(matrix.codes);
-    for (HostMatrix& part : weight.parts) part.float4 = matches ? part.float4 : matrix.float4;
+                      .quantize = matrix.float8 && (!found || quantization.at_load)};
+    if (!found || quantization.bits_at_load > 0) weight.round_to = dummy_codes(matrix.codes);
+    for (HostMatrix& part : weight.parts) part.float4 = found ? part.float4 : matrix.float4;
     std::vector<float> dummy_scales;
-    if (!matches && matrix.float8 && matrix.float8 != ScaleLayout::kBlock)
+    if (!found && matrix.float8 && matrix.float8 != ScaleLayout::kBlock)
       dummy_scales = scale_dummy(weight, *matrix.float8);
     if (weight.float8()) check_float8_stacking(matrix);
     if (matrix.packed) {
@@ -328,6 +345,7 @@ void Parameters::fill(const std::optional<Matches>& matches, Backend& backend) {
       matrix.packed_format = format_of(weight);
       matrix.packed_codes = code_layout(weight);
     }
+    if (matrix.reordered) load_column_order(matrix, matches, backend);
     release(matrix.sources, matches);
   }
 }

@@ -54,6 +54,8 @@ struct Source {
   FusedPlace fused;          // where else it may be stored
   RowRuns runs;              // only with one section
   bool convolution = false;  // stored as [rows, 1, columns]
+  Shard shard = Shard::kReplicated;
+  int32_t ranks = 1;  // that divide it
 
   int32_t stored_rows() const { return runs.period > 0 ? runs.count * runs.period : rows.size * sections; }
   // Those of the stored rows that this rank keeps, in order.
@@ -83,7 +85,14 @@ struct Matrix {
   const Matrix* same_type_as = nullptr;  // an earlier one, which is FP8 if and only if this is
   bool never_float8 = false;             // so sources that are quantised are widened at load
   std::optional<HeadRows> head_rows;     // all that is kept of its one source
-  bool predicts = false;                 // it belongs to the prediction layer
+  // Of routed experts: how many the router has, the first that this rank holds, and the others' sources.
+  int32_t routed_experts = 0;
+  int32_t first_expert = 0;
+  std::vector<Source> elsewhere;
+  // Its columns are sorted by their groups (act-order), and `column_order` has the input's column for each.
+  bool reordered = false;
+  Buffer column_order{nullptr, nullptr};
+  bool predicts = false;  // it belongs to the prediction layer
   std::unique_ptr<Weight> packed;
   PackedFormat packed_format = PackedFormat::kWide;
   CodeLayout packed_codes;
@@ -91,6 +100,8 @@ struct Matrix {
   int32_t rows() const;  // of one expert
   int32_t columns() const;
   int32_t outputs() const { return gated ? rows() / 2 : rows(); }
+  // Whether it has a row for each token, as an embedding or a head does.
+  bool spans_vocabulary() const { return sources.front().shard == Shard::kVocabulary; }
 };
 
 // FP32 values in a backend's memory.
@@ -145,6 +156,7 @@ struct Parameters {
   std::string config_source;
   Quantization quantization;
   bool with_prediction = false;
+  bool quiet = false;                      // leaves it to another rank to log what all would
   std::vector<std::string> body_prefixes;  // a checkpoint may have any of them, or none, in place of another
   std::vector<std::string> ignored_prefixes;
   std::vector<std::string> ignored_endings;
@@ -156,16 +168,15 @@ struct Parameters {
   std::deque<RotaryTable> rotary_tables;
   std::deque<Float8Cache> float8_caches;
 
-  // The weights that each token is multiplied by, in the matrices that count. The embedding is only looked
-  // up, and the head sees few of a step's tokens.
-  int64_t active_weights(int32_t vocabulary, int32_t experts_per_token,
-                         bool (*counts)(const Matrix&) = nullptr) const;
+  // The weights that each token is multiplied by, on average, in the matrices that count. The embedding is
+  // only looked up, and the head sees few of a step's tokens.
+  int64_t active_weights(int32_t experts_per_token, bool (*counts)(const Matrix&) = nullptr) const;
   bool awaits_float8() const;  // whether a matrix that is not yet packed will be FP8
   size_t bytes(int32_t context) const;
   // With no tensors, the weights are dummies that keep activations near 1.
   void load(Safetensors* tensors, Backend& backend, int32_t context);
   // All of `load` but the rotary tables. A second time, it writes where the first did.
-  void fill(const std::optional<Matches>& matches, Backend& backend);
+  void fill(const std::optional<Matches>& found, Backend& backend);
   // Throws unless every matrix would take the form that it has now.
   void check_same_formats(const Matches& matches) const;
 };

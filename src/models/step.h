@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/arithmetic.h"
+#include "base/placement.h"
 #include "models/op_settings.h"
 #include "models/parameters.h"
 #include "ops/backend.h"
@@ -38,7 +39,15 @@ class Step {
     size_t mark_;
   };
 
+  // Until this is called it issues what a lone rank would.
+  void place(const Placement& placement) { placement_ = placement; }
+  const Placement& placement() const { return placement_; }
+  bool among_ranks() const { return placement_.layout.ranks > 1; }
+  bool among_attention_groups() const { return placement_.layout.attention_groups > 1; }
+
   const StepShape& shape() const { return shape_; }
+  // Those that the sublayers with a cache or a state see.
+  int32_t attended_rows() const { return among_attention_groups() ? shape_.group_rows : shape_.token_rows; }
   size_t peak_bytes() const { return peak_bytes_; }
   void* state(int32_t index) const { return dry_run_ ? nullptr : states_[index].get(); }
   DType activation_type() const { return backend_.activation_type(); }
@@ -74,7 +83,7 @@ class Step {
 
   // Room for the tokens that an indexer selects, which later layers may attend to as well.
   void take_selection(int32_t top_k) {
-    selection_ = top_k > 0 ? take_bytes(sizeof(int32_t) * shape_.token_rows * top_k) : nullptr;
+    selection_ = top_k > 0 ? take_bytes(sizeof(int32_t) * attended_rows() * top_k) : nullptr;
   }
   int32_t* selection() const { return static_cast<int32_t*>(selection_); }
 
@@ -95,6 +104,7 @@ class Step {
   }
 
   StepShape shape_;
+  Placement placement_;
   Backend& backend_;
   bool dry_run_ = false;
   bool float8_input_ = false;

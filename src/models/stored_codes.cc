@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 
 #include "base/error.h"
 
@@ -56,30 +57,38 @@ std::vector<uint8_t> gather_words(int64_t rows, int64_t words, const Word& word)
   return out;
 }
 
-// Four significant bits times a power of two are exact in BF16.
-std::vector<uint8_t> widen_microscaled(const StoredTensor& tensor, const std::vector<float>& scales,
-                                       int32_t group) {
-  std::array<float, 256> values{};
-  for (size_t bits = 0; bits < values.size(); ++bits) values[bits] = widen_float8(static_cast<uint8_t>(bits));
-  std::vector<uint8_t> out(2 * tensor.bytes);
-  int64_t index = 0;
-  for (const float scale : scales) {
-    for (const int64_t end = index + group; index < end; ++index) {
-      const uint16_t wide = narrow_to_bfloat16(values[byte_at(tensor, index)] * scale);
-      std::memcpy(&out[2 * index], &wide, sizeof wide);
-    }
+std::vector<uint8_t> reorder_columns(const HostMatrix& part, std::span<const int32_t> order) {
+  const int32_t bits = bits_of(part.codes);
+  const int64_t row_bytes = part.row_stride * bits / 8;
+  std::vector<uint8_t> out(part.rows * row_bytes);
+  for (int64_t row = 0; row < part.rows; ++row) {
+    for (int32_t column = 0; column < part.columns; ++column)
+      out[row * row_bytes + column * bits / 8] |= part.code(row, order[column]) << (column * bits % 8);
   }
   return out;
 }
 
+// The stored group of each run of `group` columns in a part.
+std::vector<int32_t> groups_within(Range columns, int32_t group, int32_t stored_group) {
+  std::vector<int32_t> groups;
+  for (int32_t column = 0; column < columns.size; column += group)
+    groups.push_back((columns.first + column) / stored_group);
+  return groups;
+}
+
+const uint8_t* keep(std::vector<uint8_t> bytes, UnpackedCodes& owner) {
+  return owner.bytes.emplace_back(std::move(bytes)).data();
+}
+
 }  // namespace
 
-CodeForm code_form_of(const CodeScheme& scheme, int32_t columns) {
+CodeForm code_form_of(const CodeScheme& scheme, int32_t columns, int32_t kept) {
   if (scheme.packing == Packing::kMicroscaledFloat8) return {};
   const bool float4 =
       scheme.packing == Packing::kCompressedFloat4 || scheme.packing == Packing::kModelOptFloat4;
   const CodeType integers = scheme.bits == 8 ? CodeType::kInt8 : CodeType::kInt4;
-  return {float4 ? CodeType::kFloat4 : integers, scheme.group > 0 ? scheme.group : columns};
+  const int32_t group = scheme.group > 0 ? scheme.group : columns;
+  return {float4 ? CodeType::kFloat4 : integers, kept == columns ? group : std::gcd(group, kept)};
 }
 
 StoredCodes::StoredCodes(const CodeScheme& scheme, const StoredTensor& codes, int32_t rows, int32_t columns)
@@ -143,7 +152,7 @@ void StoredCodes::find_others(const Finder& finder) {
     scales_->expect_shape({groups(), rows_});
     zero_points_ = required("qzeros");
     expect(*zero_points_, kWords, {groups(), words_for(rows_)});
-    check_order(finder("g_idx"));
+    read_order(finder("g_idx"));
   } else if (scheme_.packing == Packing::kCompressedIntegers) {
     const bool packed = codes_->name.ends_with("_packed");
     expect(*codes_, packed ? kWords : "I8", {rows_, packed ? words_for(columns_) : columns_});
@@ -156,7 +165,7 @@ void StoredCodes::find_others(const Finder& finder) {
     } else if (zero_points_ != nullptr) {
       expect(*zero_points_, kWords, {words_for(rows_), groups()});
     }
-    check_order(finder("weight_g_idx"));
+    read_order(finder("weight_g_idx"));
   } else if (scheme_.packing == Packing::kMicroscaledFloat8) {
     require_multiple(columns_, group());
     codes_->expect_shape({rows_, columns_});
@@ -172,98 +181,161 @@ void StoredCodes::find_others(const Finder& finder) {
   }
 }
 
-void StoredCodes::check_order(const StoredTensor* group_indices) const {
+void StoredCodes::read_order(const StoredTensor* group_indices) {
   if (group_indices == nullptr) return;
   expect(*group_indices, kWords, {columns_});
-  for (int32_t column = 0; column < columns_; ++column) {
-    if (static_cast<int32_t>(word_at(*group_indices, column)) == column / group()) continue;
-    fail("{}: {} scatters the groups of columns (act-order), which is not supported", group_indices->file,
-         group_indices->name);
+  std::vector<int32_t> indices(columns_);
+  std::memcpy(indices.data(), group_indices->data, group_indices->bytes);
+  Safetensors::release(*group_indices);
+  // compressed-tensors starts them at -1, and leaves them so where it has not reordered.
+  if (std::ranges::count(indices, -1) == columns_) return;
+  std::vector<int32_t> order(columns_);
+  std::iota(order.begin(), order.end(), 0);
+  const bool scattered = !std::ranges::is_sorted(indices);
+  if (scattered) std::ranges::stable_sort(order, {}, [&](int32_t column) { return indices[column]; });
+  for (int32_t place = 0; place < columns_; ++place) {
+    if (indices[order[place]] == place / group()) continue;
+    fail("{}: {} does not give each group {} columns", group_indices->file, group_indices->name, group());
   }
+  if (scattered) order_ = std::move(order);
 }
 
-std::vector<float> StoredCodes::read_scales() const {
+std::vector<float> StoredCodes::read_scales(Range rows, std::span<const int32_t> groups) const {
   const bool exponents = scheme_.packing == Packing::kMicroscaledFloat8;
   const DType type = exponents || global_scale_ != nullptr ? DType::kFloat8 : scales_->float_type();
   const float global =
       global_scale_ != nullptr ? load_element(global_scale_->data, global_scale_->float_type(), 0) : 1;
-  const int64_t across = groups();
+  const int64_t across = this->groups();
   const bool lone = elements_of(*scales_) == 1;
-  std::vector<float> scales(rows_ * across);
-  for (int64_t row = 0; row < rows_; ++row) {
-    for (int64_t group = 0; group < across; ++group) {
+  std::vector<float> scales;
+  scales.reserve(rows.size * groups.size());
+  for (int64_t row = rows.first; row < rows.first + rows.size; ++row) {
+    for (const int64_t group : groups) {
       const int64_t index = lone ? 0 : transposed() ? group * rows_ + row : row * across + group;
       float scale = exponents ? std::ldexp(1.0F, byte_at(*scales_, index) - 127)
                               : load_element(scales_->data, type, index);
       scale = scheme_.packing == Packing::kCompressedFloat4 ? scale / global : scale * global;
       if (!std::isfinite(scale)) fail("{}: {} holds a scale of {}", scales_->file, scales_->name, scale);
-      scales[row * across + group] = scale;
+      scales.push_back(scale);
     }
   }
   return scales;
 }
 
-std::vector<uint8_t> StoredCodes::read_zero_points() const {
+std::vector<uint8_t> StoredCodes::read_zero_points(Range rows, std::span<const int32_t> groups) const {
   const int32_t bits = scheme_.bits;
   const int32_t per_word = 32 / bits;
   const uint32_t mask = (1U << bits) - 1;
   // The first GPTQ format stores each less one, and a zero borrows from its neighbour.
   const uint32_t ones = scheme_.packing == Packing::kGptq ? UINT32_MAX / mask : 0;
   const bool plain = zero_points_->dtype == "I8";
-  const int64_t across = groups();
-  std::vector<uint8_t> zero_points(rows_ * across);
-  for (int64_t row = 0; row < rows_; ++row) {
+  const int64_t across = this->groups();
+  std::vector<uint8_t> zero_points;
+  zero_points.reserve(rows.size * groups.size());
+  for (int64_t row = rows.first; row < rows.first + rows.size; ++row) {
     const int64_t place = scheme_.packing == Packing::kAwq ? kAwqPlaces[row % per_word] : row % per_word;
-    for (int64_t group = 0; group < across; ++group) {
-      const int64_t index = row * across + group;
+    for (const int64_t group : groups) {
       if (plain) {
-        zero_points[index] =
-            (byte_at(*zero_points_, zero_points_->bytes == 1 ? 0 : index) + mask / 2 + 1) & mask;
+        const int64_t index = zero_points_->bytes == 1 ? 0 : row * across + group;
+        zero_points.push_back((byte_at(*zero_points_, index) + mask / 2 + 1) & mask);
         continue;
       }
       const int64_t word =
           transposed() ? group * words_for(rows_) + row / per_word : row / per_word * across + group;
-      zero_points[index] = (word_at(*zero_points_, word) + ones) >> (place * bits) & mask;
+      zero_points.push_back((word_at(*zero_points_, word) + ones) >> (place * bits) & mask);
     }
   }
   return zero_points;
 }
 
-HostMatrix StoredCodes::unpack(UnpackedCodes& owner) const {
-  const auto keep = [&](std::vector<uint8_t> bytes) {
-    return owner.bytes.emplace_back(std::move(bytes)).data();
-  };
-  HostMatrix matrix{.data = codes_->data, .rows = rows_, .columns = columns_, .row_stride = columns_};
-  if (scheme_.packing == Packing::kMicroscaledFloat8) {
-    matrix.data = keep(widen_microscaled(*codes_, read_scales(), group()));
-    return matrix;
-  }
-  matrix.codes = form().type;
-  matrix.type = global_scale_ != nullptr ? DType::kFloat32 : scales_->float_type();
-  matrix.scales = {owner.scales.emplace_back(read_scales()).data(), 1, group(), groups()};
-  if (zero_points_ != nullptr) matrix.zero_points = keep(read_zero_points());
-
-  const int64_t words = words_for(columns_);
-  if (codes_->dtype == kWords) matrix.row_stride = words * 32 / scheme_.bits;
+void StoredCodes::read_codes(Range rows, Range columns, HostMatrix& part, UnpackedCodes& owner) const {
+  const int32_t per_word = 32 / scheme_.bits;
+  const int64_t words = words_for(columns.size);
+  part.row_stride = words * per_word;
   if (scheme_.packing == Packing::kAwq) {
     const int64_t stride = words_for(rows_);
-    matrix.data = keep(gather_words(rows_, words, [&](int64_t row, int64_t index) {
-      uint32_t word = 0;
-      for (int64_t i = 0; i < 8; ++i)
-        word |= (word_at(*codes_, (8 * index + i) * stride + row / 8) >> (4 * kAwqPlaces[row % 8]) & 15)
-                << (4 * i);
-      return word;
-    }));
+    const auto word = [&](int64_t own_row, int64_t index) {
+      const int64_t row = rows.first + own_row;
+      uint32_t codes = 0;
+      for (int64_t i = 0; i < 8; ++i) {
+        const uint32_t outputs = word_at(*codes_, (columns.first + 8 * index + i) * stride + row / 8);
+        codes |= (outputs >> (4 * kAwqPlaces[row % 8]) & 15) << (4 * i);
+      }
+      return codes;
+    };
+    part.data = keep(gather_words(rows.size, words, word), owner);
   } else if (transposed()) {
-    matrix.data = keep(gather_words(
-        rows_, words, [&](int64_t row, int64_t index) { return word_at(*codes_, index * rows_ + row); }));
+    const int64_t first = int64_t{columns.first} / per_word * rows_ + rows.first;
+    const auto word = [&](int64_t row, int64_t index) {
+      return word_at(*codes_, first + index * rows_ + row);
+    };
+    part.data = keep(gather_words(rows.size, words, word), owner);
   } else if (codes_->dtype == "I8") {
-    std::vector<uint8_t> codes(codes_->bytes);
-    std::transform(codes_->data, codes_->data + codes_->bytes, codes.begin(),
-                   [](std::byte level) { return static_cast<uint8_t>(level ^ std::byte{0x80}); });
-    matrix.data = keep(std::move(codes));
+    std::vector<uint8_t> codes(rows.size * part.row_stride);
+    for (int64_t row = 0; row < rows.size; ++row) {
+      const std::byte* levels = codes_->data + (rows.first + row) * columns_ + columns.first;
+      std::transform(levels, levels + columns.size, &codes[row * part.row_stride],
+                     [](std::byte level) { return static_cast<uint8_t>(level ^ std::byte{0x80}); });
+    }
+    part.data = keep(std::move(codes), owner);
+  } else {
+    part.row_stride = codes_->dtype == kWords ? words_for(columns_) * per_word : columns_;
+    part.data = codes_->data + (rows.first * part.row_stride + columns.first) * scheme_.bits / 8;
+    part.mapping = codes_->mapping;
   }
-  return matrix;
+}
+
+// Four significant bits times a power of two are exact in BF16.
+HostMatrix StoredCodes::widen_microscaled(Range rows, Range columns, UnpackedCodes& owner) const {
+  std::array<float, 256> values{};
+  for (size_t bits = 0; bits < values.size(); ++bits) values[bits] = widen_float8(static_cast<uint8_t>(bits));
+  const int32_t run = std::gcd(group(), columns.size);
+  const std::vector<int32_t> groups = groups_within(columns, run, group());
+  std::vector<uint8_t> out(sizeof(uint16_t) * rows.size * columns.size);
+  uint8_t* next = out.data();
+  for (int32_t row = rows.first; row < rows.first + rows.size; ++row) {
+    int64_t index = int64_t{row} * columns_ + columns.first;
+    for (const float scale : read_scales({row, 1}, groups)) {
+      for (const int64_t end = index + run; index < end; ++index, next += sizeof(uint16_t)) {
+        const uint16_t wide = narrow_to_bfloat16(values[byte_at(*codes_, index)] * scale);
+        std::memcpy(next, &wide, sizeof wide);
+      }
+    }
+  }
+  return {.data = keep(std::move(out), owner),
+          .rows = rows.size,
+          .columns = columns.size,
+          .row_stride = columns.size};
+}
+
+HostMatrix StoredCodes::unpack(Range rows, Range columns, UnpackedCodes& owner) const {
+  if (scheme_.packing == Packing::kMicroscaledFloat8) return widen_microscaled(rows, columns, owner);
+  const CodeForm form = code_form_of(scheme_, columns_, columns.size);
+  // The config may have said that this module is not quantised, and so let such a cut pass.
+  if (columns.size < columns_ && (!order_.empty() || columns.size % kCodesPerCut != 0 ||
+                                  (form.group % block_of(form.type) != 0 && form.group != columns.size))) {
+    fail("{}: {} cannot be divided into parts of {} inputs", codes_->file, codes_->name, columns.size);
+  }
+  const std::vector<int32_t> groups = groups_within(columns, form.group, group());
+  HostMatrix part{.type = global_scale_ != nullptr ? DType::kFloat32 : scales_->float_type(),
+                  .rows = rows.size,
+                  .columns = columns.size,
+                  .scales = {owner.scales.emplace_back(read_scales(rows, groups)).data(), 1, form.group,
+                             std::ssize(groups)},
+                  .codes = form.type};
+  if (zero_points_ != nullptr) {
+    std::vector<uint8_t> zero_points = read_zero_points(rows, groups);
+    // GPTQ stores them even where it is symmetric, and they would cost memory and time.
+    const bool needless = scheme_.symmetric &&
+                          std::ranges::count(zero_points, 1 << (scheme_.bits - 1)) == std::ssize(zero_points);
+    if (!needless) part.zero_points = keep(std::move(zero_points), owner);
+  }
+  read_codes(rows, columns, part, owner);
+  if (!order_.empty()) {
+    part.data = keep(reorder_columns(part, order_), owner);
+    part.mapping = {};
+  }
+  return part;
 }
 
 void StoredCodes::release() const {

@@ -4,18 +4,24 @@
 #include <deque>
 #include <functional>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "checkpoint/quantization.h"
 #include "checkpoint/safetensors.h"
+#include "models/shard.h"
 #include "ops/weight.h"
 
 namespace katydid {
 
-// The form that a scheme's weights take in a backend. MXFP8 has none, for it is widened to BF16.
-CodeForm code_form_of(const CodeScheme& scheme, int32_t columns);
+// Codes are cut only at multiples of this many columns, which is between words.
+inline constexpr int32_t kCodesPerCut = 8;
+
+// The form that `kept` of a weight's columns take in a backend: where a cut falls inside a group, each group
+// becomes several with the same scale. MXFP8 has none, for it is widened to BF16.
+CodeForm code_form_of(const CodeScheme& scheme, int32_t columns, int32_t kept);
 
 // Owns what unpacked matrices point to.
 struct UnpackedCodes {
@@ -30,15 +36,18 @@ class StoredCodes {
   using Finder = std::function<const StoredTensor*(std::string_view)>;
 
   // Nothing if the module is not stored so. Fails if it is, but a tensor is missing or has the wrong type or
-  // shape, or if its columns have been reordered.
+  // shape.
   static std::optional<StoredCodes> find(const CodeScheme& scheme, const Finder& finder, int32_t rows,
                                          int32_t columns);
 
   const StoredTensor& tensor() const { return *codes_; }
-  CodeForm form() const { return code_form_of(scheme_, columns_); }
+  CodeForm form() const { return code_form_of(scheme_, columns_, columns_); }
+  // Where groups are scattered over the columns (act-order), the columns sorted by group. Otherwise empty.
+  std::span<const int32_t> column_order() const { return order_; }
 
-  // With the values that the maker's own code gives. Fails if a scale is not finite.
-  HostMatrix unpack(UnpackedCodes& owner) const;
+  // A part, with the values that the maker's own code gives, and in column_order. Reads no other part. Fails
+  // if a scale is not finite.
+  HostMatrix unpack(Range rows, Range columns, UnpackedCodes& owner) const;
   void release() const;
 
  private:
@@ -51,9 +60,13 @@ class StoredCodes {
   bool transposed() const;
 
   void find_others(const Finder& finder);
-  void check_order(const StoredTensor* group_indices) const;
-  std::vector<float> read_scales() const;
-  std::vector<uint8_t> read_zero_points() const;
+  void read_order(const StoredTensor* group_indices);
+  // Each gives [rows, groups].
+  std::vector<float> read_scales(Range rows, std::span<const int32_t> groups) const;
+  std::vector<uint8_t> read_zero_points(Range rows, std::span<const int32_t> groups) const;
+  // Sets the part's `data` and `row_stride`.
+  void read_codes(Range rows, Range columns, HostMatrix& part, UnpackedCodes& owner) const;
+  HostMatrix widen_microscaled(Range rows, Range columns, UnpackedCodes& owner) const;
 
   CodeScheme scheme_;
   int32_t rows_;
@@ -62,6 +75,7 @@ class StoredCodes {
   const StoredTensor* scales_ = nullptr;
   const StoredTensor* zero_points_ = nullptr;
   const StoredTensor* global_scale_ = nullptr;  // of NVFP4
+  std::vector<int32_t> order_;
 };
 
 }  // namespace katydid

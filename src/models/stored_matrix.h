@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -47,6 +48,8 @@ class Widener {
  public:
   // Unlike a slice, the part may start and end inside blocks of scales.
   HostMatrix widen(const HostMatrix& whole, Range rows, Range columns);
+  // Column j goes to `order[j]`, if there is an order.
+  HostMatrix widen_codes(const HostMatrix& coded, std::span<const int32_t> order);
 
  private:
   std::vector<std::vector<uint16_t>> copies_;

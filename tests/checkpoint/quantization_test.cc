@@ -26,7 +26,8 @@ TEST(QuantizationConfig, RefusesOtherFormatsByName) {
       {R"("quant_method": "bitsandbytes")", "asks for bitsandbytes"},
       {R"("quant_method": "gptq", "bits": 3)", "bits is 3"},
       {R"("quant_method": "gptq", "bits": 4, "group_size": 16)", "group_size is 16"},
-      {R"("quant_method": "gptq", "bits": 4, "desc_act": true)", "act-order"},
+      {compressed(R"("type": "int", "strategy": "group", "group_size": 32, "actorder": "rows")"),
+       "actorder is rows"},
       {R"("quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin")", "checkpoint_format is marlin"},
       {R"("quant_method": "gptq", "bits": 4, "dynamic": {"+:.*up": {"bits": 8}})", "dynamic.+:.*up"},
       {R"("quant_method": "awq", "version": "gemv")", "version is gemv"},
@@ -73,6 +74,37 @@ TEST(QuantizationConfig, ReadsEachMakersListOfSkippedModules) {
   EXPECT_EQ(skipped(ignoring(R"(["re:model(?!.*mlp).*"])")), "----x");
   EXPECT_EQ(skipped(read_section(R"("quant_algo": "FP8", "ignore": ["lm_head", "model.layers.1.mlp*"])")),
             "xxx--");
+}
+
+// As Qwen publishes its hybrid models.
+TEST(QuantizationConfig, GptqLeavesOutWhatItsPatternsDo) {
+  const Quantization quantization = read_section(R"("quant_method": "gptq", "bits": 4,
+      "dynamic": {"lm_head": {}, "model.language_model.embed_tokens": {}, "-:.*attn.*": {}, "-:.*shared_expert.*": {}})");
+  EXPECT_NE(quantization.scheme_of("model.language_model.layers.0.mlp.experts.0.up_proj"), nullptr);
+  for (const char* module : {"lm_head", "model.language_model.layers.0.linear_attn.out_proj",
+                             "model.language_model.layers.0.mlp.shared_expert.up_proj"})
+    EXPECT_EQ(quantization.scheme_of(module), nullptr) << module;
+}
+
+TEST(QuantizationConfig, KnowsWhichActOrdersScatterGroups) {
+  const auto reordered = [](const std::string& settings) {
+    return read_section(settings).schemes.at(0).codes.value().reordered;
+  };
+  const std::string gptq = R"("quant_method": "gptq", "bits": 4, "desc_act": true)";
+  EXPECT_TRUE(reordered(gptq));
+  EXPECT_FALSE(reordered(gptq + R"(, "static_groups": true)"));
+  EXPECT_FALSE(reordered(gptq + R"(, "group_size": -1)"));
+  const std::string weights = R"("type": "int", "strategy": "group", "group_size": 32, "actorder": )";
+  for (const char* order : {"true", R"("group")", R"("dynamic")"})
+    EXPECT_TRUE(reordered(compressed(weights + order)));
+  for (const char* order : {"false", "null", R"("weight")", R"("static")"})
+    EXPECT_FALSE(reordered(compressed(weights + order)));
+}
+
+TEST(QuantizationConfig, MayBeWithinTheTextConfig) {
+  const Config config =
+      Config::from_text(R"({"text_config": {"quantization_config": {"quant_method": "awq"}}})");
+  EXPECT_EQ(read_quantization(config).method, "awq");
 }
 
 TEST(QuantizationConfig, TakesModelOptsFileOnlyWhenTheConfigIsSilent) {

@@ -173,8 +173,8 @@ std::vector<float> output_of(Backend& backend, const ModelFacts& facts, int32_t 
 std::vector<float> rank_output(const Config& config, Rank rank) {
   const auto backend = make_reference_backend();
   Parameters parameters;
-  ModelFacts facts;
-  const Loader root(parameters, facts, rank);
+  ModelFacts facts{.placement = {{rank.count}, rank.index}};
+  const Loader root(parameters, facts);
   const Extent hidden = read_extent(config, "hidden_size", 0);
   const LatentSettings settings = read_latent_settings(
       config, root, {.index_heads = config.size("index_n_heads", 0)}, hidden, kRows, 1e-6);

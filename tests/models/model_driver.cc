@@ -11,9 +11,10 @@ int32_t page_size_for(const ModelFacts& facts, const Backend& backend) {
 }  // namespace
 
 ModelDriver::ModelDriver(std::unique_ptr<Backend> backend, const Config& config, Safetensors* tensors,
-                         int32_t sequences, int32_t context, const Quantization& quantization)
+                         int32_t sequences, int32_t context, const Quantization& quantization,
+                         const DriverExtras& extras)
     : backend_(std::move(backend)),
-      model_(config, quantization),
+      model_(config, quantization, extras.pooling, extras.draft, extras.placement),
       capacity_{.tokens = sequences * context,
                 .slots = sequences,
                 .logit_rows = sequences * context,
@@ -22,8 +23,13 @@ ModelDriver::ModelDriver(std::unique_ptr<Backend> backend, const Config& config,
                 .vocabulary = model_.facts().vocabulary,
                 .attention_shapes = model_.facts().attention_shapes,
                 .latent_shape = model_.facts().latent_shape,
-                .delta_shape = model_.facts().delta_shape} {
-  model_.load(tensors, *backend_, context);
+                .delta_shape = model_.facts().delta_shape,
+                .programs = model_.facts().draft ? kDraftProgram + 1 : 1,
+                .reduced_size = extras.ranks != nullptr ? model_.facts().hidden : 0,
+                .attention_groups = extras.placement.layout.attention_groups,
+                .attention_group = extras.placement.attention_group()} {
+  model_.load(tensors, *backend_, context, extras.draft_tensors);
+  if (extras.ranks != nullptr) backend_->join(*extras.ranks);
   backend_->reserve(capacity_);
   runner_.emplace(model_, *backend_, capacity_,
                   CacheSizes{.pages = sequences * divide_up(context, capacity_.page_size),
@@ -32,8 +38,9 @@ ModelDriver::ModelDriver(std::unique_ptr<Backend> backend, const Config& config,
 
 void ModelDriver::feed(const std::vector<Piece>& pieces) { run(batch_of(pieces)); }
 
-std::vector<float> ModelDriver::logits(const std::vector<Piece>& pieces) {
+std::vector<float> ModelDriver::logits(const std::vector<Piece>& pieces, int32_t program) {
   Batch batch = batch_of(pieces);
+  batch.program = program;
   for (const Piece& piece : pieces) {
     for (int32_t offset = 0; offset < std::ssize(piece.tokens); ++offset) {
       batch.sampling.push_back({.token_row = static_cast<int32_t>(batch.sampling.size()),
@@ -75,7 +82,17 @@ Batch ModelDriver::batch_of(const std::vector<Piece>& pieces) const {
                                .new_tokens = size,
                                .first_page = static_cast<int32_t>(batch.pages.size()),
                                .source_state = piece.sequence,
-                               .target_state = piece.sequence});
+                               .target_state = piece.sequence,
+                               .group = 3 * piece.sequence % capacity_.attention_groups});
+    // Each token goes on from the hidden state of the one before.
+    for (int32_t offset = 0; model_.facts().draft && offset < size; ++offset) {
+      const HiddenRows rows(capacity_);
+      const int32_t kept = rows.of_draft(piece.sequence);
+      const int32_t earlier = piece.first > 0 ? rows.first_kept() + kept : -1;
+      batch.gathered_rows.push_back(offset > 0 ? static_cast<int32_t>(batch.gathered_rows.size()) - 1
+                                               : earlier);
+      batch.scattered_rows.push_back(offset == size - 1 ? kept : -1);
+    }
     batch.tokens.insert(batch.tokens.end(), piece.tokens.begin(), piece.tokens.end());
     for (int32_t page = 0; page < divide_up(piece.first + size, capacity_.page_size); ++page) {
       batch.pages.push_back((pages_each - 1 - page) * capacity_.slots + piece.sequence);

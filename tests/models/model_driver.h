@@ -12,7 +12,17 @@
 
 namespace katydid::testing {
 
+// What makes a driver one of several ranks, or gives its model a draft network or a pooling.
+struct DriverExtras {
+  Placement placement;
+  Communicator* ranks = nullptr;
+  const DraftSource* draft = nullptr;
+  Safetensors* draft_tensors = nullptr;
+  PoolingSettings pooling;
+};
+
 // Runs a model on a few sequences at once, with no scheduler. Each has a slot and its own scattered pages.
+// Of four attention groups, the first three sequences leave the second idle.
 class ModelDriver {
  public:
   // Consecutive tokens of one sequence.
@@ -23,16 +33,17 @@ class ModelDriver {
   };
 
   ModelDriver(std::unique_ptr<Backend> backend, const Config& config, Safetensors* tensors, int32_t sequences,
-              int32_t context, const Quantization& quantization = {});
+              int32_t context, const Quantization& quantization = {}, const DriverExtras& extras = {});
 
   const Model& model() const { return model_; }
+  void reload(Safetensors& tensors) { model_.prepare_reload(tensors, *backend_)(); }
 
   // Each of these is one step.
 
   // Fills the cache and asks for no logits.
   void feed(const std::vector<Piece>& pieces);
   // The logits of every token, end to end.
-  std::vector<float> logits(const std::vector<Piece>& pieces);
+  std::vector<float> logits(const std::vector<Piece>& pieces, int32_t program = 0);
   // The greedy choice after each piece.
   std::vector<ScoredToken> choose(const std::vector<Piece>& pieces);
 

@@ -254,7 +254,8 @@ TEST(Shard, DividesByWholeUnits) {
   };
   EXPECT_EQ(shares({32, "", 8}, Shard::kHeads, 2), "0+16 16+16 ");
   EXPECT_EQ(shares({16, "", 8}, Shard::kHeads, 4), "0+8 0+8 8+8 8+8 ");
-  EXPECT_EQ(shares({10}, Shard::kVocabulary, 3), "0+3 3+3 6+4 ");
+  EXPECT_EQ(shares({10}, Shard::kVocabulary, 3), "0+4 4+4 8+2 ");
+  EXPECT_EQ(shares({50257}, Shard::kVocabulary, 2), "0+25216 25216+25041 ");
   EXPECT_EQ(shares({10}, Shard::kReplicated, 2), "0+10 0+10 ");
   EXPECT_FAILS_WITH(shares({24, "three heads", 8}, Shard::kHeads, 2),
                     "three heads cannot be divided among 2");
@@ -267,8 +268,8 @@ TEST(Shard, DividesByWholeUnits) {
 std::vector<float> rank_outputs(Safetensors* tensors, const LinearForm& form, Rank rank) {
   const auto backend = make_reference_backend();
   Parameters parameters;
-  ModelFacts facts;
-  const Projection layer = Loader(parameters, facts, rank).linear({{"layer", {4, "", 2}, 2}}, {4}, form);
+  ModelFacts facts{.placement = {{rank.count}, rank.index}};
+  const Projection layer = Loader(parameters, facts).linear({{"layer", {4, "", 2}, 2}}, {4}, form);
   parameters.load(tensors, *backend, 1);
 
   const Weight* weight = layer.weight->packed.get();

@@ -84,9 +84,14 @@ struct Checkpoint {
     };
     UnpackedCodes owner;
     const CodeScheme scheme = read_quantization(config).schemes.at(0).codes.value();
-    const HostMatrix matrix = StoredCodes::find(scheme, finder, kRows, kColumns).value().unpack(owner);
+    const StoredCodes codes = StoredCodes::find(scheme, finder, kRows, kColumns).value();
+    const HostMatrix matrix = codes.unpack({0, kRows}, {0, kColumns}, owner);
+    const std::span<const int32_t> order = codes.column_order();
     std::vector<float> values(size_t{kRows} * kColumns);
-    for (int32_t i = 0; i < kRows * kColumns; ++i) values[i] = matrix.element(i / kColumns, i % kColumns);
+    for (int32_t i = 0; i < kRows * kColumns; ++i) {
+      const int32_t row = i / kColumns;
+      values[order.empty() ? i : row * kColumns + order[i % kColumns]] = matrix.element(row, i % kColumns);
+    }
     return values;
   }
 };
@@ -145,7 +150,7 @@ TEST(PackedCheckpoints, FaultsAreNamed) {
   const auto filled = [](std::string_view tensor, size_t bytes, char digit) {
     return Json{{"tensors", {{tensor, {{"hex", std::string(2 * bytes, digit)}}}}}}.dump();
   };
-  EXPECT_FAILS_WITH(load("gptq_4", filled("g_idx", 512, '0')), "g_idx scatters the groups");
+  EXPECT_FAILS_WITH(load("gptq_4", filled("g_idx", 512, '0')), "g_idx does not give each group 32 columns");
   EXPECT_FAILS_WITH(load("gptq_4", filled("scales", 128, 'f')), "scales holds a scale of");
   EXPECT_FAILS_WITH(load("compressed_nvfp4", filled("weight_global_scale", 4, '0')), "holds a scale of inf");
   EXPECT_FAILS_WITH(load("modelopt_mxfp8", filled("weight_scale", 64, 'f')), "holds a scale of inf");

@@ -28,8 +28,7 @@ Hidden DraftHead::attend(Step& step, const Decoder& model, const HiddenStore& st
     add_norm(step, {.residual = stream.residual}, norm, normalised);
     step.run(CopyRows{.input = normalised, .out = joined, .first_column = first_column});
   };
-  step.run(
-      Embed{.table = model.embedding->packed.get(), .out = stream.residual, .scale = model.embedding_scale});
+  embed(step, *model.embedding, {.out = stream.residual, .scale = model.embedding_scale});
   join(layer_->embedding_norm, 0);
   step.run(CopyRows{.input = store.all, .out = stream.residual, .order = RowOrder::kGather});
   join(layer_->hidden_norm, hidden);
@@ -75,16 +74,15 @@ Tensor DraftHead::draft(Step& step, const Decoder& model, const HiddenStore& sto
                     .order = RowOrder::kScatter});
 
   const Tensor gathered = step.take(shape.logit_rows, model.hidden);
-  const Tensor logits = step.take(shape.logit_rows, head_.weight->outputs(), DType::kFloat32);
   step.run(GatherLogitRows{.input = normalised, .out = gathered});
-  project(step, head_, gathered, logits);
-  return logits;
+  return project_to_logits(step, head_, gathered);
 }
 
 double relative_cost(int64_t layer_weights, const Matrix& head, const Decoder& model,
                      const ModelFacts& facts) {
   const auto weights = [](const Matrix& matrix) {
-    return static_cast<double>(matrix.rows()) * matrix.columns();
+    const Source& source = matrix.sources.front();
+    return static_cast<double>(source.rows.size) / source.ranks * matrix.columns();
   };
   return (static_cast<double>(layer_weights) + weights(head)) /
          (static_cast<double>(facts.active_weights) + weights(*model.head.weight));
@@ -98,7 +96,7 @@ std::unique_ptr<DraftNetwork> make_prediction_draft(const Parameters& parameters
         "works with any model",
         parameters.config_source);
   }
-  const int64_t weights = parameters.active_weights(model.vocabulary, facts.experts_per_token,
+  const int64_t weights = parameters.active_weights(facts.experts_per_token,
                                                     [](const Matrix& matrix) { return matrix.predicts; });
   facts.draft = {.relative_cost = relative_cost(weights, *model.head.weight, model, facts),
                  .carried_size = model.hidden};

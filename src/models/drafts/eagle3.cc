@@ -77,18 +77,19 @@ class Eagle3Draft final : public DraftHead {
     if (config.has("draft_vocab_size")) {
       const Extent vocabulary = read_extent(config, "draft_vocab_size", 0);
       if (vocabulary.size > model.vocabulary) config.refuse("draft_vocab_size", "must be at most vocab_size");
-      head_ = root.linear({{"lm_head", vocabulary}}, settings.hidden, {.role = Role::kHead});
+      head_ = root.linear({{"lm_head", vocabulary}}, settings.hidden,
+                          {.shard = Shard::kVocabulary, .role = Role::kHead});
     } else {
       root.ignore("lm_head.weight");
     }
-    const int64_t weights = parameters().active_weights(head_.weight->rows(), 0);
+    const int64_t weights = parameters().active_weights(0);
     facts.draft = {.relative_cost = relative_cost(weights, *head_.weight, model, facts),
                    .carried_size = model.hidden};
   }
 
   // The tensor d2t has what to add to each of its ids to get the model's.
   void read_tokens(Safetensors* tensors, ModelFacts& facts) const override {
-    std::vector<int32_t> tokens(head_.weight->rows());
+    std::vector<int32_t> tokens(head_.weight->sources.front().rows.size);
     std::iota(tokens.begin(), tokens.end(), 0);
     const bool whole = std::ssize(tokens) == facts.vocabulary;
     bool moved = false;
@@ -120,8 +121,8 @@ class Eagle3Draft final : public DraftHead {
         .qkv =
             module.linear({{"q_proj", heads.query}, {"k_proj", heads.key_value}, {"v_proj", heads.key_value}},
                           joined, {.shard = Shard::kHeads, .bias = bias}),
-        .out =
-            module.linear({{"o_proj", settings.hidden}}, heads.query, {.shard = Shard::kInput, .bias = bias}),
+        .out = module.linear({{"o_proj", settings.hidden}}, heads.query,
+                             {.shard = Shard::kHeadInput, .bias = bias}),
         .rotary_table = body.rotary_table(read_rope(config, heads, kDefaults))};
     own_layer_.embedding_norm = settings.norm(layer, "input_layernorm");
     own_layer_.hidden_norm = settings.norm(layer, "hidden_norm");

@@ -1,6 +1,8 @@
+#include <algorithm>
 #include <utility>
 
 #include "base/error.h"
+#include "models/cuts.h"
 #include "models/drafts/draft_network.h"
 
 namespace katydid {
@@ -14,7 +16,8 @@ class StandaloneDraft final : public DraftNetwork {
     const Config& config = *source.config;
     parameters().config_source = config.source();
     parameters().quantization = source.quantization;
-    ModelFacts both{.attention_shapes = facts.attention_shapes, .states = facts.states};
+    ModelFacts both{
+        .placement = facts.placement, .attention_shapes = facts.attention_shapes, .states = facts.states};
     decoder_ = build(config, Loader(parameters(), both));
 
     const auto refuse = [&](const std::string& reason) {
@@ -32,7 +35,9 @@ class StandaloneDraft final : public DraftNetwork {
 
     facts.attention_shapes = std::move(both.attention_shapes);
     facts.states = std::move(both.states);
-    const int64_t weights = parameters().active_weights(model.vocabulary, both.experts_per_token);
+    facts.hidden = std::max(facts.hidden, decoder_.hidden);
+    if (facts.placement.layout.ranks > 1) check_summed_width(decoder_.hidden);
+    const int64_t weights = parameters().active_weights(both.experts_per_token);
     facts.draft = {.relative_cost = relative_cost(weights, *decoder_.head.weight, model, facts)};
   }
 

@@ -43,7 +43,7 @@ Decoder build_encoder(const Config& config, const Loader& body) {
         .qkv = layer.at("attention.self")
                    .linear({{"query", heads.query}, {"key", heads.query}, {"value", heads.query}}, hidden,
                            biased(Shard::kHeads)),
-        .out = layer.linear({{"attention.output.dense", hidden}}, heads.query, biased(Shard::kInput)),
+        .out = layer.linear({{"attention.output.dense", hidden}}, heads.query, biased(Shard::kHeadInput)),
         .bidirectional = true};
     const Projection up = layer.linear({{"intermediate.dense", inner}}, hidden, biased(Shard::kOutput));
     const Projection down = layer.linear({{"output.dense", hidden}}, inner, biased(Shard::kInput));

@@ -43,7 +43,7 @@ Decoder build_gpt2(const Config& config, const Loader& root) {
     const SelfAttentionParts attention{
         .heads = heads,
         .qkv = layer.linear({{"attn.c_attn", heads.query, 3}}, hidden, conv1d(Shard::kHeads)),
-        .out = layer.linear({{"attn.c_proj", hidden}}, heads.query, conv1d(Shard::kInput)),
+        .out = layer.linear({{"attn.c_proj", hidden}}, heads.query, conv1d(Shard::kHeadInput)),
         .scale = attention_scale(config, heads, index++)};
     const Projection up = layer.linear({{"mlp.c_fc", inner}}, hidden, conv1d(Shard::kOutput));
     const Projection down = layer.linear({{"mlp.c_proj", hidden}}, inner, conv1d(Shard::kInput));

@@ -66,7 +66,7 @@ SelfAttentionParts LlamaSettings::attention(const Loader& module, const Heads& h
       .heads = heads,
       .qkv = module.linear(qkv, hidden, {.shard = Shard::kHeads, .bias = style.qkv_bias}),
       .out = module.linear({{"o_proj", hidden}}, heads.query,
-                           {.shard = Shard::kInput, .bias = style.output_bias})};
+                           {.shard = Shard::kHeadInput, .bias = style.output_bias})};
   if (style.query_key_norm) {
     parts.query_norm = module.rms_norm("q_norm", heads.size, epsilon, style.gains);
     parts.key_norm = module.rms_norm("k_norm", heads.size, epsilon, style.gains);
