@@ -62,13 +62,17 @@ CLI::Option* option_for(CLI::App& app, const Setting& setting) {
   return option;
 }
 
+void give(CLI::Option& option, const Setting& setting) {
+  option.add_result(is_switch(option) ? "true" : setting.values.front());
+}
+
 void apply_config_file(CLI::App& app, const std::string& path) {
   std::vector<const CLI::Option*> typed(app.parse_order().begin(), app.parse_order().end());
   if (app.count("MODEL") > 0) typed.push_back(app.get_option("--model-path"));
   for (const Setting& setting : read_config_file(path)) {
     CLI::Option* option = option_for(app, setting);
     if (option == nullptr || std::find(typed.begin(), typed.end(), option) != typed.end()) continue;
-    option->add_result(is_switch(*option) ? "true" : setting.values.front());
+    give(*option, setting);
   }
 }
 
@@ -174,6 +178,20 @@ void Command::add_config_flag() {
 }
 
 void Command::set_action(std::function<void()> action) { app_->callback(std::move(action)); }
+
+void Command::read(const std::function<void(Command)>& declare) {
+  CLI::App app;
+  app.set_help_flag();
+  declare(Command(&app));
+  app.parse(std::vector<std::string>());
+}
+
+bool Command::set(const Setting& setting) {
+  const bool negated = setting.truth == false && declares(*app_, "--no-" + setting.flag.substr(2));
+  if (!declares(*app_, setting.flag) && !negated) return false;
+  if (CLI::Option* option = option_for(*app_, setting)) give(*option, setting);
+  return true;
+}
 
 int Command::run(std::vector<std::string> arguments, const std::function<void(Command)>& declare) {
   CLI::App app("Katydid serves large language models.", "katydid");

@@ -12,6 +12,8 @@ class App;
 
 namespace katydid::cli {
 
+struct Setting;
+
 // A flag's value as it was typed. The readers throw an Error that names the flag.
 struct Argument {
   std::string flag;  // all its spellings
@@ -57,6 +59,12 @@ class Command {
 
   // Declares the commands with `declare`, runs the one that the arguments name, and returns the exit status.
   static int run(std::vector<std::string> arguments, const std::function<void(Command)>& declare);
+
+  // For flags that come from a program, and not from a command line. `declare` adds the flags and then gives
+  // them their values with `set`; they are read once it returns.
+  static void read(const std::function<void(Command)>& declare);
+  // False if there is no such flag.
+  bool set(const Setting& setting);
 
  private:
   explicit Command(CLI::App* app) : app_(app) {}

@@ -92,12 +92,7 @@ void add_serve(Command parent) {
                       if (value.text.empty()) fail("--admin-api-key is empty");
                       options.admin_api_key = value.text;
                     });
-  command.add_switch("--enable-priority-scheduling", "Serve requests with a higher priority first",
-                     options.serving.priority_scheduling);
-  command.add_switch("--schedule-low-priority-values-first", "Reverse the meaning of priority",
-                     options.serving.low_priority_values_first);
-  command.add_switch("--incremental-streaming-output,--stream-output", "/generate streams only what is new",
-                     options.serving.incremental_streaming);
+  add_live_serving_flags(command, options.serving);
   command.add_value("--max-queued-requests", "N", "Answer 503 while this many sequences wait",
                     [&options](const Argument& value) { options.max_queued_requests = value.integer(1); });
   command.add_switch("--disable-log-stats", "Leave out the periodic line of load", flags->logs_load, false);

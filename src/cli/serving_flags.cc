@@ -35,4 +35,13 @@ void add_serving_flags(Command command, server::ServingOptions& options) {
   add_template_variables_flag(command, options.default_template_variables);
 }
 
+void add_live_serving_flags(Command command, server::ServingOptions& options) {
+  command.add_switch("--enable-priority-scheduling", "Serve requests with a higher priority first",
+                     options.priority_scheduling);
+  command.add_switch("--schedule-low-priority-values-first", "Reverse the meaning of priority",
+                     options.low_priority_values_first);
+  command.add_switch("--incremental-streaming-output,--stream-output", "/generate streams only what is new",
+                     options.incremental_streaming);
+}
+
 }  // namespace katydid::cli

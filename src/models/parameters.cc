@@ -6,6 +6,7 @@
 #include <span>
 
 #include "base/error.h"
+#include "base/interruption.h"
 #include "base/log.h"
 #include "models/cuts.h"
 #include "models/matching.h"
@@ -323,6 +324,7 @@ void Parameters::fill(const std::optional<Matches>& found, Backend& backend) {
   }
   const float residual_gain = dummy_residual_gain(matrices);
   for (Matrix& matrix : matrices) {
+    check_interruption();
     Widener widener;
     UnpackedCodes unpacked;
     HostWeight weight{.parts = matrix.never_float8

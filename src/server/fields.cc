@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "server/field_record.h"
 
 namespace katydid::server {
 namespace {
@@ -44,15 +45,18 @@ Field Field::operator[](std::string_view key) const {
   if (object() != nullptr) {
     const auto found = value_->find(std::string(key));
     if (found != value_->end()) member = &*found;
+    FieldRecord::note(member);
   }
   return {member, name_.empty() ? std::string(key) : formatted("{}.{}", name_, key)};
 }
 
 Field Field::first_of(std::initializer_list<std::string_view> keys) const {
+  Field first = (*this)[*keys.begin()];
+  // Every spelling is looked up, so that a FieldRecord knows them all.
   for (const std::string_view key : keys) {
-    if (Field field = (*this)[key]) return field;
+    if (Field field = (*this)[key]; field && !first) first = std::move(field);
   }
-  return (*this)[*keys.begin()];
+  return first;
 }
 
 std::vector<Field> Field::elements() const {

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/interruption.h"
 #include "base/json.h"
 #include "base/log.h"
 #include "checkpoint/hub/cache.h"
@@ -56,6 +57,7 @@ std::string string_member(const Json& object, const char* key) {
 
 void with_retries(int tries, const std::function<void()>& attempt, const std::function<bool()>& advanced) {
   for (int failures = 0;;) {
+    check_interruption();
     try {
       attempt();
       return;

@@ -7,6 +7,7 @@
 #include <thread>
 #include <utility>
 
+#include "base/interruption.h"
 #include "base/log.h"
 #include "checkpoint/hub/client.h"
 #include "checkpoint/hub/content_check.h"
@@ -131,7 +132,8 @@ class Download {
   void in_parallel(size_t count, const std::function<void(HubClient&, size_t)>& task) {
     std::atomic<size_t> next = 0;
     std::exception_ptr failure;
-    const auto work = [&] {
+    const auto work = [&, token = interruption] {
+      interruption = token;
       try {
         HubClient client(settings_, model_);
         for (size_t index = next++; index < count && !stopped_; index = next++) task(client, index);
@@ -177,6 +179,7 @@ class Download {
   void fill(HubClient& client, const RemoteFile& file, PartialBlob& partial) {
     const auto receive = [&](uint64_t position, std::string_view bytes) {
       if (stopped_) fail("another file has failed");
+      check_interruption();
       partial.write(position, bytes);
     };
     const auto attempt = [&] {
