@@ -16,10 +16,16 @@ set(CMAKE_CXX_FLAGS_QUICK "-O0")
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off>"
   "$<$<COMPILE_LANGUAGE:CXX>:-ffunction-sections;-fdata-sections;-fno-semantic-interposition>")
-add_link_options(-static-libstdc++ -static-libgcc -Wl,--gc-sections)
+# A shared library passes strings and exceptions to its user, so the two must have one C++ runtime between them.
+add_link_options("$<$<NOT:$<STREQUAL:$<TARGET_PROPERTY:TYPE>,SHARED_LIBRARY>>:-static-libstdc++;-static-libgcc>"
+                 -Wl,--gc-sections)
 
 find_program(CCACHE_PROGRAM ccache)
 if(CCACHE_PROGRAM)
+  if(SKBUILD)
+    # pip unpacks the source in a new folder each time.
+    list(PREPEND CCACHE_PROGRAM env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR})
+  endif()
   set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE_PROGRAM})
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE_PROGRAM})
 endif()

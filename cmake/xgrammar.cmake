@@ -14,8 +14,12 @@ function(katydid_unpack_xgrammar requirements name hash)
     file(LOCK ${archive}.lock GUARD FUNCTION)
     if(NOT EXISTS ${archive})
       message(NOTICE "Downloading ${name} with pip")
+      set(python python3)
+      if(SKBUILD)
+        set(python ${Python_EXECUTABLE})
+      endif()
       execute_process(
-        COMMAND python3 -m pip download --quiet --disable-pip-version-check --no-deps --require-hashes
+        COMMAND ${python} -m pip download --quiet --disable-pip-version-check --no-deps --require-hashes
                 --requirement ${requirements} --dest ${cache}
         RESULT_VARIABLE status)
       if(NOT status EQUAL 0)

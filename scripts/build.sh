@@ -45,6 +45,25 @@ cuda_architectures() {
   echo "${list[*]:-90a-real}"
 }
 
+# For what is to run on other machines. The driver compiles the virtual one for any GPU that the others do not suit.
+# shellcheck disable=SC2034 # for the scripts that source this one
+package_architectures="80-real;80-virtual;90a-real"
+
+# Prints the nvcc for a wheel or a tarball, or nothing for one without CUDA.
+package_nvcc() {
+  local wanted=${KATYDID_CUDA:-AUTO} nvcc
+  [[ ${wanted^^} =~ ^(AUTO|ON|1|OFF|0)$ ]] || die "KATYDID_CUDA must be ON, OFF or AUTO, not $wanted"
+  [[ ! ${wanted^^} =~ OFF|0 ]] || return 0
+  nvcc=$(find_nvcc)
+  if [[ -n $nvcc ]]; then
+    echo "$nvcc"
+  elif [[ ${wanted^^} != AUTO || -n $(gpu_capabilities) ]]; then
+    die "using a GPU needs $nvcc_advice. To do without one, set KATYDID_CUDA=OFF."
+  else
+    say "leaving out the CUDA backend, which needs $nvcc_advice"
+  fi
+}
+
 # [KATYDID_SANITIZE=LIST] configure FOLDER [NVCC ARCHITECTURES]
 configure() {
   local folder=$1 options=(-DCMAKE_BUILD_TYPE=Release -DKATYDID_CUDA=OFF)

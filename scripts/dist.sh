@@ -9,7 +9,7 @@ cd "$root"
 nvcc=$(find_nvcc)
 [[ -n $nvcc ]] || die "dist needs $nvcc_advice."
 need_packages binutils:strip
-configure build/dist "$nvcc" "80-real;80-virtual;90a-real"
+configure build/dist "$nvcc" "$package_architectures"
 build build/dist katydid katydid-tests
 
 mkdir -p dist

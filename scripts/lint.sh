@@ -48,7 +48,7 @@ while read -r file; do
     *.cu | *.cuh) native+=("$file") ;;
     *.cc | *.h) native+=("$file") cpp+=("$file") ;;
     tests/*.py) python+=("$file") ;;
-    *.py) python+=("$file") typed+=("$file") ;;
+    *.py | *.pyi) python+=("$file") typed+=("$file") ;;
     *.sh | run | .ci/run) shell+=("$file") ;;
   esac
 done <<<"$files"

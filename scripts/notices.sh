@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# notices.sh [NVCC]: prints the licences of everything that is compiled into the programs, from the copies that came
+# [NANOBIND=FOLDER] notices.sh [NVCC]: prints the licences of everything that is compiled in, from the copies that came
 # with the libraries on this machine. Run it after a build.
 set -euo pipefail
 # shellcheck source=scripts/setup.sh
@@ -35,7 +35,13 @@ opening_comment "$xgrammar/3rdparty/picojson/picojson.h"
 for package in libcli11-dev libfmt-dev libpcre2-dev libutf8proc-dev libyaml-cpp-dev nlohmann-json3-dev; do
   notice "$package" "/usr/share/doc/$package/copyright"
 done
-notice "GoogleTest, in katydid-tests alone" /usr/share/doc/libgtest-dev/copyright
+if [[ -n ${NANOBIND:-} ]]; then
+  notice nanobind "$NANOBIND"-*.dist-info/licenses/LICENSE "$NANOBIND/LICENSE"
+  heading "robin-map, in nanobind"
+  opening_comment "$NANOBIND/ext/robin_map/include/tsl/robin_map.h"
+else
+  notice "GoogleTest, in katydid-tests alone" /usr/share/doc/libgtest-dev/copyright
+fi
 if (($# > 0)); then
   toolkit=$(dirname "$(dirname "$(readlink -f "$1")")")
   notice "NVIDIA's CUDA runtime" "$toolkit"/{EULA.txt,LICENSE} "$toolkit"/*/nvidia_cuda_runtime*/licenses/License.txt \

@@ -4,23 +4,28 @@
 root=$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")
 
 # Each package comes with what shows that it is there: a command, or a header under an include folder.
-build_packages=(
+source_packages=(
   g++:g++
-  cmake:cmake
-  ninja-build:ninja
-  ccache:ccache
-  python3-pip:pip3
-  ca-certificates:/etc/ssl/certs/ca-certificates.crt
   libboost-dev:boost/beast.hpp
   libcli11-dev:CLI/CLI.hpp
   libcurl4-openssl-dev:curl/curl.h
   libfmt-dev:fmt/core.h
-  libgmock-dev:gmock/gmock.h
-  libgtest-dev:gtest/gtest.h
   libpcre2-dev:pcre2.h
   libutf8proc-dev:utf8proc.h
   libyaml-cpp-dev:yaml-cpp/yaml.h
   nlohmann-json3-dev:nlohmann/json.hpp
+)
+# pip's build does without these, or brings its own.
+build_packages=(
+  "${source_packages[@]}"
+  cmake:cmake
+  ninja-build:ninja
+  ccache:ccache
+  python3-dev:python3-config
+  python3-pip:pip3
+  ca-certificates:/etc/ssl/certs/ca-certificates.crt
+  libgmock-dev:gmock/gmock.h
+  libgtest-dev:gtest/gtest.h
 )
 
 say() { echo "run: $*" >&2; }
@@ -64,13 +69,29 @@ install_packages() {
   apt_get install -y --no-install-recommends "$@" || die "apt-get could not install: $*"
 }
 
+# missing_packages PACKAGE:EVIDENCE...: prints them one a line.
+missing_packages() {
+  local entry
+  for entry; do
+    is_present "${entry#*:}" || echo "${entry%%:*}"
+  done
+}
+
 # need_packages [PACKAGE:EVIDENCE...]: those that the build needs, and these.
 need_packages() {
-  local entry missing=()
-  for entry in "${build_packages[@]}" "$@"; do
-    is_present "${entry#*:}" || missing+=("${entry%%:*}")
-  done
+  local missing
+  mapfile -t missing < <(missing_packages "${build_packages[@]}" "$@")
   ((${#missing[@]} == 0)) || install_packages "${missing[@]}"
+}
+
+# For pip, which no one expects to change the system.
+check_source_packages() {
+  local missing
+  mapfile -t missing < <(missing_packages "${source_packages[@]}")
+  [[ ${#missing[@]} == 0 || ${KATYDID_SKIP_PACKAGES:-} == 1 ]] ||
+    die "the build needs more of the system's packages. On Debian or Ubuntu, run
+    apt-get update && apt-get install ${missing[*]}
+  If you have them by other means, set KATYDID_SKIP_PACKAGES=1."
 }
 
 # need_python FOLDER REQUIREMENTS [PIP_FLAG...]: a virtual environment that is up to date with requirements/.

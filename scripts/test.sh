@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Runs the tests. --gtest_* arguments select among the C++ tests, and CONTRIBUTING.md describes --clients, --soak and
-# --sanitize. Any others go to pytest.
+# Runs the tests. --gtest_* arguments select among the C++ tests, and CONTRIBUTING.md describes the optional groups
+# and --sanitize. Any others go to pytest.
 set -euo pipefail
 # shellcheck source=scripts/build.sh
 source "$(dirname "$0")/build.sh"
@@ -10,10 +10,17 @@ gtest_arguments=()
 pytest_arguments=()
 sanitizer=
 clients=false
+harness=false
+packages=()
 for argument; do
   case $argument in
     --gtest_*) gtest_arguments+=("$argument") ;;
     --clients) clients=true pytest_arguments+=(-m clients) ;;
+    --harness) harness=true pytest_arguments+=(-m harness) ;;
+    --packages)
+      packages=(debootstrap:/usr/sbin/debootstrap git:git systemd:systemd-analyze)
+      pytest_arguments+=(-m packages)
+      ;;
     --soak) pytest_arguments+=(-m soak) ;;
     --sanitize=address) sanitizer=address,undefined ;;
     --sanitize=thread) sanitizer=thread ;;
@@ -23,17 +30,18 @@ for argument; do
 done
 selections=$((${#gtest_arguments[@]} + ${#pytest_arguments[@]}))
 
-need_packages openssl:openssl
+need_packages openssl:openssl "${packages[@]}"
 need_python "$root/.venv" test.txt
 
 if $clients; then need_python "$root/.cache/clients" clients.txt --no-deps; fi
+if $harness; then need_python "$root/.cache/harness" harness.txt; fi
 
 if [[ -n $sanitizer ]]; then
   folder=$root/build/sanitize-${sanitizer%,*}
   KATYDID_SANITIZE=$sanitizer configure "$folder"
   programs=(test-engine test-server)
   build "$folder" katydid scripted-server "${programs[@]}"
-  ((selections > 0)) || pytest_arguments=(tests/end_to_end -m "not (clients or soak or trained or unsanitized)")
+  ((selections > 0)) || pytest_arguments=(tests/end_to_end -m "not (clients or harness or packages or soak or trained or unsanitized)")
 else
   mapfile -t capabilities < <(gpu_capabilities)
   nvcc=$(find_nvcc)
@@ -46,7 +54,7 @@ else
     configure "$folder"
   fi
   programs=(katydid-tests)
-  build "$folder" katydid katydid-tests example-chat
+  build "$folder" katydid katydid-tests example-chat katydid_python
 fi
 
 gtest_status=0

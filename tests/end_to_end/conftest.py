@@ -1,6 +1,8 @@
+import importlib
 import json
 import os
 import subprocess
+import sys
 
 import pytest
 from running_server import OFFLINE, PATIENCE, serving
@@ -81,3 +83,16 @@ def server(binary, smol):
 @pytest.fixture(scope="session")
 def client(connect, server):
     return connect(server)
+
+
+@pytest.fixture(scope="session")
+def package(build_dir):
+    """The Python package, as the build folder lays it out."""
+    sys.path.insert(0, str(build_dir / "python"))
+    return importlib.import_module("katydid")
+
+
+@pytest.fixture(scope="session")
+def package_environment(build_dir):
+    """For another interpreter that is to import it."""
+    return OFFLINE | {"PYTHONPATH": str(build_dir / "python")}
