@@ -5,9 +5,11 @@
 #include "backends/cpu/cpu_backend.h"
 #include "base/format.h"
 #include "base/json.h"
+#include "models/loader.h"
 #include "models/stored_codes.h"
 #include "ops/reference/reference_backend.h"
 #include "tests/models/model_driver.h"
+#include "tests/models/random_checkpoint.h"
 #include "tests/models/seeded_models.h"
 #include "tests/support/errors.h"
 #include "tests/support/files.h"
@@ -109,7 +111,8 @@ double relative_error(const std::vector<float>& actual, const std::vector<float>
 using PackedCheckpoint = ::testing::TestWithParam<const char*>;
 
 INSTANTIATE_TEST_SUITE_P(, PackedCheckpoint,
-                         ::testing::Values("gptq_4", "gptq_8_by_row", "awq", "compressed_w4a16",
+                         ::testing::Values("gptq_4", "gptq_8_by_row", "gptq_4_act_order", "gptq_8_act_order",
+                                           "awq", "compressed_w4a16_act_order", "compressed_w4a16",
                                            "compressed_w4a16_asymmetric", "compressed_w8a16",
                                            "compressed_w8a8", "compressed_nvfp4", "compressed_mxfp8",
                                            "modelopt_nvfp4", "modelopt_mxfp8"),
@@ -131,7 +134,11 @@ TEST_P(PackedCheckpoint, RunsAsThoseValuesWould) {
   const Checkpoint plain(other_tensors().add(formatted("{}.weight", kModule), DType::kFloat32,
                                              {kRows, kColumns}, packed.module_values()));
   const std::vector<float> expected = plain.logits();
-  EXPECT_EQ(packed.logits(), expected);
+  if (std::string_view(GetParam()).ends_with("act_order")) {
+    EXPECT_LT(relative_error(packed.logits(), expected), 1e-6);  // the sums take another order
+  } else {
+    EXPECT_EQ(packed.logits(), expected);
+  }
   // Inputs may be rounded to one part in 127 of their peak.
   EXPECT_LT(relative_error(packed.logits(make_cpu_backend()), expected), 2.0 / 127);
 }
@@ -161,6 +168,53 @@ TEST(PackedCheckpoints, FaultsAreNamed) {
   EXPECT_FAILS_WITH(load("awq", R"({"tensors": {"qweight": {"dtype": "F32"}}})"), "qweight is F32");
   EXPECT_FAILS_WITH(load("compressed_w4a16_asymmetric", R"({"tensors": {"weight_zero_point": null}})"),
                     "has no weight_zero_point");
+}
+
+TEST(PackedCheckpoints, ActOrderIsRefusedWhereItCannotBeServed) {
+  Json packed = read_case("gptq_4_act_order");
+  packed["quantization_config"]["desc_act"] = false;
+  EXPECT_FAILS_WITH(Checkpoint(packed).logits(), "down_proj.qweight are scattered (act-order), but");
+  constexpr std::string_view kActOrder =
+      R"({"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": true}})";
+  EXPECT_FAILS_WITH(Model(config_of("qwen3_moe_normalized", kActOrder)), "is not supported for experts");
+  EXPECT_FAILS_WITH(Model(config_of("deepseek_v3_yarn", kActOrder)), "is not supported for latent attention");
+
+  const Config config = config_of("llama_defaults", kActOrder).overridden(R"({"intermediate_size": 128})");
+  const TemporaryFolder folder;
+  write_random_checkpoint(config, folder.path());
+  Safetensors tensors(folder.path());
+  SafetensorsWriter writer;
+  for (const std::string& name : tensors.names()) {
+    const StoredTensor& tensor = tensors.read(name);
+    std::string bytes(reinterpret_cast<const char*>(tensor.data), tensor.bytes);
+    if (name.ends_with("0.self_attn.k_proj.g_idx")) std::swap(bytes[0], bytes[4]);
+    writer.add_raw(name, tensor.dtype, tensor.shape, bytes);
+  }
+  const Checkpoint altered(writer);
+  Safetensors other(altered.folder.path());
+  EXPECT_FALSE(logits_with(config, &tensors).empty());
+  EXPECT_FAILS_WITH(logits_with(config, &other), "k_proj.qweight has another act-order than");
+}
+
+// Hybrid models have modules that are held in 16 bits, whatever they are stored as.
+TEST(PackedCheckpoints, WideningUndoesActOrder) {
+  const Checkpoint packed(read_case("gptq_4_act_order"));
+  Safetensors tensors(packed.folder.path());
+  Parameters parameters{.quantization = read_quantization(packed.config), .ignored_endings = {".weight"}};
+  ModelFacts facts;
+  const Projection wide =
+      Loader(parameters, facts).linear({{kModule, {kRows}}}, {kColumns}, {.role = Role::kWide});
+  const auto backend = make_reference_backend();
+  parameters.load(&tensors, *backend, 1);
+  std::vector<float> row(kColumns);
+  backend->reserve({.tokens = 1, .slots = 1, .logit_rows = 1, .context = 1, .page_size = 1, .vocabulary = 1});
+  backend->launch({.sequences = {{.new_tokens = 1}}, .tokens = {0}, .pages = {0}}, [&](const StepShape&) {
+    backend->run(
+        Embed{.table = wide.weight->packed.get(), .out = {row.data(), DType::kFloat32, 1, kColumns}});
+  });
+  const std::vector<float> values = packed.module_values();
+  for (int32_t column = 0; column < kColumns; ++column)
+    EXPECT_EQ(row[column], widen_bfloat16(narrow_to_bfloat16(values[column]))) << column;
 }
 
 TEST(PackedCheckpoints, GptqMayHaveABiasOnlyOfZeros) {

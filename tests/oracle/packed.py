@@ -64,11 +64,13 @@ def affine_linear(bits: int, group: int) -> tuple[torch.nn.Linear, torch.Tensor,
     return linear, scales, zeros
 
 
-def gptq(bits: int, group: int) -> Packed:
+def gptq(bits: int, group: int, act_order: bool = False) -> Packed:
     maker = import_alone("auto_gptq.nn_modules.qlinear.qlinear_cuda")
     linear, scales, zeros = affine_linear(bits, COLUMNS if group < 0 else group)
     module = maker.QuantLinear(bits, group, COLUMNS, 2 * ROWS, False)
-    module.pack(linear, scales, zeros, module.g_idx)
+    order = torch.randperm(COLUMNS) if act_order else torch.arange(COLUMNS)
+    linear.weight.data = linear.weight.data[:, order]
+    module.pack(linear, scales, zeros, module.g_idx[order])
     tensors = {
         "qweight": module.qweight[:, :ROWS],
         "qzeros": module.qzeros[:, : ROWS * bits // 32],
@@ -76,7 +78,7 @@ def gptq(bits: int, group: int) -> Packed:
         "g_idx": module.g_idx,
     }
     module.scales = module.scales.float()
-    config = {"quant_method": "gptq", "bits": bits, "group_size": group, "desc_act": False, "sym": False}
+    config = {"quant_method": "gptq", "bits": bits, "group_size": group, "desc_act": act_order, "sym": False}
     return config, tensors, module(torch.eye(COLUMNS)).T[:ROWS]
 
 
@@ -128,6 +130,18 @@ def compressed(preset: str, layout: str, group: int | None = None) -> Packed:
     return config | {"config_groups": {"group_0": settings}}, tensors, values
 
 
+def compressed_act_order() -> Packed:
+    """Later releases no longer write act-order, so the columns are scattered here, and packed again by the maker."""
+    config, tensors, values = compressed("W4A16", "pack-quantized", 32)
+    helpers = importlib.import_module("compressed_tensors.compressors.pack_quantized.helpers")
+    order = torch.randperm(COLUMNS)
+    codes = helpers.unpack_from_int32(tensors["weight_packed"], 4, values.shape)
+    tensors["weight_packed"] = helpers.pack_to_int32(codes[:, order], 4)
+    tensors["weight_g_idx"] = (order // 32).int()
+    config["config_groups"]["group_0"]["weights"]["actorder"] = "group"
+    return config, tensors, values[:, order]
+
+
 def modelopt(algorithm: str) -> Packed:
     """The tensors' names are those that ModelOpt's export gives them."""
     module = importlib.import_module(f"modelopt.torch.quantization.qtensor.{algorithm.lower()}_tensor")
@@ -147,9 +161,12 @@ def modelopt(algorithm: str) -> Packed:
 CASES: dict[str, Callable[[], Packed]] = {
     "gptq_4": partial(gptq, 4, 32),
     "gptq_8_by_row": partial(gptq, 8, -1),
+    "gptq_4_act_order": partial(gptq, 4, 32, act_order=True),
+    "gptq_8_act_order": partial(gptq, 8, 64, act_order=True),
     "awq": awq,
     "compressed_w4a16": partial(compressed, "W4A16", "pack-quantized", 64),
     "compressed_w4a16_asymmetric": partial(compressed, "W4A16_ASYM", "pack-quantized", 32),
+    "compressed_w4a16_act_order": compressed_act_order,
     "compressed_w8a16": partial(compressed, "W8A16", "pack-quantized"),
     "compressed_w8a8": partial(compressed, "W8A8", "int-quantized"),
     "compressed_nvfp4": partial(compressed, "NVFP4", "nvfp4-pack-quantized"),
