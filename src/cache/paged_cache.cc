@@ -28,6 +28,14 @@ PagedCache::PagedCache(const CacheLayout& layout)
   std::iota(free_pages_.rbegin(), free_pages_.rend(), 0);
 }
 
+// Whoever holds a page holds those before it, so these come first.
+int32_t PagedCache::pages_in_common(const PageTable& table) const {
+  const std::span<const int32_t> shared = std::span(table.pages).first(table.shared);
+  const auto end =
+      std::ranges::partition_point(shared, [&](int32_t page) { return tree_.holders(page) > 1; });
+  return static_cast<int32_t>(end - shared.begin());
+}
+
 PrefixMatch PagedCache::match(std::string_view space, std::span<const int32_t> tokens) const {
   const int32_t page_size = layout_.page_size;
   PrefixMatch found;
@@ -40,7 +48,10 @@ PrefixMatch PagedCache::match(std::string_view space, std::span<const int32_t> t
   cut_to_usable(found);
 
   const auto end = static_cast<int32_t>(found.pages.size());
-  for (const int32_t page : found.pages) found.idle += tree_.holders(page) == 0 ? 1 : 0;
+  for (const int32_t page : found.pages) {
+    found.idle += tree_.holders(page) == 0 ? 1 : 0;
+    found.held_once += tree_.holders(page) == 1 ? 1 : 0;
+  }
   for (int32_t index = layout_.first_visible(end * page_size); windows_.size() > 0 && index < end; ++index) {
     found.idle_window_pages += windows_.held(windows_.at(found.pages[index])) ? 0 : 1;
   }

@@ -34,6 +34,7 @@ struct PrefixMatch {
   int32_t idle = 0;
   int32_t idle_window_pages = 0;
   int32_t idle_states = 0;
+  int32_t held_once = 0;  // the pages that one sequence alone holds, and would free at its end
 };
 
 // How far some tokens were last found in the tree. It holds no page, and stays safe to use whatever the cache
@@ -59,6 +60,9 @@ class PagedCache {
   int32_t available_window_pages() const { return windows_.available(); }
   int32_t available_states() const { return states_.available(); }
   int32_t pages_for(int32_t tokens) const { return divide_up(tokens, layout_.page_size); }
+
+  // How many of its pages other tables hold too.
+  int32_t pages_in_common(const PageTable& table) const;
 
   // The longest start of `tokens` that a sequence could go on from.
   PrefixMatch match(std::string_view space, std::span<const int32_t> tokens) const;

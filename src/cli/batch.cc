@@ -148,7 +148,7 @@ void add_batch(Command parent) {
                    flags->output);
   add_serving_flags(command, flags->serving);
   flags->engine.add_to(command);
-  command.set_action([flags] { run_batch(*flags); });
+  command.set_action([flags] { flags->engine.run([&] { run_batch(*flags); }); });
 }
 
 }  // namespace katydid::cli

@@ -82,8 +82,10 @@ void add_bench_throughput(Command parent) {
   command.add_text("--api-key", "KEY", "The server's key", flags->server.api_key);
   flags->engine.add_to(command);
   command.set_action([flags] {
-    const bench::Throughput result = measure(*flags);
-    std::fputs((flags->json ? result.json() : result.table()).c_str(), stdout);
+    flags->engine.run([&] {
+      const bench::Throughput result = measure(*flags);
+      std::fputs((flags->json ? result.json() : result.table()).c_str(), stdout);
+    });
   });
 }
 

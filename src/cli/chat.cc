@@ -72,7 +72,7 @@ void add_chat(Command parent) {
   const auto flags = std::make_shared<ChatFlags>();
   flags->reply.add_to(command);
   flags->engine.add_to(command);
-  command.set_action([flags] { chat(*flags); });
+  command.set_action([flags] { flags->engine.run([&] { chat(*flags); }); });
 }
 
 }  // namespace katydid::cli

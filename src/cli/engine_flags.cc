@@ -6,6 +6,8 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "checkpoint/config.h"
+#include "engine/ranks/layout.h"
+#include "engine/seam.h"
 
 namespace katydid::cli {
 namespace {
@@ -25,18 +27,14 @@ constexpr const char* kHarmlessValues =
     "--grammar-backend,--moe-runner-backend,--schedule-conservativeness,"
     "--max-prefill-tokens,--stream-interval,--tokenizer-worker-num,--swap-space,--log-level-http,"
     "--uvicorn-log-level,--decode-log-interval,--log-requests-level,--max-log-len,--nccl-port,"
+    "--dist-init-addr,--dist-timeout,--load-balance-method,"
     "--distributed-executor-backend,--max-seq-len-to-capture,--torch-compile-max-bs,"
     "--moe-a2a-backend,--mamba-full-memory-ratio,--mamba-scheduler-strategy,--mamba-track-interval";
 
 // Flags that would change results or placement with any value but these.
 void add_restricted_flags(Command command) {
   const std::pair<const char*, std::vector<std::string>> restricted[] = {
-      {"--tp-size,--tensor-parallel-size,--tp", {"1"}},
-      {"--dp-size,--data-parallel-size,--dp", {"1"}},
       {"--pp-size,--pipeline-parallel-size,--pp", {"1"}},
-      {"--ep-size,--expert-parallel-size,--ep", {"1"}},
-      {"--nnodes", {"1"}},
-      {"--node-rank", {"0"}},
       {"--dtype", {"auto", "bfloat16", "bf16"}},
       {"--mamba-ssm-dtype,--mamba-ssm-cache-dtype", {"auto", "float32"}},
       {"--tokenizer-mode", {"auto", "hf", "slow"}},
@@ -48,6 +46,15 @@ void add_restricted_flags(Command command) {
     command.add_value(flag.first, "", "",
                       [supported = flag.second](const Argument& value) { value.require_one_of(supported); });
   }
+  const auto refuse_but = [](const char* usual) {
+    return [usual](const Argument& value) {
+      if (value.text == usual) return;
+      fail("{} {} is not supported; start the processes of several machines with mpirun or srun", value.flag,
+           value.text);
+    };
+  };
+  command.add_value("--nnodes", "", "", refuse_but("1"));
+  command.add_value("--node-rank", "", "", refuse_but("0"));
   command.add_switch("--enable-lora", "", [] { fail("--enable-lora is not supported"); });
 }
 
@@ -79,6 +86,7 @@ void EngineFlags::add_to(Command command) {
                     [](const Argument& value) { set_log_level(value.text); });
   add_model_flags(command);
   add_device_flags(command);
+  add_layout_flags(command);
   add_scheduling_flags(command);
   speculation_.add_to(command);
   add_restricted_flags(command);
@@ -129,9 +137,9 @@ void EngineFlags::add_device_flags(Command command) {
                       : value.text == "cuda" ? Device::kCuda
                                              : Device::kAuto;
   });
-  command.add_value("--base-gpu-id", "N", "Which GPU to use (default 0)", [this](const Argument& value) {
-    options_.gpu_index = static_cast<int32_t>(value.integer(0));
-  });
+  command.add_value(
+      "--base-gpu-id", "N", "Which GPU to use, or the first of several (default 0)",
+      [this](const Argument& value) { options_.gpu_index = static_cast<int32_t>(value.integer(0)); });
   command.add_count("--threads", "Threads that compute on the CPU (default: one a core)", options_.threads);
   command.add_value("--mem-fraction-static,--gpu-memory-utilization,--mem-fraction", "SHARE",
                     "The share of memory for the weights and the KV cache",
@@ -158,6 +166,25 @@ void EngineFlags::add_device_flags(Command command) {
   command.add_switch("--enable-deterministic-inference",
                      "Make a seeded reply independent of other requests on a GPU too",
                      options_.deterministic);
+}
+
+void EngineFlags::add_layout_flags(Command command) {
+  const auto reader = [](int32_t& target, int32_t least) {
+    return [&target, least](const Argument& value) { target = static_cast<int32_t>(value.integer(least)); };
+  };
+  command.begin_group("Several GPUs or machines");
+  command.add_value("--tp-size,--tensor-parallel-size,--tp", "N",
+                    "The ranks that divide one copy of the model", reader(options_.tp_size, 1));
+  command.add_value("--ep-size,--expert-parallel-size,--ep", "N",
+                    "Groups of those ranks, each with its own experts", reader(options_.ep_size, 1));
+  command.add_switch("--enable-expert-parallel", "As many such groups as ranks", experts_on_every_rank_);
+  command.add_count("--dp-size,--data-parallel-size,--dp", "Copies of the model, each on ranks of its own",
+                    options_.dp_size);
+  command.add_switch("--enable-dp-attention",
+                     "One copy, in which --dp-size groups of ranks attend to different requests",
+                     options_.dp_attention);
+  command.add_value("--gpu-id-step", "N", "How far apart the ranks' GPUs are (default 1)",
+                    reader(options_.gpu_step, 0));
 }
 
 void EngineFlags::add_scheduling_flags(Command command) {
@@ -193,11 +220,25 @@ EngineOptions EngineFlags::options() const {
   }
   options.model = positional_model_.value_or(options.model);
   if (options.model.empty()) fail("name a model, as the first argument or with --model-path");
+  if (experts_on_every_rank_ && options.ep_size == 1) options.ep_size = options.tp_size;
   speculation_.apply(options);
   return options;
 }
 
-Engine EngineFlags::start() const { return Engine(options()); }
+void EngineFlags::run(const std::function<void()>& work) {
+  run_on_ranks(options(), [&](Processes* processes) {
+    processes_ = processes;
+    work();
+  });
+}
+
+Engine EngineFlags::start() const {
+  const EngineOptions chosen = options();
+  if (launched()) return EngineSeam::lead(chosen, *processes_);
+  Engine engine(chosen);
+  if (all_ranks_of(chosen) > 1) exit_after_failure(chosen, EngineSeam::rank_health(engine));
+  return engine;
+}
 
 void add_template_variables_flag(Command command, std::string& target) {
   command.add_value("--default-chat-template-kwargs", "JSON",

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 
 #include "cli/command.h"
+#include "cli/launch.h"
 #include "cli/speculation_flags.h"
 #include "katydid/engine.h"
 
@@ -19,16 +21,22 @@ class EngineFlags {
   std::optional<std::string> take_spare_positional();
 
   EngineOptions options() const;
+  // Runs the command's work, which calls `start`: under a launcher in the first process alone.
+  void run(const std::function<void()>& work);
+  bool launched() const { return processes_ != nullptr; }
   Engine start() const;
 
  private:
   void add_model_flags(Command command);
   void add_device_flags(Command command);
+  void add_layout_flags(Command command);
   void add_scheduling_flags(Command command);
 
   EngineOptions options_;
   SpeculationFlags speculation_;
   std::optional<std::string> positional_model_;
+  bool experts_on_every_rank_ = false;
+  Processes* processes_ = nullptr;  // within `run`
 };
 
 // For the commands that apply a chat template. `target` gets a JSON object.

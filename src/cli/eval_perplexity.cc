@@ -104,7 +104,6 @@ Score score(Engine& engine, const std::vector<Window>& windows) {
 }
 
 void evaluate(const PerplexityFlags& flags) {
-  flags.engine.options();
   const std::string text = read_text(flags.text);
   Engine engine = flags.engine.start();
   const EngineInfo& info = engine.info();
@@ -146,7 +145,7 @@ void add_eval_perplexity(Command parent) {
   command.add_count("--max-windows", "Score only this many, from the start", flags->most_windows);
   command.add_switch("--json", "Print one JSON object", flags->json);
   flags->engine.add_to(command);
-  command.set_action([flags] { evaluate(*flags); });
+  command.set_action([flags] { flags->engine.run([&] { evaluate(*flags); }); });
 }
 
 }  // namespace katydid::cli

@@ -23,16 +23,13 @@ struct GenerateFlags {
   bool chat = false;
 };
 
-std::string read_prompt(GenerateFlags& flags) {
-  if (!flags.prompt) flags.prompt = flags.engine.take_spare_positional();
-  // Fails without a model, before anyone is left waiting at a terminal.
-  flags.engine.options();
+std::string read_prompt(const GenerateFlags& flags) {
   if (flags.prompt && flags.prompt != "-") return *flags.prompt;
   if (isatty(STDIN_FILENO) != 0) std::cerr << "Type the prompt, then Ctrl-D.\n";
   return plain_input({std::istreambuf_iterator<char>(std::cin), {}});
 }
 
-void generate(GenerateFlags& flags) {
+void generate(const GenerateFlags& flags) {
   if (const char* flag = flags.reply.chat_only_flag(); flag && !flags.chat) fail("{} needs --chat", flag);
   const std::string prompt = read_prompt(flags);
   if (!flags.engine.options().chat_template.empty() && !flags.chat) fail("--chat-template needs --chat");
@@ -63,7 +60,10 @@ void add_generate(Command parent) {
   };
   command.add_value("PROMPT", "", "Read from standard input when absent or -", set_prompt);
   command.add_value("--prompt", "TEXT", "In place of the positional argument", set_prompt);
-  command.set_action([flags] { generate(*flags); });
+  command.set_action([flags] {
+    if (!flags->prompt) flags->prompt = flags->engine.take_spare_positional();
+    flags->engine.run([&] { generate(*flags); });
+  });
 }
 
 }  // namespace katydid::cli

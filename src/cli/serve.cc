@@ -40,7 +40,10 @@ void serve(ServeFlags& flags) {
   std::signal(SIGPIPE, SIG_IGN);
   // Loading leaves nothing to wind down. The handlers are explicit because a container's first process gets
   // no default ones.
-  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, [](int) { _exit(0); });
+  // Under a launcher the others are left behind, which is no success.
+  void (*const leave)(int) =
+      flags.engine.launched() ? +[](int number) { _exit(128 + number); } : +[](int) { _exit(0); };
+  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, leave);
 
   auto server = std::make_unique<server::Server>(flags.server);
   Engine engine = flags.engine.start();
@@ -49,10 +52,16 @@ void serve(ServeFlags& flags) {
   server->start(std::move(engine));
   log_message(LogLevel::kInfo, "serving {} at {}", name, server->url());
 
+  // A failed device does not recover within a process, and a supervisor restarts only one that has ended.
+  const auto end_if_failed = [&] {
+    const std::optional<std::string> failure = server->failure();
+    if (!failure) return;
+    linger_after_failure(flags.server.engine);
+    throw Error(*failure);
+  };
   auto logged_at = std::chrono::steady_clock::now();
   while (!interrupt.caught() && !terminate.caught()) {
-    // A failed device does not recover within a process, and a supervisor restarts only one that has ended.
-    if (const std::optional<std::string> failure = server->failure()) throw Error(*failure);
+    end_if_failed();
     if (const auto now = std::chrono::steady_clock::now();
         flags.logs_load && now - logged_at >= kLoadLogPeriod) {
       logged_at = now;
@@ -65,6 +74,7 @@ void serve(ServeFlags& flags) {
     log_line(LogLevel::kInfo, "finishing the open requests; another signal ends them at once");
     server->drain();
   }
+  end_if_failed();
   log_line(LogLevel::kInfo, "shutting down");
   server.reset();
 }
@@ -98,7 +108,7 @@ void add_serve(Command parent) {
   command.add_switch("--disable-log-stats", "Leave out the periodic line of load", flags->logs_load, false);
   add_serving_flags(command, options.serving);
   flags->engine.add_to(command);
-  command.set_action([flags] { serve(*flags); });
+  command.set_action([flags] { flags->engine.run([&] { serve(*flags); }); });
 }
 
 }  // namespace katydid::cli

@@ -26,8 +26,10 @@ CacheShares::CacheShares(const EngineOptions& options, const ModelFacts& facts, 
       form_{.page_size = capacity.page_size, .share_prefixes = options.prefix_cache && !facts.bidirectional},
       page_bytes_(facts.state_bytes_per_token() * capacity.page_size),
       state_bytes_(facts.recurrent_state_bytes(capacity.draft_tokens)) {
-  if (facts.draft)
-    page_bytes_ += facts.draft->carried_size * size_of(on_gpu ? DType::kBFloat16 : DType::kFloat32);
+  if (facts.draft) {
+    page_bytes_ += size_of(on_gpu ? DType::kBFloat16 : DType::kFloat32) * facts.draft->carried_size *
+                   capacity.attention_groups;
+  }
   for (const LayerState& state : facts.states) form_.window = std::max(form_.window, state.window);
   if (form_.window == 0 || form_.window >= capacity.context) return;
 

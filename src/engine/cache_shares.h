@@ -13,7 +13,7 @@ namespace katydid {
 // How a cache's memory is divided among pages, window pages and recurrent states.
 class CacheShares {
  public:
-  // Of the capacity, only the context, the page size and the drafts matter.
+  // Of the capacity, only the context, the page size, the drafts and the groups matter.
   CacheShares(const EngineOptions& options, const ModelFacts& facts, const Capacity& capacity, bool on_gpu);
 
   // Whether layers with a window get pages of their own.

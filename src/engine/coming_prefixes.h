@@ -7,6 +7,7 @@
 #include "engine/sequence.h"
 
 // Whether a waiting sequence had better let the running prompts take another step, and then reuse their work.
+// Only those in its own attention group count.
 
 namespace katydid {
 

@@ -9,11 +9,10 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/log.h"
-#include "engine/loaded_model.h"
 #include "engine/output_worker.h"
 #include "engine/seam.h"
-#include "engine/speculation/settings.h"
-#include "engine/step_loop.h"
+#include "engine/served_model.h"
+#include "engine/step_loops.h"
 #include "text/grammar/compiler.h"
 #include "text/unicode.h"
 
@@ -39,19 +38,6 @@ auto blaming(const char* field, const Work& work) {
   }
 }
 
-SchedulerOptions scheduler_options(const LoadedModel& loaded, bool overlap, bool free_drafts) {
-  const MemoryPlan& plan = loaded.plan;
-  const ModelFacts& facts = loaded.model->facts();
-  return {.capacity = plan.capacity,
-          .cache = plan.cache,
-          .prefill_tokens = plan.prefill_tokens,
-          .whole_prompts = facts.bidirectional,
-          .policy = loaded.options.schedule_policy,
-          .row_multiple = plan.row_multiple,
-          .drafter = loaded.drafter.get(),
-          .draft_costs = free_drafts ? DraftCosts() : draft_costs(facts, loaded.backend->is_gpu(), overlap)};
-}
-
 Json parse_field(const char* field, const std::string& text) {
   return text.empty() ? Json() : blaming(field, [&] { return parse_json(text, field); });
 }
@@ -59,25 +45,25 @@ Json parse_field(const char* field, const std::string& text) {
 }  // namespace
 
 struct Engine::Implementation {
-  Implementation(const EngineOptions& options, const EngineSeam::WrapBackend& wrap, bool free_drafts)
-      : loaded(options, wrap),
+  Implementation(const EngineOptions& options, const EngineSeam::WrapBackend& wrap, bool free_drafts,
+                 Processes* processes)
+      : served(options, wrap, processes),
         // A CPU computes a step as it is launched, so launching early would only hold tokens back.
-        overlap(options.overlap && (loaded.backend->is_gpu() || wrap)),
+        overlap(options.overlap && (served.info.on_gpu || wrap)),
         seed(options.seed.value_or(fresh_seed())),
         stall_seconds(options.stall_seconds),
-        output(loaded.tokenizer, [this](SequenceId id) { loop.cancel(id); }),
-        loop(scheduler_options(loaded, overlap, free_drafts), overlap, *loaded.backend, loaded.forward,
-             output) {
+        output(served.tokenizer, [this](SequenceId id) { loops.cancel(id); }),
+        loops(served.ranks, overlap, free_drafts, output) {
     output.set_weight_version(*weights.version);
-    if (loaded.tokenizer && loaded.info.task == Task::kGenerate)
-      grammars.emplace(*loaded.tokenizer, loaded.info.vocabulary_size, loaded.info.eos_tokens);
+    if (served.tokenizer && served.info.task == Task::kGenerate)
+      grammars.emplace(*served.tokenizer, served.info.vocabulary_size, served.info.eos_tokens);
   }
 
-  const ModelFacts& facts() const { return loaded.model->facts(); }
+  const ModelFacts& facts() const { return served.facts(); }
 
   // Returns the request's constraint, compiled, if it has one.
   std::shared_ptr<const Grammar> validate(const Request& request) {
-    validate_request(request, loaded.info);
+    validate_request(request, served.info);
     if (request.second_text && facts().token_types < 2) {
       reject("second_text", "this model has one type of token, and so takes no pair of texts with two");
     }
@@ -85,27 +71,27 @@ struct Engine::Implementation {
                                                    : nullptr;
   }
 
-  // The two threads call each other, so both must stop before either is destroyed.
+  // The threads call each other, so all must stop before any is destroyed.
   void finish() {
-    loop.finish();
+    loops.finish();
     output.finish();
   }
 
   const Tokenizer& tokenizer(const char* field) const {
-    if (!loaded.tokenizer)
+    if (!served.tokenizer)
       reject(field, "{} needs a tokenizer, and none was loaded (--skip-tokenizer-init)", field);
-    return *loaded.tokenizer;
+    return *served.tokenizer;
   }
 
   std::string render(const Json& messages, const ChatTemplateOptions& options) const {
     tokenizer("messages");
-    if (!loaded.chat_template) {
+    if (!served.chat_template) {
       validate_request({.prompt = {0}, .sampling = {.max_tokens = 0}},
-                       loaded.info);  // an encoder has no use for one
+                       served.info);  // an encoder has no use for one
       reject("messages",
              "messages need a chat template, and this model has none; give one with --chat-template");
     }
-    return loaded.chat_template->render(messages, options);
+    return served.chat_template->render(messages, options);
   }
 
   std::vector<int32_t> tokenize_rendered(const std::string& prompt) const {
@@ -113,7 +99,7 @@ struct Engine::Implementation {
                    [&] { return tokenizer("messages").encode(prompt, /*add_special_tokens=*/false); });
   }
 
-  LoadedModel loaded;
+  ServedModel served;
   bool overlap;
   std::optional<GrammarCompiler> grammars;
   uint64_t seed;
@@ -121,17 +107,31 @@ struct Engine::Implementation {
   std::atomic<RequestId> next_id = 1;
   std::mutex updating;  // held throughout an update
   mutable std::mutex weights_mutex;
-  WeightUpdate weights{loaded.options.model, "default"};
+  WeightUpdate weights{served.options().model, "default"};
   OutputWorker output;
-  StepLoop loop;
+  StepLoops loops;
 };
 
 Engine EngineSeam::start(const EngineOptions& options, const WrapBackend& wrap, bool free_drafts) {
-  return Engine(std::make_unique<Engine::Implementation>(options, wrap, free_drafts));
+  return Engine(std::make_unique<Engine::Implementation>(options, wrap, free_drafts, nullptr));
+}
+
+Engine EngineSeam::lead(const EngineOptions& options, Processes& processes) {
+  return Engine(std::make_unique<Engine::Implementation>(options, nullptr, false, &processes));
+}
+
+std::vector<Statistics> EngineSeam::replica_statistics(const Engine& engine) {
+  return engine.implementation_->loops.statistics();
+}
+
+int32_t EngineSeam::machines(const Engine& engine) { return engine.implementation_->served.ranks.machines(); }
+
+std::shared_ptr<RankHealth> EngineSeam::rank_health(const Engine& engine) {
+  return engine.implementation_->served.ranks.health();
 }
 
 std::optional<std::string> EngineSeam::failure(const Engine& engine) {
-  return engine.implementation_->loop.failure();
+  return engine.implementation_->loops.failure();
 }
 
 WeightUpdate EngineSeam::current_weights(const Engine& engine) {
@@ -144,9 +144,9 @@ bool EngineSeam::needs_compiling(const Engine& engine, const Request& request) {
   return request.sampling.constraint && grammars && !grammars->knows(*request.sampling.constraint);
 }
 
-void EngineSeam::set_pause(Engine& engine, Pause pause) { engine.implementation_->loop.set_pause(pause); }
+void EngineSeam::set_pause(Engine& engine, Pause pause) { engine.implementation_->loops.set_pause(pause); }
 
-bool EngineSeam::pause_settled(const Engine& engine) { return engine.implementation_->loop.pause_settled(); }
+bool EngineSeam::pause_settled(const Engine& engine) { return engine.implementation_->loops.pause_settled(); }
 
 Engine::Engine(const EngineOptions& options) : Engine(EngineSeam::start(options, nullptr)) {}
 
@@ -171,7 +171,7 @@ RequestId Engine::submit(Request request, EventCallback callback) {
   Implementation& self = *implementation_;
   std::shared_ptr<const Grammar> grammar = self.validate(request);
   if (!callback) fail("submit needs a callback");
-  if (const std::optional<std::string> failure = self.loop.failure()) throw Error(*failure);
+  if (const std::optional<std::string> failure = self.loops.failure()) throw Error(*failure);
 
   const RequestId id = self.next_id++;
   auto job = std::make_shared<Job>(
@@ -180,7 +180,7 @@ RequestId Engine::submit(Request request, EventCallback callback) {
   job->sigmoid = self.facts().sigmoid_scores;
   job->arrival_seconds = steady_seconds();
   if (!self.output.open(job, std::move(callback))) fail("the engine is shutting down");
-  self.loop.add(std::move(job));
+  self.loops.add(std::move(job));
   return id;
 }
 
@@ -219,7 +219,7 @@ Request Engine::pooling_request(std::string_view text, std::optional<std::string
     const bool valid = unicode::find_invalid(part) == std::string_view::npos;  // else the tokenizer says why
     return self.facts().pooling.lower_case && valid ? unicode::lowercase(part) : std::string(part);
   };
-  const size_t limit = self.loaded.options.truncate_inputs
+  const size_t limit = self.served.options().truncate_inputs
                            ? std::min<int64_t>(info().context_length, info().max_total_tokens)
                            : SIZE_MAX;
   return blaming("prompt", [&] {
@@ -263,31 +263,30 @@ std::vector<int32_t> Engine::tokenize_chat(const std::vector<ChatMessage>& messa
   return implementation_->tokenize_rendered(implementation_->render(list, {}));
 }
 
-const EngineInfo& Engine::info() const { return implementation_->loaded.info; }
+const EngineInfo& Engine::info() const { return implementation_->served.info; }
 
 Statistics Engine::statistics() const {
-  Statistics statistics = implementation_->loop.statistics();
+  Statistics statistics = sum_of(implementation_->loops.statistics());
   statistics.generated_tokens = implementation_->output.generated_tokens();
   return statistics;
 }
 
 bool Engine::healthy() const {
-  const StepLoop& loop = implementation_->loop;
-  return !loop.failure() && loop.stalled_seconds() < implementation_->stall_seconds;
+  const StepLoops& loops = implementation_->loops;
+  return !loops.failure() && loops.stalled_seconds() < implementation_->stall_seconds;
 }
 
-void Engine::clear_prefix_cache() { implementation_->loop.clear_prefix_cache(); }
+void Engine::clear_prefix_cache() { implementation_->loops.clear_prefix_cache(); }
 
 void Engine::update_weights(const WeightUpdate& update) {
   Implementation& self = *implementation_;
   if (self.output.on_own_thread()) fail("update_weights cannot wait inside a callback");
   const std::unique_lock updating(self.updating, std::try_to_lock);
   if (!updating) reject("model_path", "another update of the weights is under way");
-  const std::function<void()> reload =
-      blaming("model_path", [&] { return self.loaded.prepare_update(update.model); });
+  blaming("model_path", [&] { self.served.ranks.prepare_update(update.model); });
   if (update.abort_requests) self.output.abort_all();
-  self.loop.change_weights([&] {
-    reload();
+  self.loops.change_weights([&] {
+    self.served.ranks.apply_update();
     const std::lock_guard lock(self.weights_mutex);
     self.weights = {update.model, update.version ? update.version : self.weights.version};
     self.output.set_weight_version(*self.weights.version);

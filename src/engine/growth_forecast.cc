@@ -24,8 +24,10 @@ bool runs_to_its_limit(const Job& job) {
 
 }  // namespace
 
-void GrowthForecast::add(const Sequence& sequence, int32_t cached_tokens, int32_t backlog) {
+void GrowthForecast::add(const Sequence& sequence, int32_t common_pages, int32_t backlog,
+                         int32_t retained_pages) {
   before_last_ = totals_;
+  totals_.retained_pages += retained_pages;
   const Job& job = sequence.job();
   const int32_t length = sequence.length();
   const int32_t pages = divide_up(length, page_size_);
@@ -45,10 +47,13 @@ void GrowthForecast::add(const Sequence& sequence, int32_t cached_tokens, int32_
     totals_.open_ended_pages += final_pages - pages;
     return;
   }
-  totals_.known_pages += final_pages - pages;
+  // A token that is still being drawn may have no page yet.
+  const int32_t held =
+      sequence.running() ? std::min(static_cast<int32_t>(sequence.table().pages.size()), pages) : pages;
+  totals_.known_pages += final_pages - held;
   courses_.push_back({.steps = remaining + backlog / prefill_tokens_ + 1,
-                      .filled = (length - 1) % page_size_,
-                      .freed_pages = pages - cached_tokens / page_size_});
+                      .filled = length - 1 - (held - 1) * page_size_,
+                      .freed_pages = held - common_pages});
   totals_.courses = courses_.size();
 }
 
@@ -60,7 +65,7 @@ void GrowthForecast::undo() {
 
 bool GrowthForecast::fits(int64_t pages) {
   const int64_t left = pages - totals_.open_ended_pages;
-  return left >= totals_.known_pages || (left >= 0 && left >= known_peak());
+  return left >= totals_.known_pages || (left >= 0 && left >= known_peak() + totals_.retained_pages);
 }
 
 bool GrowthForecast::fits_window(int64_t window_pages) const {

@@ -14,9 +14,10 @@ class GrowthForecast {
   GrowthForecast(const CacheLayout& layout, int32_t prefill_tokens)
       : layout_(layout), page_size_(layout.page_size), prefill_tokens_(prefill_tokens) {}
 
-  // The sequence has, or is about to have, pages for its whole length. Its first `cached_tokens` came from
-  // the prefix cache, and `backlog` tokens are yet to be computed.
-  void add(const Sequence& sequence, int32_t cached_tokens, int32_t backlog);
+  // The sequence has, or is about to have, pages for its whole length. Others hold `common_pages` of those
+  // too, and `backlog` tokens are yet to be computed. It keeps `retained_pages` that were counted as
+  // another's alone.
+  void add(const Sequence& sequence, int32_t common_pages, int32_t backlog, int32_t retained_pages = 0);
   // Takes back the last `add`.
   void undo();
   bool fits(int64_t pages);
@@ -34,6 +35,7 @@ class GrowthForecast {
   struct Totals {
     int64_t open_ended_pages = 0;
     int64_t known_pages = 0;  // if none of them ended before the others
+    int64_t retained_pages = 0;
     int64_t window_pages = 0;
     size_t courses = 0;
   };

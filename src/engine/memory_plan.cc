@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "engine/cache_shares.h"
+#include "engine/ranks/layout.h"
 #include "engine/speculation/settings.h"
 
 namespace katydid {
@@ -67,7 +68,7 @@ size_t cache_share(const EngineOptions& options, const MemorySituation& situatio
 }
 
 DeviceDefaults gpu_defaults(const EngineOptions& options, const MemorySituation& situation, size_t room,
-                            size_t token_bytes) {
+                            size_t token_bytes, int32_t groups) {
   DeviceDefaults defaults = kGpuDefaults;
   if (situation.token_seconds > 0) {
     const double tokens = std::clamp<double>(kGpuStepSeconds / situation.token_seconds, kLeastGpuStepTokens,
@@ -79,7 +80,7 @@ DeviceDefaults gpu_defaults(const EngineOptions& options, const MemorySituation&
   // Decoding leaves at least half of a step to prompts.
   const int32_t most = std::min(defaults.slots, defaults.prefill_tokens / 2);
   defaults.slots = static_cast<int32_t>(std::clamp<int64_t>(
-      cache_tokens / kTokensPerSlot / kLeastGpuSlots * kLeastGpuSlots, kLeastGpuSlots, most));
+      groups * cache_tokens / kTokensPerSlot / kLeastGpuSlots * kLeastGpuSlots, kLeastGpuSlots, most));
   return defaults;
 }
 
@@ -96,7 +97,10 @@ Capacity outline_capacity(const EngineOptions& options, const ModelFacts& facts,
           .delivered_size = facts.pooled_size,
           .delta_shape = facts.delta_shape,
           .draft_tokens = choose_draft_tokens(options),
-          .programs = facts.draft ? kDraftProgram + 1 : 1};
+          .programs = facts.draft ? kDraftProgram + 1 : 1,
+          .reduced_size = facts.placement.layout.ranks > 1 ? facts.hidden : 0,
+          .attention_groups = facts.placement.layout.attention_groups,
+          .attention_group = facts.placement.attention_group()};
 }
 
 // Sizes the steps. Limits that were left open shrink until their memory leaves most of `room` to the cache.
@@ -166,6 +170,7 @@ void check_options(const EngineOptions& options) {
     fail("--swa-full-tokens-ratio must be above 0 and at most 1, but is {}", *options.window_cache_ratio);
   }
   check_speculation(options);
+  check_layout(options);
   check_range("--page-size", options.page_size, 1, 4096);
   if (options.page_size && !std::has_single_bit(static_cast<uint32_t>(*options.page_size))) {
     fail("--page-size must be a power of two, but is {}", *options.page_size);
@@ -213,8 +218,11 @@ MemoryPlan plan_memory(const EngineOptions& options, const ModelFacts& facts,
                         outline.context);
   outline.window_pages = shares.has_window_pages();
   const size_t token_bytes = shares.token_bytes();
-  if (situation.on_gpu) defaults = gpu_defaults(options, situation, room, token_bytes);
-  defaults.slots = std::min(defaults.slots, shares.most_slots(std::min(room, left_by_fraction)));
+  // The slots are of all attention groups, and the cache is of each.
+  const int32_t groups = outline.attention_groups;
+  if (situation.on_gpu) defaults = gpu_defaults(options, situation, room, token_bytes, groups);
+  defaults.slots = static_cast<int32_t>(std::min<int64_t>(
+      defaults.slots, int64_t{groups} * shares.most_slots(std::min(room, left_by_fraction))));
   MemoryPlan plan = plan_steps(options, facts, situation, outline, defaults, room);
   const int32_t page_size = plan.capacity.page_size;
   const size_t step_bytes = plan.activation_bytes + plan.scratch_bytes;
@@ -225,7 +233,7 @@ MemoryPlan plan_memory(const EngineOptions& options, const ModelFacts& facts,
     left_by_steps -= std::min(static_cast<size_t>(kCourtesyShare * total_bytes), left_by_steps / 2);
   }
   const size_t left = std::min(left_by_fraction, left_by_steps);
-  const int32_t states = shares.states(left, plan.capacity.slots);
+  const int32_t states = shares.states(left, divide_up(plan.capacity.slots, groups));
   plan.state_bytes = states * shares.state_bytes();
   if (states > 0 && plan.state_bytes >= left) {
     fail(

@@ -28,7 +28,7 @@ struct MemorySituation {
   std::function<size_t(const Capacity&)> scratch_bytes;
 };
 
-// All the memory that an engine will ever take on its device.
+// All the memory that a rank will ever take on its device.
 struct MemoryPlan {
   Capacity capacity;
   int32_t prefill_tokens = 0;

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "engine/coming_prefixes.h"
+#include "engine/routing.h"
 
 namespace katydid {
 namespace {
@@ -29,9 +30,12 @@ PositionLogprobs read_row(const StepResult& result, size_t row, const Request& r
 
 Scheduler::Scheduler(const SchedulerOptions& options)
     : options_(options),
-      cache_(options.cache),
+      running_in_(options.capacity.attention_groups),
       free_slots_(options.capacity.slots),
-      waiting_(options.policy) {
+      waiting_(options.policy),
+      forecasts_(options.capacity.attention_groups) {
+  for (int32_t group = 0; group < options.capacity.attention_groups; ++group)
+    caches_.emplace_back(options.cache);
   KATYDID_CHECK(!options.whole_prompts ||
                 (!options.cache.share_prefixes && options.prefill_tokens >= options.capacity.context));
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
@@ -40,7 +44,7 @@ Scheduler::Scheduler(const SchedulerOptions& options)
 }
 
 void Scheduler::add(const std::shared_ptr<const Job>& job) {
-  KATYDID_CHECK(cache_.pages_for(job->final_length) <= options_.cache.pages);
+  KATYDID_CHECK(caches_.front().pages_for(job->final_length) <= options_.cache.pages);
   for (int32_t choice = 0; choice < job->request.n; ++choice) {
     const auto [entry, added] = sequences_.try_emplace(sequence_id(job->id, choice), job, choice);
     KATYDID_CHECK(added);
@@ -59,6 +63,10 @@ void Scheduler::cancel(SequenceId id) {
 void Scheduler::retract_all() {
   KATYDID_CHECK(in_flight_.empty());
   while (!running_.empty()) preempt(*running_.back());
+}
+
+void Scheduler::clear_prefix_cache() {
+  for (PagedCache& cache : caches_) cache.evict_idle_pages();
 }
 
 bool Scheduler::wants_drafts() {
@@ -84,7 +92,7 @@ const Batch* Scheduler::schedule(double now_seconds) {
   granted_.clear();
   decoding_.clear();
   prefilling_.clear();
-  forecast_.reset();
+  for (std::optional<GrowthForecast>& forecast : forecasts_) forecast.reset();
 
   const bool may_admit = make_room();
   if (planner_ && in_flight_.empty()) add_drafts();
@@ -97,7 +105,8 @@ const Batch* Scheduler::schedule(double now_seconds) {
   if (options_.drafter != nullptr) options_.drafter->accompany(batch_, granted_);
   // Not sooner, as no sequence may use memory in the step in which another writes it.
   for (Sequence* sequence : granted_) {
-    cache_.advance(sequence->table(), sequence->space(), sequence->written_tokens(), sequence->computed());
+    cache_of(*sequence).advance(sequence->table(), sequence->space(), sequence->written_tokens(),
+                                sequence->computed());
   }
   in_flight_.push_back(std::exchange(expectations_, {}));
   return &batch_;
@@ -117,19 +126,20 @@ void Scheduler::write_masks(int32_t index, std::span<uint32_t> masks) {
 
 bool Scheduler::make_room() {
   bool preempted = false;
-  for (size_t index = 0; index < running_.size(); ++index) {
+  for (size_t index = 0; index < running_.size();) {
     Sequence& sequence = *running_[index];
+    PagedCache& cache = cache_of(sequence);
     const int32_t backlog = sequence.backlog();
-    if (backlog == 0) continue;
     const int32_t next = sequence.computed() + 1;
-    // The last in rank give way, so the first always gets to finish.
-    while (sequence.running() &&
-           !(cache_.grow(sequence.table(), next) && cache_.grow_window(sequence.table(), next) == next)) {
-      preempt(*running_.back());
+    // The last in rank of its group give way, so the first always gets to finish.
+    while (backlog > 0 && sequence.running() &&
+           !(cache.grow(sequence.table(), next) && cache.grow_window(sequence.table(), next) == next)) {
+      preempt(**std::ranges::find(running_.rbegin(), running_.rend(), sequence.group(), &Sequence::group));
       preempted = true;
     }
-    if (!sequence.running()) break;
-    (backlog == 1 ? decoding_ : prefilling_).push_back(&sequence);
+    if (!sequence.running()) continue;
+    if (backlog > 0) (backlog == 1 ? decoding_ : prefilling_).push_back(&sequence);
+    ++index;
   }
   return !preempted;
 }
@@ -146,10 +156,11 @@ std::vector<Proposal> Scheduler::plan_drafts(std::span<Sequence* const> decoding
 void Scheduler::add_drafts() {
   std::vector<Proposal> proposals = plan_drafts(decoding_);
   for (auto& [sequence, wanted, tokens] : proposals) {
+    PagedCache& cache = cache_of(*sequence);
     PageTable& table = sequence->table();
     int32_t end = sequence->length() + wanted;
-    if (!cache_.grow(table, end)) end = static_cast<int32_t>(table.pages.size()) * options_.cache.page_size;
-    wanted = cache_.grow_window(table, end) - sequence->length();
+    if (!cache.grow(table, end)) end = static_cast<int32_t>(table.pages.size()) * options_.cache.page_size;
+    wanted = cache.grow_window(table, end) - sequence->length();
   }
   options_.drafter->propose(proposals);
   for (auto& [sequence, wanted, tokens] : proposals) {
@@ -173,8 +184,8 @@ int32_t Scheduler::prefill_allowance(int32_t decoding) const {
 void Scheduler::schedule_prefill(Budget budget, bool may_admit) {
   if (budget.spent()) return;
   const int32_t openings = may_admit ? std::min(static_cast<int32_t>(free_slots_.size()), budget.tokens) : 0;
-  const std::vector<Sequence*> waiting =
-      waiting_.front(openings > 0 ? openings + kLookAhead : 0, cache_, static_cast<int32_t>(running_.size()));
+  const std::vector<Sequence*> waiting = waiting_.front(openings > 0 ? openings + kLookAhead : 0, caches_,
+                                                        static_cast<int32_t>(running_.size()));
   bool first = true;
   // Returns whether to go on. Never after sharing, which outdates both of the lists being walked.
   const auto serve = [&](Sequence& sequence) {
@@ -227,7 +238,8 @@ void Scheduler::schedule_shorter_than(const Sequence& longer, std::span<Sequence
 
 int32_t Scheduler::stride(const Sequence& sequence) const {
   const int32_t position = sequence.computed();
-  return std::min(sequence.backlog(), cache_.next_stop(sequence.table(), position) - position);
+  return std::min(sequence.backlog(),
+                  caches_[sequence.group()].next_stop(sequence.table(), position) - position);
 }
 
 int32_t Scheduler::allowance(const Sequence& sequence, const Budget& budget) const {
@@ -237,7 +249,7 @@ int32_t Scheduler::allowance(const Sequence& sequence, const Budget& budget) con
 void Scheduler::grant(Sequence& sequence, Budget& budget) {
   const int32_t position = sequence.computed();
   const int32_t count =
-      cache_.grow_window(sequence.table(), position + allowance(sequence, budget)) - position;
+      cache_of(sequence).grow_window(sequence.table(), position + allowance(sequence, budget)) - position;
   const size_t rows_before = batch_.sampling.size();
   advance(sequence, count);
   budget.tokens -= count;
@@ -254,21 +266,60 @@ void Scheduler::advance(Sequence& sequence, int32_t count) {
 Scheduler::Admission Scheduler::admit(Sequence& sequence) {
   if (holding_ && !sequence.ever_started()) return Admission::kDeferred;
   if (free_slots_.empty() || sequence.awaits_draw()) return Admission::kBlocked;
-  sequence.follow_cache(cache_);
-  const int32_t page_size = options_.cache.page_size;
-  if (options_.cache.share_prefixes && next_page_is_coming(sequence, prefilling_, page_size))
-    return Admission::kDeferred;
+  sequence.follow_caches(caches_);
+  return caches_.size() > 1 ? admit_to_best_group(sequence) : admit_to_its_group(sequence);
+}
 
-  PrefixMatch match = cache_.match(sequence.space(), sequence.reusable_tokens());
+bool Scheduler::gains_from_waiting(const Sequence& sequence) const {
+  return options_.cache.share_prefixes &&
+         next_page_is_coming(sequence, prefilling_, options_.cache.page_size);
+}
+
+// Prompts of any group take the same steps, so they add nothing to one group's cost.
+Scheduler::Admission Scheduler::admit_to_best_group(Sequence& sequence) {
+  const int64_t page_size = options_.cache.page_size;
+  const int32_t most_cached = sequence.cached_prefix().pages;
+  for (int32_t group = 0; group < std::ssize(caches_); ++group) {
+    sequence.place_in(group);
+    if (sequence.cached_prefix().pages == most_cached && gains_from_waiting(sequence))
+      return Admission::kDeferred;
+  }
+  // Cached pages are then of use only as far as a snapshot or a window's pages go with them.
+  const bool has_side_pools = options_.cache.states > 0 || options_.cache.window_pages > 0;
+  std::vector<Destination> groups;
+  for (const PagedCache& cache : caches_) {
+    const auto group = static_cast<int32_t>(groups.size());
+    sequence.place_in(group);
+    const int64_t usable = has_side_pools
+                               ? std::ssize(cache.match(sequence.space(), sequence.reusable_tokens()).pages)
+                               : sequence.cached_prefix().pages;
+    const int64_t kept = options_.cache.pages - cache.available_pages() + cache.idle_pages();
+    groups.push_back({.cached_tokens = usable * page_size,
+                      .sequences = running_in_[group],
+                      .kept_tokens = kept * page_size});
+  }
+  for (const int32_t group : order_of_preference(groups)) {
+    sequence.place_in(group);
+    if (const Admission admission = admit_to_its_group(sequence); admission != Admission::kBlocked)
+      return admission;
+  }
+  return Admission::kBlocked;
+}
+
+Scheduler::Admission Scheduler::admit_to_its_group(Sequence& sequence) {
+  if (gains_from_waiting(sequence)) return Admission::kDeferred;
+  PagedCache& cache = cache_of(sequence);
+  const int32_t page_size = options_.cache.page_size;
+  PrefixMatch match = cache.match(sequence.space(), sequence.reusable_tokens());
   if (branch_is_coming(sequence, match, prefilling_, page_size)) return Admission::kDeferred;
   if (!reserve_growth(sequence, match)) return Admission::kBlocked;
 
   // Pages for the whole prompt are taken now, so that no prefill can run out of room half way. Window pages
   // come as it goes.
   const int32_t cached_tokens = static_cast<int32_t>(match.pages.size()) * page_size;
-  PageTable table = cache_.take(std::move(match), sequence.job().prompt_length());
+  PageTable table = cache.take(std::move(match), sequence.job().prompt_length());
   const bool grown =
-      cache_.grow(table, sequence.length()) && cache_.grow_window(table, cached_tokens + 1) > cached_tokens;
+      cache.grow(table, sequence.length()) && cache.grow_window(table, cached_tokens + 1) > cached_tokens;
   KATYDID_CHECK(grown);
   if (!sequence.ever_started()) {
     counters_.prompt_tokens += sequence.length();
@@ -278,35 +329,43 @@ Scheduler::Admission Scheduler::admit(Sequence& sequence) {
   sequence.start(free_slots_.back(), std::move(table), cached_tokens, now_seconds_, batch_);
   free_slots_.pop_back();
   running_.insert(std::upper_bound(running_.begin(), running_.end(), &sequence, ahead), &sequence);
+  ++running_in_[sequence.group()];
   prefilling_.push_back(&sequence);
   return Admission::kStarted;
 }
 
 bool Scheduler::reserve_growth(const Sequence& sequence, const PrefixMatch& match) {
   const CacheLayout& layout = options_.cache;
+  const PagedCache& cache = cache_of(sequence);
   const auto cached_pages = static_cast<int32_t>(match.pages.size());
   const int32_t pages_left =
-      cache_.available_pages() - (cache_.pages_for(sequence.length()) - cached_pages + match.idle);
-  const int32_t window_pages_left = cache_.available_window_pages() - match.idle_window_pages;
+      cache.available_pages() - (cache.pages_for(sequence.length()) - cached_pages + match.idle);
+  const int32_t window_pages_left = cache.available_window_pages() - match.idle_window_pages;
   if (pages_left < 0 || (layout.window_pages > 0 && window_pages_left <= 0) ||
-      (layout.states > 0 && cache_.available_states() <= match.idle_states)) {
+      (layout.states > 0 && cache.available_states() <= match.idle_states)) {
     return false;
   }
-  if (!forecast_) {
-    forecast_.emplace(layout, options_.prefill_tokens);
-    for (const Sequence* other : running_) forecast_->add(*other, other->cached_tokens(), other->backlog());
+  std::optional<GrowthForecast>& forecast = forecasts_[sequence.group()];
+  if (!forecast) {
+    forecast.emplace(layout, options_.prefill_tokens);
+    for (const Sequence* other : running_) {
+      if (other->group() == sequence.group())
+        forecast->add(*other, cache.pages_in_common(other->table()), other->backlog());
+    }
   }
-  const int32_t cached_tokens = cached_pages * layout.page_size;
-  forecast_->add(sequence, cached_tokens, sequence.length() - cached_tokens);
-  if (forecast_->fits(pages_left) && (running_.empty() || forecast_->fits_window(window_pages_left)))
+  forecast->add(sequence, cached_pages - match.idle, sequence.length() - cached_pages * layout.page_size,
+                match.held_once);
+  if (forecast->fits(pages_left) &&
+      (running_in_[sequence.group()] == 0 || forecast->fits_window(window_pages_left)))
     return true;
-  forecast_->undo();
+  forecast->undo();
   return false;
 }
 
 void Scheduler::stop(Sequence& sequence) {
-  cache_.release(sequence.table(), sequence.space(), sequence.written_tokens());
+  cache_of(sequence).release(sequence.table(), sequence.space(), sequence.written_tokens());
   free_slots_.push_back(sequence.stop());
+  --running_in_[sequence.group()];
   running_.erase(std::lower_bound(running_.begin(), running_.end(), &sequence, ahead));
 }
 
@@ -365,7 +424,7 @@ void Scheduler::take_draws(Sequence& sequence, const StepResult& result, size_t 
 
   if (const int32_t accepted = sequence.computed() - computed; accepted > 0) {
     counters_.accepted_tokens += accepted;
-    cache_.accept(sequence.table(), sequence.space(), sequence.written_tokens(), accepted);
+    cache_of(sequence).accept(sequence.table(), sequence.space(), sequence.written_tokens(), accepted);
   }
 }
 
@@ -376,19 +435,23 @@ Statistics Scheduler::statistics() const {
   statistics.queued = waiting_.size();
   statistics.preempted = waiting_.preempted();
   statistics.queued_tokens = waiting_.prompt_tokens();
-  statistics.used_tokens = (options_.cache.pages - cache_.available_pages()) * page_size;
-  statistics.evictable_tokens = cache_.idle_pages() * page_size;
-  statistics.total_tokens = options_.cache.pages * page_size;
+  for (const PagedCache& cache : caches_) {
+    statistics.used_tokens += (options_.cache.pages - cache.available_pages()) * page_size;
+    statistics.evictable_tokens += cache.idle_pages() * page_size;
+    statistics.total_tokens += options_.cache.pages * page_size;
+  }
   return statistics;
 }
 
 void Scheduler::check() const {
   KATYDID_CHECK(std::ssize(running_) + waiting_.size() == std::ssize(sequences_));
   KATYDID_CHECK(std::ssize(running_) + std::ssize(free_slots_) == options_.capacity.slots);
-  std::vector<const PageTable*> tables;
-  tables.reserve(running_.size());
-  for (const Sequence* sequence : running_) tables.push_back(&sequence->table());
-  cache_.check(tables);
+  std::vector<std::vector<const PageTable*>> tables(caches_.size());
+  for (const Sequence* sequence : running_) tables[sequence->group()].push_back(&sequence->table());
+  for (size_t group = 0; group < caches_.size(); ++group) {
+    KATYDID_CHECK(std::ssize(tables[group]) == running_in_[group]);
+    caches_[group].check(tables[group]);
+  }
 }
 
 }  // namespace katydid

@@ -19,7 +19,7 @@ namespace katydid {
 
 struct SchedulerOptions {
   Capacity capacity;
-  CacheLayout cache;
+  CacheLayout cache;           // of each attention group
   int32_t prefill_tokens = 0;  // in one step, beside the tokens being decoded
   // Each prompt goes through in one step, and so is never preempted. It must fit, and nothing may be cached.
   bool whole_prompts = false;
@@ -35,6 +35,9 @@ struct SchedulerOptions {
 // Its books describe the device as it will be once every batch handed out has run. Since batches run in
 // order, a page or a slot can be given away while a step that uses it is still in flight, and a page can be
 // shared as soon as the batch that writes it has been made.
+//
+// Attention groups share the slots and the steps, but each has a cache of its own. A sequence is placed in
+// one each time that it starts.
 class Scheduler {
  public:
   explicit Scheduler(const SchedulerOptions& options);
@@ -47,7 +50,7 @@ class Scheduler {
   void retract_all();
   // While this is set, no sequence starts for the first time.
   void hold_new_sequences(bool hold) { holding_ = hold; }
-  void clear_prefix_cache() { cache_.evict_idle_pages(); }
+  void clear_prefix_cache();
 
   // Whether drafts would pay in the next step. It can have them only if no step is in flight.
   bool wants_drafts();
@@ -92,6 +95,8 @@ class Scheduler {
     kBlocked,   // there is no room, and nobody may pass lest it never get any
   };
 
+  PagedCache& cache_of(const Sequence& sequence) { return caches_[sequence.group()]; }
+
   // Sorts the running sequences into those that decode and those that do more, and sees that each has room
   // for a token. Returns false if it had to preempt.
   bool make_room();
@@ -107,6 +112,9 @@ class Scheduler {
   void advance(Sequence& sequence, int32_t count);
 
   Admission admit(Sequence& sequence);
+  Admission admit_to_best_group(Sequence& sequence);
+  Admission admit_to_its_group(Sequence& sequence);
+  bool gains_from_waiting(const Sequence& sequence) const;
   // Counts it in the forecast, if there is room for it now and for everybody's growth later.
   bool reserve_growth(const Sequence& sequence, const PrefixMatch& match);
   // Takes back a running sequence's pages and slot.
@@ -117,7 +125,8 @@ class Scheduler {
                   std::vector<SequenceUpdate>& updates);
 
   SchedulerOptions options_;
-  PagedCache cache_;
+  std::vector<PagedCache> caches_;   // by attention group
+  std::vector<int32_t> running_in_;  // likewise
   std::vector<int32_t> free_slots_;
   std::unordered_map<SequenceId, Sequence> sequences_;
   std::vector<Sequence*> running_;  // in order of rank
@@ -134,8 +143,8 @@ class Scheduler {
   std::vector<Masked> masked_;
   std::vector<Sequence*> granted_;  // in the order of the batch
   std::vector<Sequence*> decoding_;
-  std::vector<Sequence*> prefilling_;       // the running sequences that have more to do than decode
-  std::optional<GrowthForecast> forecast_;  // made when first needed
+  std::vector<Sequence*> prefilling_;  // the running sequences that have more to do than decode
+  std::vector<std::optional<GrowthForecast>> forecasts_;  // by group, made when first needed
   double now_seconds_ = 0;
 };
 

@@ -5,11 +5,15 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "katydid/engine.h"
 #include "ops/backend.h"
 
 namespace katydid {
+
+class Processes;
+class RankHealth;
 
 enum class Pause : uint8_t {
   kNone,
@@ -22,9 +26,18 @@ struct EngineSeam {
   using WrapBackend = std::function<std::unique_ptr<Backend>(std::unique_ptr<Backend>)>;
 
   // Lets a test stand between an engine and its device; see tests/support/scripted_backend.h.
+  // It is given the ranks' devices in order.
   // Here EngineOptions::overlap applies to the CPU too, so that it can be tested without a GPU.
   // With `free_drafts`, drafts are as long as they can be, whether or not they pay.
   static Engine start(const EngineOptions& options, const WrapBackend& wrap, bool free_drafts = false);
+
+  // In the first of a launcher's processes, while the others are in Ranks::follow.
+  static Engine lead(const EngineOptions& options, Processes& processes);
+
+  // All but generated_tokens, for each copy of the model.
+  static std::vector<Statistics> replica_statistics(const Engine& engine);
+  static int32_t machines(const Engine& engine);
+  static std::shared_ptr<RankHealth> rank_health(const Engine& engine);
 
   // Why the engine has stopped for good, if it has.
   static std::optional<std::string> failure(const Engine& engine);

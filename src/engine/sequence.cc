@@ -29,6 +29,16 @@ std::span<const int32_t> Sequence::reusable_tokens() const {
   return tokens().first(scoring() ? scored_ : tokens().size() - 1);
 }
 
+int32_t Sequence::follow_caches(std::span<const PagedCache> caches, int32_t limit) {
+  cached_prefixes_.resize(caches.size());
+  int32_t passed = 0;
+  for (size_t group = 0; group < caches.size(); ++group)
+    passed += caches[group].follow(cached_prefixes_[group], space(), reusable_tokens(), limit - passed);
+  group_ = static_cast<int32_t>(std::ranges::max_element(cached_prefixes_, {}, &PrefixCursor::pages) -
+                                cached_prefixes_.begin());
+  return passed;
+}
+
 void Sequence::start(int32_t slot, PageTable table, int32_t cached_tokens, double now_seconds, Batch& batch) {
   slot_ = slot;
   table_ = std::move(table);
@@ -69,7 +79,8 @@ void Sequence::add_tables(int32_t past, int32_t count, int32_t page_size, Batch&
                              .window_pages = table_.window.empty() ? -1 : add(table_.window),
                              .source_state = std::max(table_.state.source, 0),
                              .target_state = std::max(table_.state.target, 0),
-                             .kept_tokens = table_.state.kept});
+                             .kept_tokens = table_.state.kept,
+                             .group = group_});
 }
 
 void Sequence::advance(int32_t count, int32_t page_size, Batch& batch,

@@ -79,11 +79,15 @@ class Sequence {
   bool scoring() const { return scored_ < job_->prompt_length() - 1; }
   bool ever_started() const { return queue_seconds_.has_value(); }
 
-  // While it waits: how much of it was cached when it last looked, and another look; see PagedCache::follow.
-  const PrefixCursor& cached_prefix() const { return cached_prefix_; }
-  int32_t follow_cache(const PagedCache& cache, int32_t limit = INT32_MAX) {
-    return cache.follow(cached_prefix_, space(), reusable_tokens(), limit);
+  // The attention group whose cache it has its pages in, or while it waits is being considered for.
+  int32_t group() const { return group_; }
+  void place_in(int32_t group) { group_ = group; }
+  // While it waits: how much of it that cache had when it last looked. Another look goes through all the
+  // groups' caches, and places it where most is; see PagedCache::follow.
+  PrefixCursor cached_prefix() const {
+    return cached_prefixes_.empty() ? PrefixCursor() : cached_prefixes_[group_];
   }
+  int32_t follow_caches(std::span<const PagedCache> caches, int32_t limit = INT32_MAX);
   // Of its prompt, when it first started.
   int32_t cached_tokens() const { return cached_tokens_; }
 
@@ -138,7 +142,8 @@ class Sequence {
   DraftCounts draft_counts_;
   std::optional<ReplyMasks> masks_;  // follows the tokens, and so outlasts a preemption
   std::string error_;
-  PrefixCursor cached_prefix_;
+  std::vector<PrefixCursor> cached_prefixes_;  // by group
+  int32_t group_ = 0;
 
   // While running.
   int32_t slot_ = -1;

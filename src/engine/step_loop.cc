@@ -8,17 +8,22 @@
 #include "base/log.h"
 
 namespace katydid {
+namespace {
+
+constexpr std::string_view kStopped = "the engine has stopped: ";
+// An idle loop hears of every other replica's cancellations.
+constexpr size_t kMostUnreadCancellations = 4096;
+
+}  // namespace
 
 double steady_seconds() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-StepLoop::StepLoop(const SchedulerOptions& options, bool overlap, Backend& backend, Forward forward,
-                   OutputWorker& output)
+StepLoop::StepLoop(const SchedulerOptions& options, bool overlap, StepRunner& runner, OutputWorker& output)
     : scheduler_(options),
       overlap_(overlap),
-      backend_(backend),
-      forward_(std::move(forward)),
+      runner_(runner),
       output_(output),
       mask_words_(mask_words(options.capacity.vocabulary)),
       statistics_(scheduler_.statistics()),
@@ -36,6 +41,7 @@ void StepLoop::add(std::shared_ptr<const Job> job) {
 
 void StepLoop::cancel(SequenceId id) {
   const std::lock_guard lock(mutex_);
+  if (failure_) return;
   inbox_.cancelled.push_back(id);
   wake_.notify_one();
 }
@@ -57,14 +63,36 @@ bool StepLoop::pause_settled() const {
   return pause_ == wanted_pause_ || failure_;
 }
 
-void StepLoop::change_weights(std::function<void()> change) {
-  std::unique_lock lock(mutex_);
-  weight_change_ = std::move(change);
+void StepLoop::begin_change() {
+  const std::lock_guard lock(mutex_);
+  change_wanted_ = true;
   wake_.notify_one();
-  weights_changed_.wait(lock, [this] { return !weight_change_ || failure_; });
-  if (!failure_) return;
-  weight_change_ = nullptr;
-  throw Error(*failure_);
+}
+
+void StepLoop::await_standstill() {
+  std::unique_lock lock(mutex_);
+  stood_still_.wait(lock, [this] { return standing_still_ || failure_; });
+  if (failure_) throw Error(*failure_);
+}
+
+void StepLoop::end_change() {
+  const std::lock_guard lock(mutex_);
+  change_wanted_ = standing_still_ = false;
+  if (waiting_since_) waiting_since_ = steady_seconds();
+  wake_.notify_one();
+}
+
+void StepLoop::give_up(const std::string& reason) {
+  const std::lock_guard lock(mutex_);
+  if (failure_) return;
+  failure_ = reason.starts_with(kStopped) ? reason : formatted("{}{}", kStopped, reason);
+  log_line(LogLevel::kError, *failure_);
+  inbox_ = {};
+  statistics_.running = statistics_.queued = statistics_.preempted = 0;
+  statistics_.queued_tokens = statistics_.used_tokens = 0;
+  output_.fail(*failure_);
+  wake_.notify_one();
+  stood_still_.notify_all();
 }
 
 void StepLoop::finish() {
@@ -93,15 +121,15 @@ std::optional<std::string> StepLoop::failure() const {
 
 double StepLoop::stalled_seconds() const {
   const std::lock_guard lock(mutex_);
-  return waiting_since_ && pause_ == Pause::kNone && !changing_weights_ ? steady_seconds() - *waiting_since_
-                                                                        : 0;
+  return waiting_since_ && pause_ == Pause::kNone && !standing_still_ ? steady_seconds() - *waiting_since_
+                                                                      : 0;
 }
 
 void StepLoop::run() {
   try {
     while (read_inbox()) {
       if (pause_ != Pause::kNone) {
-        if (draining_) run_weight_change();
+        if (draining_) stand_still();
         continue;
       }
       // Drafts go on from the last token, so they must wait for it.
@@ -111,10 +139,10 @@ void StepLoop::run() {
         const std::lock_guard lock(mutex_);
         note_state();
       }
-      if (batch != nullptr) backend_.launch(*batch, forward_);
+      if (batch != nullptr) runner_.launch(*batch);
       if (batch != nullptr && batch->masks > 0) supply_masks(batch->masks);
       if (draining_ && scheduler_.steps_in_flight() == 0) {
-        run_weight_change();
+        stand_still();
         continue;
       }
       KATYDID_CHECK(scheduler_.steps_in_flight() > 0 || scheduler_.idle());
@@ -124,15 +152,7 @@ void StepLoop::run() {
     }
     while (scheduler_.steps_in_flight() > 0) collect_step();
   } catch (const std::exception& exception) {
-    const std::string message = formatted("the engine has stopped: {}", exception.what());
-    log_line(LogLevel::kError, message);
-    const std::lock_guard lock(mutex_);
-    failure_ = message;
-    inbox_ = {};
-    statistics_.running = statistics_.queued = statistics_.preempted = 0;
-    statistics_.queued_tokens = statistics_.used_tokens = 0;
-    output_.fail(message);
-    weights_changed_.notify_all();
+    give_up(exception.what());
   }
 }
 
@@ -141,8 +161,8 @@ bool StepLoop::read_inbox() {
   // queue.
   std::unique_lock lock(mutex_);
   wake_.wait(lock, [this] {
-    if (finishing_ || !inbox_.jobs.empty() || inbox_.clear_prefix_cache || pause_ != wanted_pause_ ||
-        weight_change_)
+    if (finishing_ || failure_ || !inbox_.jobs.empty() || inbox_.clear_prefix_cache ||
+        pause_ != wanted_pause_ || change_wanted_ || inbox_.cancelled.size() > kMostUnreadCancellations)
       return true;
     return pause_ == Pause::kNone ? !scheduler_.idle() : !inbox_.cancelled.empty();
   });
@@ -155,29 +175,24 @@ bool StepLoop::read_inbox() {
     // Time spent paused is not a stall.
     if (waiting_since_) waiting_since_ = steady_seconds();
   }
-  draining_ = weight_change_ != nullptr;
+  draining_ = change_wanted_;
   scheduler_.hold_new_sequences(draining_);
   const Inbox inbox = std::exchange(inbox_, {});
   for (const auto& job : inbox.jobs) scheduler_.add(job);
   for (const SequenceId id : inbox.cancelled) scheduler_.cancel(id);
   if (inbox.clear_prefix_cache) scheduler_.clear_prefix_cache();
   note_state();
-  return !finishing_;
+  return !finishing_ && !failure_;
 }
 
-void StepLoop::run_weight_change() {
+void StepLoop::stand_still() {
   scheduler_.retract_all();
   scheduler_.clear_prefix_cache();
   std::unique_lock lock(mutex_);
-  changing_weights_ = true;
-  lock.unlock();
-  weight_change_();
-  lock.lock();
-  changing_weights_ = false;
-  weight_change_ = nullptr;
-  if (waiting_since_) waiting_since_ = steady_seconds();
   note_state();
-  weights_changed_.notify_all();
+  standing_still_ = true;
+  stood_still_.notify_all();
+  wake_.wait(lock, [this] { return !standing_still_ || failure_; });
 }
 
 // A GPU runs the step's forward pass meanwhile, and only its sampling waits.
@@ -190,11 +205,11 @@ void StepLoop::supply_masks(int32_t count) {
   mask_writers_->run(scheduler_.masked_sequences(), [this](int64_t index, int32_t /*thread*/) {
     scheduler_.write_masks(static_cast<int32_t>(index), masks_);
   });
-  backend_.supply_masks(masks_);
+  runner_.supply_masks(masks_);
 }
 
 void StepLoop::collect_step() {
-  std::vector<SequenceUpdate> updates = scheduler_.complete(backend_.collect());
+  std::vector<SequenceUpdate> updates = scheduler_.complete(runner_.collect());
   {
     // Before the events, so that whoever has seen a request end finds it gone from the statistics.
     const std::lock_guard lock(mutex_);
@@ -205,6 +220,7 @@ void StepLoop::collect_step() {
 }
 
 void StepLoop::note_state() {
+  if (failure_) return;
   statistics_ = scheduler_.statistics();
   if (scheduler_.idle() && inbox_.jobs.empty()) waiting_since_.reset();
 }

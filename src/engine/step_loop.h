@@ -1,7 +1,6 @@
 #pragma once
 
 #include <condition_variable>
-#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -13,17 +12,17 @@
 #include "engine/output_worker.h"
 #include "engine/scheduler.h"
 #include "engine/seam.h"
+#include "engine/step_runner.h"
 
 namespace katydid {
 
 double steady_seconds();
 
 // The one thread that owns the scheduler and drives the device. Calls are safe on any thread and but for
-// `change_weights` never wait for a step.
+// `await_standstill` and `finish` never wait for a step.
 class StepLoop {
  public:
-  StepLoop(const SchedulerOptions& options, bool overlap, Backend& backend, Forward forward,
-           OutputWorker& output);
+  StepLoop(const SchedulerOptions& options, bool overlap, StepRunner& runner, OutputWorker& output);
   ~StepLoop();
 
   void add(std::shared_ptr<const Job> job);
@@ -31,10 +30,14 @@ class StepLoop {
   void clear_prefix_cache();
   void set_pause(Pause pause);
   bool pause_settled() const;
-  // Runs `change` on the loop's thread with nothing cached, and waits for it. Sequences that have started
-  // finish first, or if the loop is paused go back to the queue. Should it throw, the loop gives up. One call
-  // at a time.
-  void change_weights(std::function<void()> change);
+  // For a change of weights, brings the loop to a standstill with nothing cached, until `end_change`.
+  // Sequences that have started finish first, or if the loop is paused go back to the queue.
+  void begin_change();
+  // Throws if the loop has given up.
+  void await_standstill();
+  void end_change();
+  // Ends every request with an error, even while the loop's thread is stuck in a step.
+  void give_up(const std::string& reason);
   // Waits for the steps in flight, and runs no more.
   void finish();
 
@@ -54,15 +57,14 @@ class StepLoop {
   void run();
   // Waits while there is nothing to do. Returns false when it is time to finish.
   bool read_inbox();
-  void run_weight_change();
+  void stand_still();
   void supply_masks(int32_t count);
   void collect_step();
   void note_state();  // under the mutex
 
   Scheduler scheduler_;
   bool overlap_;
-  Backend& backend_;
-  Forward forward_;
+  StepRunner& runner_;
   OutputWorker& output_;
   size_t mask_words_;
   bool draining_ = false;  // for a change of weights
@@ -73,9 +75,9 @@ class StepLoop {
   std::condition_variable wake_;
   Inbox inbox_;
   bool finishing_ = false;
-  std::function<void()> weight_change_;  // set from when it is asked for until it is done
-  std::condition_variable weights_changed_;
-  bool changing_weights_ = false;
+  bool change_wanted_ = false;
+  bool standing_still_ = false;
+  std::condition_variable stood_still_;
   Pause wanted_pause_ = Pause::kNone;
   Pause pause_ = Pause::kNone;  // in force; only the loop's thread writes it
   Statistics statistics_;

@@ -31,14 +31,15 @@ void WaitingQueue::remove(const Sequence& sequence) {
 // A few batches' worth, so that the wait is a few replies long however large the server is.
 int32_t WaitingQueue::passing_window(int32_t running) { return std::clamp(4 * running, 16, kLookAhead); }
 
-std::vector<Sequence*> WaitingQueue::front(int32_t count, const PagedCache& cache, int32_t running) const {
+std::vector<Sequence*> WaitingQueue::front(int32_t count, std::span<const PagedCache> caches,
+                                           int32_t running) const {
   std::vector<Sequence*> order;
   for (auto next = sequences_.begin(); next != sequences_.end() && std::ssize(order) < count; ++next) {
     order.push_back(next->second);
   }
   const std::span<Sequence*> near = std::span(order).first(std::min<size_t>(order.size(), kLookAhead));
   int32_t look_ups = kLookUpsPerStep;
-  for (Sequence* sequence : near) look_ups -= sequence->follow_cache(cache, look_ups);
+  for (Sequence* sequence : near) look_ups -= sequence->follow_caches(caches, look_ups);
   if (policy_ != SchedulePolicy::kLongestPrefix || near.empty()) return order;
 
   const Job& oldest = near.front()->job();

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <span>
 #include <vector>
 
 #include "cache/paged_cache.h"
@@ -36,7 +37,7 @@ class WaitingQueue {
 
   // The next `count` in turn. Brings the cached prefixes of the first kLookAhead up to date, as far as a
   // fixed number of look-ups goes.
-  std::vector<Sequence*> front(int32_t count, const PagedCache& cache, int32_t running) const;
+  std::vector<Sequence*> front(int32_t count, std::span<const PagedCache> caches, int32_t running) const;
 
  private:
   SchedulePolicy policy_;

@@ -201,7 +201,11 @@ def test_bench_fails_when_a_server_stops_early(katydid):
 @pytest.mark.parametrize(
     ("flags", "name"),
     [
-        (["--tp", "2"], "--tp"),
+        (["--pp", "2"], "--pp"),
+        (["--tp", "0"], "--tp"),
+        (["--tp", "4", "--ep", "3"], "it can be 1, 2 or 4"),
+        (["--tp", "2", "--dp", "4", "--enable-dp-attention"], "--dp-size must divide --tp-size 2"),
+        (["--nnodes", "2"], "mpirun"),
         (["--dtype", "float16"], "--dtype"),
         (["--kv_cache_dtype=fp8_e5m2"], "--kv-cache-dtype"),
         (["--quantization", "gguf"], "--quantization"),

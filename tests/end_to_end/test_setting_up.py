@@ -55,7 +55,7 @@ def test_the_command_line_wins_under_any_spelling(binary, smol, tmp_path):
         ("port: [1, 2]", "one value"),
         ("port: many", "--port must be an integer"),
         ("disable-radix-cache: maybe", "true or false"),
-        ("tp-size: 2", "2 is not supported"),
+        ("pp-size: 2", "2 is not supported"),
         ("api-key:", "--api-key is empty"),
         ("config: server.yaml", "command line"),
         ("port: 1\n---\nport: 2", "several YAML documents"),

@@ -43,15 +43,21 @@ class FakeDevice {
 
   explicit FakeDevice(const SchedulerOptions& options)
       : capacity_(options.capacity),
-        places_(static_cast<size_t>(options.cache.pages) * capacity_.page_size),
+        pages_(options.cache.pages),
         window_(options.cache.window),
-        window_places_(static_cast<size_t>(options.cache.window_pages) * capacity_.page_size),
-        states_(options.cache.states),
+        caches_(capacity_.attention_groups,
+                {.places = std::vector<Place>(size_t{1} * pages_ * capacity_.page_size),
+                 .window_places =
+                     std::vector<uint64_t>(size_t{1} * options.cache.window_pages * capacity_.page_size),
+                 .states = std::vector<State>(options.cache.states)}),
         slots_(capacity_.slots) {}
 
   // Calls `supply_masks` between the forward pass and the sampling of a batch that has masks.
   StepResult run(const Batch& batch, const std::function<std::vector<uint32_t>()>& supply_masks) {
-    check_batch(batch, capacity_);
+    for (int32_t group = 0; group < capacity_.attention_groups; ++group) {
+      capacity_.attention_group = group;
+      check_batch(batch, capacity_);
+    }
     check_no_page_is_shared_while_written(batch, &BatchSequence::first_page);
     if (capacity_.window_pages) check_no_page_is_shared_while_written(batch, &BatchSequence::window_pages);
     for (const SamplerSetup& setup : batch.sampler_setups) {
@@ -66,7 +72,7 @@ class FakeDevice {
     for (const BatchSequence& sequence : batch.sequences) {
       attend(batch, sequence, rows);
       if (capacity_.window_pages) attend_in_window(batch, sequence);
-      if (!states_.empty()) recur(batch, sequence);
+      if (capacity_.delta_shape) recur(batch, sequence);
     }
     if (batch.masks > 0) masks_ = supply_masks();
     StepResult result;
@@ -90,8 +96,14 @@ class FakeDevice {
   // Everything that a recurrent state can stand for: without its tentative tokens, and with each of them.
   using State = std::vector<uint64_t>;
 
+  struct Cache {
+    std::vector<Place> places;
+    std::vector<uint64_t> window_places;
+    std::vector<State> states;
+  };
+
   void check_no_page_is_shared_while_written(const Batch& batch, int32_t BatchSequence::* table) const {
-    std::vector<int32_t> users(places_.size() / capacity_.page_size);
+    std::vector users(caches_.size(), std::vector<int32_t>(pages_));
     const auto pages_of = [&](const BatchSequence& sequence) {
       return std::span(batch.pages)
           .subspan(sequence.*table,
@@ -99,12 +111,12 @@ class FakeDevice {
     };
     for (const BatchSequence& sequence : batch.sequences) {
       for (const int32_t page : pages_of(sequence)) {
-        if (page != kFreedPage) ++users.at(page);
+        if (page != kFreedPage) ++users[sequence.group].at(page);
       }
     }
     for (const BatchSequence& sequence : batch.sequences) {
       for (const int32_t page : pages_of(sequence).subspan(sequence.past_tokens / capacity_.page_size))
-        KATYDID_CHECK(users.at(page) == 1);
+        KATYDID_CHECK(users[sequence.group].at(page) == 1);
     }
   }
 
@@ -114,7 +126,7 @@ class FakeDevice {
   }
 
   uint64_t hash_at(const Batch& batch, const BatchSequence& sequence, int32_t position) const {
-    return places_[place_of(batch, sequence.first_page, position)].hash;
+    return caches_[sequence.group].places[place_of(batch, sequence.first_page, position)].hash;
   }
 
   // These two must agree with what `attend` has found sound.
@@ -123,16 +135,18 @@ class FakeDevice {
     for (int32_t page = 0; page < first / capacity_.page_size; ++page)
       KATYDID_CHECK(batch.pages[sequence.window_pages + page] == kFreedPage);
     for (int32_t position = first; position < sequence.past_tokens + sequence.new_tokens; ++position) {
-      uint64_t& place = window_places_.at(place_of(batch, sequence.window_pages, position));
+      uint64_t& place =
+          caches_[sequence.group].window_places.at(place_of(batch, sequence.window_pages, position));
       if (position >= sequence.past_tokens) place = hash_at(batch, sequence, position);
       KATYDID_CHECK(place == hash_at(batch, sequence, position));
     }
   }
 
   void recur(const Batch& batch, const BatchSequence& sequence) {
-    KATYDID_CHECK(sequence.past_tokens == 0 || states_.at(sequence.source_state).at(sequence.kept_tokens) ==
+    std::vector<State>& states = caches_[sequence.group].states;
+    KATYDID_CHECK(sequence.past_tokens == 0 || states.at(sequence.source_state).at(sequence.kept_tokens) ==
                                                    hash_at(batch, sequence, sequence.past_tokens - 1));
-    State& target = states_.at(sequence.target_state) = {};
+    State& target = states.at(sequence.target_state) = {};
     const int32_t end = sequence.past_tokens + sequence.new_tokens;
     for (int32_t position = end - 1 - sequence.tentative_tokens; position < end; ++position)
       target.push_back(hash_at(batch, sequence, position));
@@ -141,7 +155,7 @@ class FakeDevice {
   void attend(const Batch& batch, const BatchSequence& sequence, std::vector<Place>& rows) {
     uint64_t hash = 0;
     for (int32_t position = 0; position < sequence.past_tokens + sequence.new_tokens; ++position) {
-      Place& place = places_[place_of(batch, sequence.first_page, position)];
+      Place& place = caches_[sequence.group].places[place_of(batch, sequence.first_page, position)];
       if (position >= sequence.past_tokens) {
         int32_t token = batch.tokens[rows.size()];
         if (token < 0) token = slots_[slot_named_by(token)].last_token;
@@ -177,10 +191,9 @@ class FakeDevice {
   }
 
   Capacity capacity_;
-  std::vector<Place> places_;
+  int32_t pages_;
   int32_t window_;
-  std::vector<uint64_t> window_places_;
-  std::vector<State> states_;
+  std::vector<Cache> caches_;  // by attention group
   std::vector<Slot> slots_;
   std::vector<uint32_t> masks_;
 };

@@ -118,6 +118,7 @@ struct Limits {
   int32_t states = 0;
   int32_t draft_tokens = 0;
   DraftCosts draft_costs;
+  int32_t groups = 1;
 };
 
 SchedulerOptions options_for(const Limits& limits, Drafter& drafter) {
@@ -136,7 +137,8 @@ SchedulerOptions options_for(const Limits& limits, Drafter& drafter) {
                        .vocabulary = FakeDevice::kVocabulary,
                        .delta_shape = limits.states > 0 ? std::optional(DeltaShape()) : std::nullopt,
                        .window_pages = limits.window > 0,
-                       .draft_tokens = limits.draft_tokens},
+                       .draft_tokens = limits.draft_tokens,
+                       .attention_groups = limits.groups},
           .cache = cache,
           .prefill_tokens = limits.chunk,
           .policy = limits.policy,
@@ -188,6 +190,8 @@ class Simulation {
       results_.push_back(std::move(result));
       ++launches;
       step_tokens = std::ssize(batch->tokens);
+      step_sequences.assign(options_.capacity.attention_groups, 0);
+      for (const BatchSequence& sequence : batch->sequences) ++step_sequences[sequence.group];
       computed_tokens += step_tokens;
     }
     KATYDID_CHECK(!results_.empty() || scheduler.idle());
@@ -249,6 +253,7 @@ class Simulation {
   int32_t launches = 0;
   int32_t overlapped = 0;
   int64_t step_tokens = 0;
+  std::vector<int32_t> step_sequences;  // by group
   int64_t computed_tokens = 0;
 };
 
@@ -337,18 +342,66 @@ TEST(SchedulerTest, RandomWorkloadsGiveTheRightAnswersAndLeakNothing) {
   EXPECT_GT(totals.cached_tokens, 10'000);
 }
 
+void add_windows_states_and_drafts(Limits& limits, Dice& dice) {
+  if (!dice.one_in(3)) limits.window = dice.between(1, 24);
+  limits.spare_window_pages = dice.between(0, dice.one_in(3) ? 2 : 100 / limits.page_size);
+  if (!dice.one_in(3)) limits.states = dice.between(2, dice.one_in(2) ? 5 : 40);
+  if (!dice.one_in(3)) limits.draft_tokens = dice.between(1, 6);
+  if (dice.one_in(2)) limits.draft_costs.fixed_rows = 1;  // so that drafts come and go with the load
+  limits.extra_logit_rows *= 3;
+}
+
 TEST(SchedulerTest, SoDoThoseWithWindowsStatesAndDrafts) {
+  const Statistics totals = run_random_workloads(add_windows_states_and_drafts);
+  EXPECT_GT(totals.preemptions, 100);
+  EXPECT_GT(totals.cached_tokens, 10'000);
+  EXPECT_GT(totals.accepted_tokens, 10'000);
+}
+
+TEST(SchedulerTest, AndThoseInSeveralAttentionGroups) {
   const Statistics totals = run_random_workloads([](Limits& limits, Dice& dice) {
-    if (!dice.one_in(3)) limits.window = dice.between(1, 24);
-    limits.spare_window_pages = dice.between(0, dice.one_in(3) ? 2 : 100 / limits.page_size);
-    if (!dice.one_in(3)) limits.states = dice.between(2, dice.one_in(2) ? 5 : 40);
-    if (!dice.one_in(3)) limits.draft_tokens = dice.between(1, 6);
-    if (dice.one_in(2)) limits.draft_costs.fixed_rows = 1;  // so that drafts come and go with the load
-    limits.extra_logit_rows *= 3;
+    limits.groups = dice.between(2, 4);
+    limits.slots *= limits.groups;
+    if (!dice.one_in(3)) add_windows_states_and_drafts(limits, dice);
   });
   EXPECT_GT(totals.preemptions, 100);
   EXPECT_GT(totals.cached_tokens, 10'000);
   EXPECT_GT(totals.accepted_tokens, 10'000);
+}
+
+TEST(SchedulerTest, AttentionGroupsShareTheLoadEvenOfOnePrefix) {
+  for (const bool one_prefix : {false, true}) {
+    Simulation simulation({.chunk = 512, .slots = 32, .groups = 4});
+    for (int32_t index = 0; index < 32; ++index) simulation.add(themed(one_prefix ? 0 : index, 60, 30));
+    for (int32_t step = 0; step < 20; ++step) simulation.step();
+    EXPECT_EQ(simulation.step_sequences, (std::vector{8, 8, 8, 8}));
+    simulation.finish();
+    EXPECT_EQ(simulation.scheduler.statistics().cached_tokens, one_prefix ? 28 * 56 : 0);
+  }
+}
+
+TEST(SchedulerTest, ASequenceGoesToTheGroupThatHasItsPrefix) {
+  // No one group could keep all four.
+  Simulation simulation({.pool_tokens = 512, .chunk = 512, .groups = 4});
+  for (int32_t turn = 0; turn < 3; ++turn) {
+    for (const int32_t theme : {0, 1, 2, 3}) {
+      const SequenceId id = simulation.add(themed((theme + turn) % 4, 300 + 20 * turn, 2));
+      simulation.finish();
+      EXPECT_EQ(simulation.outcomes[id].cached_tokens, turn == 0 ? 0 : 280 + 20 * turn);
+    }
+  }
+}
+
+TEST(SchedulerTest, ButToAnotherIfThatOneHasNoRoom) {
+  Simulation simulation({.pool_tokens = 512, .chunk = 512, .groups = 2});
+  simulation.add(themed(1, 400, 100));
+  simulation.step();
+  Request request = themed(1, 500, 2);
+  request.prompt[300] = (request.prompt[300] + 1) % FakeDevice::kPoison;
+  simulation.add(request);
+  simulation.step();
+  EXPECT_EQ(simulation.step_sequences, (std::vector{1, 1}));
+  simulation.finish();
 }
 
 TEST(SchedulerTest, DraftsShortenWithAcceptanceAndLoadAndOtherStepsStillOverlap) {
@@ -507,6 +560,22 @@ TEST(SchedulerTest, RepliesOfKnownLengthFillTheCacheAndAreNeverPreempted) {
     EXPECT_EQ(simulation.scheduler.statistics().preemptions, 0);
     EXPECT_GT(most_used, 900);
     EXPECT_GT(most_running, 1024 / 47) << "more than if each had room for its whole length from the start";
+  }
+}
+
+// Each prefix outlives the request that computed it, whose end therefore frees less than it holds.
+TEST(SchedulerTest, NorAreTheyWhenTheyShareTheirPrompts) {
+  for (uint64_t seed = 0; seed < 6; ++seed) {
+    SCOPED_TRACE(seed);
+    Dice dice(seed);
+    Simulation simulation({.pool_tokens = 2048, .chunk = 256, .slots = 128, .overlap = seed < 3});
+    for (int32_t index = 0; index < 100; ++index) {
+      simulation.add(themed(index, 65, dice.between(10, 30)));
+      simulation.add(themed(index, 65, dice.between(50, 60)));
+    }
+    simulation.finish();
+    EXPECT_GT(simulation.scheduler.statistics().cached_tokens, 80 * 64);
+    EXPECT_EQ(simulation.scheduler.statistics().preemptions, 0);
   }
 }
 

@@ -25,12 +25,11 @@ struct Record {
 
 class ModelDrafter final : public Drafter {
  public:
-  ModelDrafter(const DraftFacts& facts, const Capacity& capacity, Backend& backend, Forward forward)
+  ModelDrafter(const DraftFacts& facts, const Capacity& capacity, StepRunner& runner)
       : facts_(facts),
         rows_(capacity),
         page_size_(capacity.page_size),
-        backend_(backend),
-        forward_(std::move(forward)),
+        runner_(runner),
         records_(capacity.slots) {}
 
   void estimate(const Sequence& sequence, std::span<float> chances) override {
@@ -50,7 +49,7 @@ class ModelDrafter final : public Drafter {
     const size_t ahead = facts_.tokens.empty() ? 1 : 0;
     std::deque<std::vector<Proposal*>> in_flight;
     const auto collect_all_but = [&](size_t left) {
-      for (; in_flight.size() > left; in_flight.pop_front()) read(backend_.collect(), in_flight.front());
+      for (; in_flight.size() > left; in_flight.pop_front()) read(runner_.collect(), in_flight.front());
     };
     for (int32_t round = 0;; ++round) {
       std::vector<Proposal*> members;
@@ -60,7 +59,7 @@ class ModelDrafter final : public Drafter {
       if (members.empty()) break;
       batch_ = {.program = kDraftProgram};
       for (const Proposal* proposal : members) add_round(*proposal, round);
-      backend_.launch(batch_, forward_);
+      runner_.launch(batch_);
       in_flight.push_back(std::move(members));
       collect_all_but(ahead);
     }
@@ -88,8 +87,9 @@ class ModelDrafter final : public Drafter {
 
   // Where the model's hidden state at a position waits for the next step.
   int32_t kept_row(const Sequence& sequence, int32_t position) const {
-    return ends_page(position) ? rows_.of_page(sequence.table().pages[position / page_size_], 0)
-                               : rows_.of_slot(sequence.slot(), position);
+    return ends_page(position)
+               ? rows_.of_page(sequence.table().pages[position / page_size_], sequence.group())
+               : rows_.of_slot(sequence.slot(), position);
   }
 
   int32_t source_of(const Sequence& sequence, int32_t position) const {
@@ -131,8 +131,7 @@ class ModelDrafter final : public Drafter {
   const DraftFacts& facts_;
   HiddenRows rows_;
   int32_t page_size_;
-  Backend& backend_;
-  Forward forward_;
+  StepRunner& runner_;
   std::vector<Record> records_;  // by slot
   Batch batch_;
 };
@@ -140,8 +139,8 @@ class ModelDrafter final : public Drafter {
 }  // namespace
 
 std::unique_ptr<Drafter> make_model_drafter(const DraftFacts& facts, const Capacity& capacity,
-                                            Backend& backend, Forward forward) {
-  return std::make_unique<ModelDrafter>(facts, capacity, backend, std::move(forward));
+                                            StepRunner& runner) {
+  return std::make_unique<ModelDrafter>(facts, capacity, runner);
 }
 
 }  // namespace katydid

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "engine/speculation/drafter.h"
+#include "engine/step_runner.h"
 #include "models/drafts/draft_facts.h"
 #include "ops/backend.h"
 
@@ -11,6 +12,6 @@ namespace katydid {
 // Proposes what a draft network draws, in a step of kDraftProgram for each token. The network also follows
 // every step of the model, so its cache is whole wherever the model's is.
 std::unique_ptr<Drafter> make_model_drafter(const DraftFacts& facts, const Capacity& capacity,
-                                            Backend& backend, Forward forward);
+                                            StepRunner& runner);
 
 }  // namespace katydid

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "engine/ranks/layout.h"
 #include "server/dispatcher.h"
 #include "server/native/native.h"
 #include "server/openai/openai.h"
@@ -89,11 +90,12 @@ Json launch_fields(const ServerOptions& options) {
           {"schedule_low_priority_values_first", serving.low_priority_values_first},
           {"incremental_streaming_output", serving.incremental_streaming},
           {"enable_metrics", true},
-          {"tp_size", 1},
-          {"dp_size", 1},
+          {"tp_size", engine.tp_size},
+          {"dp_size", replicas_of(engine) * layout_of(engine).attention_groups},
+          {"enable_dp_attention", engine.dp_attention},
           {"pp_size", 1},
-          {"ep_size", 1},
-          {"nnodes", 1},
+          {"ep_size", engine.ep_size},
+          {"gpu_id_step", engine.gpu_step},
           {"disaggregation_mode", "null"},
           {"speculative_algorithm", speculation_name(engine.speculation)},
           {"speculative_draft_model_path", text_or_null(engine.draft_model)},
@@ -102,22 +104,30 @@ Json launch_fields(const ServerOptions& options) {
           {"kv_events", nullptr}};
 }
 
-// Routers choose a server by these.
+// One object for each replica. Routers choose a server by these.
 Json load_fields(const Dispatcher& dispatcher) {
-  const Statistics now = dispatcher.engine().statistics();
-  const int32_t slots = dispatcher.engine().info().max_running_requests;
-  return {{"dp_rank", 0},
-          {"num_running_reqs", now.running},
-          {"num_waiting_reqs", now.queued},
-          {"num_waiting_uncached_tokens", now.queued_tokens},
-          {"num_used_tokens", now.used_tokens},
-          {"num_total_tokens", now.used_tokens + now.queued_tokens},
-          {"max_total_num_tokens", now.total_tokens},
-          {"max_running_requests", slots},
-          {"token_usage", ratio(now.used_tokens, now.total_tokens)},
-          {"gen_throughput", dispatcher.metrics().throughput()},
-          {"cache_hit_rate", ratio(now.cached_tokens, now.prompt_tokens)},
-          {"utilization", ratio(now.running, slots)}};
+  const std::vector<Statistics> replicas = EngineSeam::replica_statistics(dispatcher.engine());
+  const int64_t slots = dispatcher.engine().info().max_running_requests / std::ssize(replicas);
+  int64_t running = 0;
+  for (const Statistics& now : replicas) running += now.running;
+  Json loads = Json::array();
+  for (const Statistics& now : replicas) {
+    // Tokens are counted for the whole server.
+    const double share = running > 0 ? ratio(now.running, running) : ratio(1, std::ssize(replicas));
+    loads.push_back({{"dp_rank", loads.size()},
+                     {"num_running_reqs", now.running},
+                     {"num_waiting_reqs", now.queued},
+                     {"num_waiting_uncached_tokens", now.queued_tokens},
+                     {"num_used_tokens", now.used_tokens},
+                     {"num_total_tokens", now.used_tokens + now.queued_tokens},
+                     {"max_total_num_tokens", now.total_tokens},
+                     {"max_running_requests", slots},
+                     {"token_usage", ratio(now.used_tokens, now.total_tokens)},
+                     {"gen_throughput", share * dispatcher.metrics().throughput()},
+                     {"cache_hit_rate", ratio(now.cached_tokens, now.prompt_tokens)},
+                     {"utilization", ratio(now.running, slots)}});
+  }
+  return loads;
 }
 
 void tokenize_now(Call& call) {
@@ -238,6 +248,7 @@ void server_info(Call& call) {
   info.update({{"version", KATYDID_VERSION},
                {"startup_time", {{"scheduler_e2e", call.startup_seconds}}},
                {"port", call.port},
+               {"nnodes", EngineSeam::machines(call.dispatcher.engine())},
                {"device", engine.on_gpu ? "cuda" : "cpu"},
                {"is_embedding", engine.task != Task::kGenerate},
                {"skip_tokenizer_init", !engine.has_tokenizer},
@@ -247,47 +258,61 @@ void server_info(Call& call) {
                {"max_running_requests", engine.max_running_requests},
                {"chunked_prefill_size", engine.chunked_prefill_size},
                {"page_size", engine.page_size},
-               {"internal_states", Json::array({load_fields(call.dispatcher)})}});
+               {"internal_states", load_fields(call.dispatcher)}});
   if (engine.draft_tokens > 0) {
     info["speculative_num_steps"] = engine.draft_tokens;
     info["speculative_num_draft_tokens"] = engine.draft_tokens + 1;
-    info["internal_states"][0]["avg_spec_accept_length"] =
-        accept_length(call.dispatcher.engine().statistics());
+    size_t replica = 0;
+    for (const Statistics& now : EngineSeam::replica_statistics(call.dispatcher.engine()))
+      info["internal_states"][replica++]["avg_spec_accept_length"] = accept_length(now);
   }
   answer(call, info);
 }
 
 void loads(Call& call) {
-  if (query_value(call.request, "dp_rank").value_or("0") != "0") reject("dp_rank", "dp_rank must be 0");
+  Json replicas = load_fields(call.dispatcher);
+  if (const std::optional<std::string> wanted = query_value(call.request, "dp_rank")) {
+    size_t index = 0;
+    while (index < replicas.size() && std::to_string(index) != *wanted) ++index;
+    if (index == replicas.size()) reject("dp_rank", "dp_rank must be from 0 to {}", replicas.size() - 1);
+    replicas = Json::array({replicas[index]});
+  }
   const std::string format = query_value(call.request, "format").value_or("json");
   if (format != "json" && format != "prometheus") reject("format", "format must be json or prometheus");
-  const Json rank = load_fields(call.dispatcher);
   if (format == "prometheus") {
     std::string text;
-    for (const auto& [name, value] : rank.get_ref<const Json::object_t&>()) {
+    for (const auto& [name, value] : replicas[0].get_ref<const Json::object_t&>()) {
       if (name == "dp_rank") continue;
-      text += formatted("# TYPE sglang_{0} gauge\nsglang_{0}{{dp_rank=\"0\"}} {1}\n", name, json_text(value));
+      text += formatted("# TYPE sglang_{} gauge\n", name);
+      for (const Json& replica : replicas) {
+        text += formatted("sglang_{}{{dp_rank=\"{}\"}} {}\n", name, json_text(replica["dp_rank"]),
+                          json_text(replica[name]));
+      }
     }
     return call.reply->send({.body = std::move(text), .content_type = kPrometheusText});
   }
+  int64_t tokens = 0;
+  for (const Json& replica : replicas) tokens += replica["num_total_tokens"].get<int64_t>();
   const std::time_t now = std::time(nullptr);
   std::tm parts{};
   char timestamp[32];
   std::strftime(timestamp, sizeof timestamp, "%FT%T+00:00", gmtime_r(&now, &parts));
   answer(call, {{"timestamp", timestamp},
                 {"version", KATYDID_VERSION},
-                {"loads", Json::array({rank})},
-                {"aggregate", {{"total_tokens", rank["num_total_tokens"]}}}});
+                {"loads", replicas},
+                {"aggregate", {{"total_tokens", tokens}}}});
 }
 
 void load(Call& call) {
-  const Statistics now = call.dispatcher.engine().statistics();
-  const Json rank = {{"dp_rank", 0},
-                     {"num_reqs", now.running + now.queued},
-                     {"num_waiting_reqs", now.queued},
-                     {"num_tokens", now.used_tokens + now.queued_tokens},
-                     {"num_pending_tokens", now.queued_tokens}};
-  answer(call, Json::array({rank}));
+  Json replicas = Json::array();
+  for (const Statistics& now : EngineSeam::replica_statistics(call.dispatcher.engine())) {
+    replicas.push_back({{"dp_rank", replicas.size()},
+                        {"num_reqs", now.running + now.queued},
+                        {"num_waiting_reqs", now.queued},
+                        {"num_tokens", now.used_tokens + now.queued_tokens},
+                        {"num_pending_tokens", now.queued_tokens}});
+  }
+  answer(call, replicas);
 }
 
 void tokenize(Call& call) { on_worker(tokenize_now, call); }

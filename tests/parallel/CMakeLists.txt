@@ -1,0 +1,1 @@
+katydid_tests(parallel USES parallel)
