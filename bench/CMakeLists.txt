@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cc dsa/*.cc profile/*.cc)
+file(GLOB sources CONFIGURE_DEPENDS *.cc dsa/*.cc plan/*.cc profile/*.cc)
 if(NOT KATYDID_CUDA)
   list(APPEND sources gpu/absent.cc)
 endif()

@@ -10,7 +10,20 @@ namespace katydid::bench {
 // The least that an op must move and compute. Zero where that depends on its data.
 struct Work {
   double bytes = 0;
-  double operations = 0;  // a product and its sum count as two
+  double operations = 0;         // a product and its sum count as two
+  double float8_operations = 0;  // the part of those that is in FP8
+
+  Work& operator+=(const Work& other);
+};
+
+// Of a mixture, whose routing decides which of them are read.
+struct ExpertReads {
+  double bytes_each = 0;
+  int32_t held = 0;
+  double chance = 0;  // that one is chosen by any token, if routing is even
+
+  // What the busiest of so many ranks, each with other experts, can be expected to read.
+  double likely_bytes(int32_t ranks) const;
 };
 
 // What a profile knows of one op of a step.
@@ -24,7 +37,16 @@ struct OpCall {
   double operations_per_pair = 0;  // of a query and a key
   int32_t window = 0;
   double bytes_per_sequence = 0;  // of a recurrent state
+  // An indexer's, where a sequence is longer than `window`: for a step, and for each of a query's keys.
+  Work scoring;
+  Work scoring_per_key;
 
+  ExpertReads experts;
+  // The size of what the ranks sum, or gather.
+  double summed_bytes = 0;
+  double gathered_bytes = 0;
+
+  // Takes the sequences of the rank's own attention group.
   Work work_in(const Batch& batch) const;
 };
 

@@ -10,50 +10,18 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "bench/plan/estimate.h"
 #include "bench/profile/report.h"
 #include "bench/profile/steps.h"
+#include "bench/profile/traced_backend.h"
 #include "engine/loaded_model.h"
-#include "ops/forwarding_backend.h"
+#include "models/layouts.h"
 
 namespace katydid::bench {
 namespace {
 
 constexpr int32_t kDefaultContext = 1024;
 constexpr int32_t kDefaultSteps = 8;
-
-// Tells a tracer of each op, once it has one.
-class TracedBackend final : public ForwardingBackend {
- public:
-  using ForwardingBackend::ForwardingBackend;
-
-  Tracer& attach(std::unique_ptr<Tracer> tracer) { return *(tracer_ = std::move(tracer)); }
-
-  using ForwardingBackend::run;
-  void run(const Embed& op) override { pass_on(op); }
-  void run(const AddNorm& op) override { pass_on(op); }
-  void run(const Quantize& op) override { pass_on(op); }
-  void run(const Linear& op) override { pass_on(op); }
-  void run(const GroupedLinear& op) override { pass_on(op); }
-  void run(const MixtureOfExperts& op) override { pass_on(op); }
-  void run(const Attention& op) override { pass_on(op); }
-  void run(const LatentAttention& op) override { pass_on(op); }
-  void run(const GatedDelta& op) override { pass_on(op); }
-  void run(const CopyRows& op) override { pass_on(op); }
-  void run(const GatherLogitRows& op) override { pass_on(op); }
-  void run(const AllReduce& op) override { pass_on(op); }
-  void run(const AllGather& op) override { pass_on(op); }
-  void run(const Sample& op) override { pass_on(op); }
-
- private:
-  template <typename Op>
-  void pass_on(const Op& op) {
-    if (tracer_) tracer_->begin(std::make_shared<OpCall>(describe(op)));
-    ForwardingBackend::run(op);
-    if (tracer_) tracer_->end();
-  }
-
-  std::unique_ptr<Tracer> tracer_;
-};
 
 std::vector<StepCase> cases_of(const ProfileOptions& options, int32_t longest_context) {
   const auto given_or = [](const std::vector<int32_t>& given, int32_t fallback) {
@@ -100,6 +68,43 @@ void trace_steps(const LoadedModel& loaded, Tracer& tracer, int32_t steps, CaseP
   for (int32_t index = 0; index < steps; ++index) profile.steps.push_back(tracer.trace(step));
 }
 
+// What a rank really took, and how long its steps were, beside what `plan` makes of the config alone.
+std::string comparison_with_plan(const LoadedModel& loaded, const MemoryInfo& memory, const KnownGpu& gpu,
+                                 const std::vector<StepCase>& cases,
+                                 const std::vector<CaseProfile>& profiles) {
+  constexpr double kGibibyte = 1 << 30;
+  RankEstimate estimate(loaded.options, gpu, find_config_files(loaded.options), /*linked=*/false);
+  std::string text = formatted("{:<40} {:>12} {:>12} {:>8}\n", formatted("beside `plan --gpu {}`", gpu.name),
+                               "measured", "planned", "ratio");
+  const auto add_line = [&](std::string_view name, double measured, double planned, int32_t digits) {
+    text += formatted("{:<40} {:>12.{}f} {:>12.{}f} {:>8.3f}\n", name, measured, digits, planned, digits,
+                      measured / planned);
+  };
+  const auto add_bytes = [&](std::string_view name, size_t measured, size_t planned) {
+    add_line(formatted("{}, GiB", name), static_cast<double>(measured) / kGibibyte,
+             static_cast<double>(planned) / kGibibyte, 3);
+  };
+  const MemoryPlan& real = loaded.plan;
+  const MemoryPlan& planned = estimate.plan();
+  add_bytes("the device's memory", memory.total_bytes, gpu.total_bytes());
+  add_bytes("in use on it", memory.total_bytes - memory.free_bytes, estimate.used_bytes());
+  add_bytes("weights", real.weight_bytes, planned.weight_bytes);
+  add_bytes("activations", real.activation_bytes, planned.activation_bytes);
+  add_bytes("scratch", real.scratch_bytes, planned.scratch_bytes);
+  add_bytes("cache and states", real.cache_bytes + real.state_bytes,
+            planned.cache_bytes + planned.state_bytes);
+  add_line("tokens of KV cache", static_cast<double>(real.cache_tokens()),
+           static_cast<double>(planned.cache_tokens()), 0);
+  for (size_t index = 0; index < cases.size(); ++index) {
+    if (const std::optional<double> floor = estimate.step_seconds(cases[index]))
+      add_line(formatted("{}, ms", profiles[index].name), profiles[index].plain_microseconds / 1e3,
+               *floor * 1e3, 3);
+  }
+  return text +
+         "A step's planned time is its floor: every op at the peak rate of the memory or of the "
+         "arithmetic.\n";
+}
+
 void print(const std::string& text) {
   std::fputs(text.c_str(), stdout);
   std::fflush(stdout);
@@ -114,6 +119,7 @@ void profile_model(const EngineOptions& engine, const ProfileOptions& options) {
   if (!options.trace.empty() && !std::ofstream(options.trace, std::ios::app))
     fail("cannot write {}: {}", options.trace, std::strerror(errno));
 
+  const KnownGpu* gpu = options.gpu.empty() ? nullptr : &gpu_named(options.gpu);
   Backend* device = nullptr;
   const LoadedModel loaded(engine, [&](std::unique_ptr<Backend> backend) {
     device = backend.get();
@@ -123,12 +129,15 @@ void profile_model(const EngineOptions& engine, const ProfileOptions& options) {
   if (loaded.info.task != Task::kGenerate) fail("only a model that generates can be profiled");
 
   std::vector<CaseProfile> profiles;
+  std::vector<StepCase> cases;
   std::string misfits;
   size_t pages = 0;
   for (const StepCase& step : cases_of(options, loaded.info.context_length - 1 - loaded.info.draft_tokens)) {
     try {
-      profiles.push_back({step.name(), make_batch(step, loaded.plan)});
-      pages = std::max(pages, profiles.back().batch.pages.size());
+      const Batch batch = make_batch(step, loaded.plan, engine.tp_size);
+      profiles.push_back({step.name(), batch, attended_part(batch, loaded.plan)});
+      cases.push_back(step);
+      pages = std::max(pages, profiles.back().attended.pages.size());
     } catch (const Error& error) {
       misfits += formatted("{}cannot run {}: {}", misfits.empty() ? "" : "; ", step.name(), error.what());
     }
@@ -143,11 +152,18 @@ void profile_model(const EngineOptions& engine, const ProfileOptions& options) {
     log_message(LogLevel::kInfo, "{}: {:.3f} ms a step", profile.name, profile.plain_microseconds / 1e3);
   }
 
+  const MemoryInfo memory = backend.memory();
+  if (gpu == nullptr && backend.is_gpu()) gpu = gpu_described_as(loaded.info.device, memory.total_bytes);
+
   Tracer& tracer =
       backend.attach(backend.is_gpu() ? make_gpu_tracer(*device, options.events) : make_host_tracer());
   backend.warm_up(loaded.forward);
   print(formatted("{} on {}, by {}; medians of {} steps\n", loaded.info.architecture, loaded.info.device,
                   tracer.method(), steps));
+  if (engine.tp_size > 1) {
+    print(formatted("Rank 0 of {} by itself: COMMUNICATION IS LEFT OUT, and a real step takes longer\n",
+                    flags_of(loaded.model->facts().placement.layout)));
+  }
   for (CaseProfile& profile : profiles) {
     trace_steps(loaded, tracer, steps, profile);
     print("\n" + profile_table(profile));
@@ -155,6 +171,7 @@ void profile_model(const EngineOptions& engine, const ProfileOptions& options) {
   if (!options.trace.empty() && !(std::ofstream(options.trace) << trace_json(profiles) << std::flush)) {
     fail("cannot write {}: {}", options.trace, std::strerror(errno));
   }
+  if (gpu != nullptr) print("\n" + comparison_with_plan(loaded, memory, *gpu, cases, profiles));
   if (!misfits.empty()) fail("{}", misfits);
 }
 

@@ -18,9 +18,11 @@ struct ProfileOptions {
   std::optional<int32_t> steps;
   bool events = false;
   std::string trace;  // a file to write, if any
+  std::string gpu;    // what `plan` is to assume, for comparison; by default the GPU in use, if it is known
 };
 
-// Prints a table for each case. One that does not fit the engine's limits fails the run, after the others.
+// Prints a table for each case. Of several ranks only the first runs, with no communication.
+// A case that does not fit the engine's limits fails the run, after the others.
 void profile_model(const EngineOptions& engine, const ProfileOptions& options);
 
 }  // namespace katydid::bench

@@ -11,6 +11,7 @@ namespace katydid::bench {
 struct CaseProfile {
   std::string name;
   Batch batch;
+  Batch attended;                         // the part of it that is the rank's attention group's
   double plain_microseconds = 0;          // for a step, with nothing watching
   std::vector<std::vector<Slice>> steps;  // each time that it was traced
 };

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <numeric>
+#include <span>
 #include <utility>
 
 #include "base/error.h"
 #include "base/random.h"
+#include "ops/group_batch.h"
 
 namespace katydid::bench {
 namespace {
@@ -23,16 +25,34 @@ void check_room(const char* what, int64_t needed, const char* flag, int64_t limi
   if (needed > limit) fail("it needs {} {}, and {} is {}", needed, what, flag, limit);
 }
 
-// Gives each sequence its own state, and window pages for what it can see.
-void add_side_memory(Batch& batch, const CacheLayout& cache) {
+// Gives each of a group's sequences its pages, its own state, and window pages for what it can see.
+void add_memory(Batch& batch, int32_t group, const MemoryPlan& plan) {
+  const CacheLayout& cache = plan.cache;
+  const int32_t page_size = plan.capacity.page_size;
+  const auto pages_of = [&](const BatchSequence& sequence) {
+    return sequence.group == group ? divide_up(sequence.past_tokens + sequence.new_tokens, page_size) : 0;
+  };
+  const int64_t start = std::ssize(batch.pages);
+  int64_t pages = 0;
+  for (BatchSequence& sequence : batch.sequences) {
+    if (sequence.group == group) sequence.first_page = static_cast<int32_t>(start + pages);
+    pages += pages_of(sequence);
+  }
+  check_room("tokens of KV cache", pages * page_size, "--max-total-tokens", plan.cache_tokens());
+  batch.pages.resize(start + pages);
+  const std::span own = std::span(batch.pages).last(pages);
+  std::iota(own.begin(), own.end(), 0);
+  for (int64_t i = 1; i < pages; ++i) std::swap(own[i], own[random_bits(2, i) % (i + 1)]);
+
   int32_t states = 0;
   int32_t window_pages = 0;
   for (BatchSequence& sequence : batch.sequences) {
+    if (sequence.group != group) continue;
     if (cache.states > 0) sequence.source_state = sequence.target_state = states++;
     if (cache.window_pages == 0) continue;
     sequence.window_pages = static_cast<int32_t>(batch.pages.size());
     const int32_t first = cache.first_visible(sequence.past_tokens);
-    for (int32_t page = 0; page * cache.page_size < sequence.past_tokens + sequence.new_tokens; ++page)
+    for (int32_t page = 0; page < pages_of(sequence); ++page)
       batch.pages.push_back(page < first ? kFreedPage : window_pages++);
   }
   check_room("recurrent states", states, "--max-mamba-cache-size", cache.states);
@@ -48,7 +68,7 @@ std::string StepCase::name() const {
                    prompt_tokens < prefill_tokens ? formatted(" in prompts of {}", prompt_tokens) : "");
 }
 
-Batch make_batch(const StepCase& step, const MemoryPlan& plan) {
+Batch make_batch(const StepCase& step, const MemoryPlan& plan, int32_t ranks) {
   const Capacity& capacity = plan.capacity;
   // With speculation, a sequence that decodes verifies as many drafts as it can have.
   const int32_t drafts = capacity.draft_tokens;
@@ -62,27 +82,28 @@ Batch make_batch(const StepCase& step, const MemoryPlan& plan) {
   }
   check_room("sequences", std::ssize(batch.sequences), "--max-running-requests", capacity.slots);
 
-  int64_t pages = 0;
   for (BatchSequence& sequence : batch.sequences) {
+    const auto slot = static_cast<int32_t>(&sequence - batch.sequences.data());
     const int64_t length = int64_t{sequence.past_tokens} + sequence.new_tokens;
     check_room("tokens in a sequence", length, "--context-length", capacity.context);
-    sequence.first_page = static_cast<int32_t>(pages);
-    pages += divide_up(length, capacity.page_size);
-    add_random_tokens(batch, sequence.new_tokens, capacity.vocabulary);
+    sequence.group = slot % capacity.attention_groups;
+    add_random_tokens(batch, sequence.new_tokens, capacity.vocabulary / ranks);
     for (int32_t later = sequence.tentative_tokens; later >= 0; --later) {
       batch.sampling.push_back({.token_row = static_cast<int32_t>(batch.tokens.size()) - 1 - later,
-                                .slot = static_cast<int32_t>(&sequence - batch.sequences.data()),
+                                .slot = slot,
                                 .position = static_cast<int32_t>(length) - later,
                                 .tentative = sequence.tentative_tokens > 0});
     }
   }
   check_room("rows of logits", std::ssize(batch.sampling), "the engine's limit", capacity.logit_rows);
-  check_room("tokens of KV cache", pages * capacity.page_size, "--max-total-tokens", plan.cache_tokens());
-  batch.pages.resize(pages);
-  std::iota(batch.pages.begin(), batch.pages.end(), 0);
-  for (int64_t i = 1; i < pages; ++i) std::swap(batch.pages[i], batch.pages[random_bits(2, i) % (i + 1)]);
-  add_side_memory(batch, plan.cache);
+  for (int32_t group = 0; group < capacity.attention_groups; ++group) add_memory(batch, group, plan);
   return batch;
+}
+
+Batch attended_part(const Batch& batch, const MemoryPlan& plan) {
+  GroupBatch group;
+  group.take_from(batch, plan.capacity.attention_group, plan.capacity.page_size);
+  return std::move(group.batch);
 }
 
 void fill_cache(const ModelFacts& facts, const ModelRunner& runner, Backend& backend, const MemoryPlan& plan,
@@ -95,7 +116,8 @@ void fill_cache(const ModelFacts& facts, const ModelRunner& runner, Backend& bac
   const int32_t length = std::min(computed_pages * capacity.page_size, capacity.context);
   for (int32_t past = 0; past < length; past += capacity.tokens) {
     Batch batch{.sequences = {{past, std::min(capacity.tokens, length - past)}}};
-    add_random_tokens(batch, batch.sequences.front().new_tokens, capacity.vocabulary);
+    add_random_tokens(batch, batch.sequences.front().new_tokens,
+                      capacity.vocabulary / facts.placement.layout.ranks);
     if (capacity.window_pages) batch.sequences.front().window_pages = 0;
     batch.pages.resize(computed_pages);
     std::iota(batch.pages.begin(), batch.pages.end(), 0);

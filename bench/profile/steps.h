@@ -18,12 +18,17 @@ struct StepCase {
   std::string name() const;
 };
 
-// Random tokens on scattered pages from 0 up, each sequence ending in a greedy draw. Fails, naming the flag
-// to raise, if the plan has no room for it.
-Batch make_batch(const StepCase& step, const MemoryPlan& plan);
+// Random tokens on scattered pages from 0 up, each sequence ending in a greedy draw. Sequences go to the
+// attention groups in turn. Tokens are among those that the first of `ranks` embeds: by itself it sees zeros
+// for the others, which would all choose the same experts. Fails, naming the flag to raise, if the plan has
+// no room for it.
+Batch make_batch(const StepCase& step, const MemoryPlan& plan, int32_t ranks = 1);
 
-// Gives the first `pages` pages of the cache real keys and values, since zeros draw less power and NaN routes
-// oddly. Computing them all would take minutes, so most are copies.
+// The sequences whose cache the planned rank keeps.
+Batch attended_part(const Batch& batch, const MemoryPlan& plan);
+
+// On the first rank, gives the first `pages` pages of the cache real keys and values, since zeros draw less
+// power and NaN routes oddly. Computing them all would take minutes, so most are copies.
 void fill_cache(const ModelFacts& facts, const ModelRunner& runner, Backend& backend, const MemoryPlan& plan,
                 int32_t pages);
 

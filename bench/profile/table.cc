@@ -41,8 +41,7 @@ std::vector<Row> rows_of(const CaseProfile& profile) {
       Row& row = row_named(rows, call != nullptr ? call->name + " " + call->shape : "outside the ops", steps);
       row.sums[step] += slice.end - slice.start;
       if (step == 0 && counted.insert(call).second) {
-        const Work work = call != nullptr ? call->work_in(profile.batch) : Work{};
-        row.work = {row.work.bytes + work.bytes, row.work.operations + work.operations};
+        if (call != nullptr) row.work += call->work_in(profile.attended);
         ++row.calls;
       }
       if (slice.kernel.empty()) continue;

@@ -152,6 +152,18 @@ void Command::add_count(const std::string& names, const std::string& help, std::
             [&target, least](const Argument& argument) { target = argument.integer(least); });
 }
 
+void Command::add_counts(const std::string& names, const std::string& help, std::vector<int32_t>& target,
+                         int32_t least) {
+  add_value(names, "N,...", help, [&target, least](const Argument& list) {
+    for (size_t start = 0; start <= list.text.size();) {
+      const size_t end = std::min(list.text.find(',', start), list.text.size());
+      const Argument one{list.flag, list.text.substr(start, end - start)};
+      target.push_back(static_cast<int32_t>(one.integer(least)));
+      start = end + 1;
+    }
+  });
+}
+
 void Command::add_switch(const std::string& names, const std::string& help, std::function<void()> set) {
   app_->add_flag_callback(names, std::move(set), help)->group(help.empty() ? "" : group_);
 }
@@ -178,6 +190,19 @@ void Command::add_config_flag() {
 }
 
 void Command::set_action(std::function<void()> action) { app_->callback(std::move(action)); }
+
+std::vector<std::string> Command::arguments_without(const std::vector<std::string>& flags) const {
+  std::vector<std::string> arguments;
+  for (const CLI::Option* option : app_->get_options()) {
+    const std::string flag = option->get_lnames().empty() ? "" : "--" + option->get_lnames().front();
+    if (std::ranges::count(flags, flag) > 0) continue;
+    for (const std::string& value : option->results()) {
+      if (!flag.empty()) arguments.push_back(flag);
+      if (!is_switch(*option)) arguments.push_back(value);
+    }
+  }
+  return arguments;
+}
 
 void Command::read(const std::function<void(Command)>& declare) {
   CLI::App app;

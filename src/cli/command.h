@@ -43,6 +43,9 @@ class Command {
                 std::string& target);
   void add_count(const std::string& names, const std::string& help, std::optional<int32_t>& target,
                  int32_t least = 1);
+  // Separated by commas.
+  void add_counts(const std::string& names, const std::string& help, std::vector<int32_t>& target,
+                  int32_t least);
   void add_switch(const std::string& names, const std::string& help, std::function<void()> set);
   void add_switch(const std::string& names, const std::string& help, bool& target, bool value = true);
 
@@ -56,6 +59,10 @@ class Command {
 
   // What the command does once its flags are read. It fails by throwing.
   void set_action(std::function<void()> action);
+
+  // For the action: the arguments that were given, but for the flags named, as another command would take
+  // them.
+  std::vector<std::string> arguments_without(const std::vector<std::string>& flags) const;
 
   // Declares the commands with `declare`, runs the one that the arguments name, and returns the exit status.
   static int run(std::vector<std::string> arguments, const std::function<void(Command)>& declare);

@@ -9,6 +9,7 @@ void add_serve(Command parent);
 void add_chat(Command parent);
 void add_generate(Command parent);
 void add_batch(Command parent);
+void add_plan(Command parent);
 void add_check_env(Command parent);
 void add_bench_throughput(Command parent);
 void add_bench_profile(Command parent);

@@ -12,6 +12,7 @@ int run_program(std::vector<std::string> arguments) {
     add_chat(program);
     add_generate(program);
     add_batch(program);
+    add_plan(program);
     add_check_env(program);
     const Command bench = program.add_command("bench", "Measure speed");
     add_bench_throughput(bench);

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "backends/cuda/peak_rate.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "checkpoint/config.h"
@@ -34,8 +33,7 @@ MemorySituation situation_of(const LoadedModel& loaded, const Model& model, cons
       .total_bytes = offer.total_bytes,
       .usable_bytes = offer.free_bytes + offer.weight_bytes,
       .weight_bytes = offer.weight_bytes,
-      .token_seconds =
-          backend.is_gpu() ? token_seconds(model.facts(), cuda_peak_rate(loaded.seat.gpu_index)) : 0,
+      .token_seconds = token_seconds(model.facts(), loaded.peak_rate),
       .activation_bytes = [&](const Capacity& capacity) { return model.activation_bytes(capacity, backend); },
       .scratch_bytes = [&](const Capacity& capacity) { return backend.scratch_bytes(capacity); },
   };
@@ -114,6 +112,7 @@ LoadedModel::LoadedModel(const EngineOptions& settings, const Seat& place,
     : options(settings), seat(place) {
   check_requested_quantization(options.quantization);
   backend = open_device(options, seat);
+  if (seat.on_gpu) peak_rate = cuda_peak_rate(seat.gpu_index);
   if (wrap) backend = wrap(std::move(backend));
 }
 

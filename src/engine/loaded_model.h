@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 
+#include "backends/cuda/peak_rate.h"
 #include "engine/memory_plan.h"
 #include "engine/ranks/seats.h"
 #include "engine/seam.h"
@@ -62,6 +63,7 @@ struct LoadedModel {
   EngineOptions options;
   Seat seat;
   std::unique_ptr<Backend> backend;
+  PeakRate peak_rate;  // of a GPU
   std::optional<Model> model;
   MemoryPlan plan;
   std::optional<ModelRunner> runner;

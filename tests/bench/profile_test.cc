@@ -86,6 +86,24 @@ TEST(Profile, AttentionsWorkFollowsTheBatchAndTheWindow) {
   EXPECT_EQ(describe(op).work_in(batch).operations, 256 * (2 + 1 + 2 + 2));
 }
 
+TEST(Profile, SequencesGoToTheAttentionGroupsInTurn) {
+  const MemoryPlan plan{.capacity = {.tokens = 64,
+                                     .slots = 16,
+                                     .logit_rows = 16,
+                                     .context = 50,
+                                     .page_size = 16,
+                                     .vocabulary = 64,
+                                     .attention_groups = 4},
+                        .cache = {.pages = 9}};
+  const Batch batch = make_batch({10, 32}, plan, 8);
+  check_batch(batch, plan.capacity);
+  EXPECT_THAT(batch.tokens, ::testing::Each(::testing::Lt(64 / 8)));
+  const Batch attended = attended_part(batch, plan);
+  EXPECT_EQ(attended.sequences.size(), 3);
+  EXPECT_EQ(std::set(attended.pages.begin(), attended.pages.end()), (std::set{0, 1, 2, 3, 4, 5, 6, 7, 8}));
+  EXPECT_FAILS_WITH(make_batch({13, 32}, plan), "--max-total-tokens is 144");
+}
+
 TEST(Profile, AStepFitsThePlanOrNamesTheFlagToRaise) {
   const MemoryPlan plan{
       .capacity =

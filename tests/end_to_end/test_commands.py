@@ -44,6 +44,7 @@ def test_the_documentation_has_every_flag_in_the_help(katydid, repository):
         "chat",
         "generate",
         "batch",
+        "plan",
         "bench throughput",
         "bench profile",
         "eval perplexity",

@@ -47,6 +47,16 @@ def test_every_combination_gets_a_table_and_a_part_of_the_trace(profile, tmp_pat
     assert sum(event["name"] == "Embed" for event in events) == 3 * 2
 
 
+def test_the_first_of_several_ranks_is_labelled_and_set_beside_the_plan(profile):
+    layout = ["--tp-size", "4", "--dp-size", "2", "--enable-dp-attention"]
+    result = profile(*layout, "--batch", "5", "--steps", "1", "--gpu", "h200")
+    assert result.returncode == 0, result.stderr
+    assert f"Rank 0 of {' '.join(layout)} by itself: COMMUNICATION IS LEFT OUT" in result.stdout
+    assert re.search(r"^Linear m=5 n=160 k=128 gated +3 ", result.stdout, re.M)
+    assert re.search(r"^Linear m=3 n=128 k=128 +3 ", result.stdout, re.M)
+    assert re.search(r"^decode 5 at context 511, ms( +[\d.]+){3}$", result.stdout, re.M)
+
+
 def test_a_case_that_does_not_fit_fails_after_the_others(profile):
     result = profile("--batch", "2,9", "--max-running-requests", "8")
     assert result.returncode == 1

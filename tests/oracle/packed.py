@@ -131,7 +131,7 @@ def compressed(preset: str, layout: str, group: int | None = None) -> Packed:
 
 
 def compressed_act_order() -> Packed:
-    """Later releases no longer write act-order, so the columns are scattered here, and packed again by the maker."""
+    """Later releases no longer write act-order, so the maker packs columns that are scattered here."""
     config, tensors, values = compressed("W4A16", "pack-quantized", 32)
     helpers = importlib.import_module("compressed_tensors.compressors.pack_quantized.helpers")
     order = torch.randperm(COLUMNS)
