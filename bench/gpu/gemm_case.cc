@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "backends/cuda/code_packing.h"
 #include "base/arithmetic.h"
 #include "ops/expert_ops.h"
 
@@ -23,14 +24,24 @@ std::optional<GemmCase> read_case(const Baseline& baseline, const Baseline::Row&
                                        "grouped_bf16_masked",
                                        "grouped_fp8_masked",
                                        "grouped_fp8_contiguous",
+                                       "gemm_int4",
+                                       "gemm_int8",
+                                       "grouped_int4_contiguous",
                                        "gemm_mxfp4",
                                        "grouped_mxfp4_contiguous"};
   if (!known.contains(op)) return std::nullopt;
   const auto size = [&](const std::string& name) { return size_in(baseline, row, name); };
   const auto has = [&](const std::string& name) { return baseline.sizes(row, "shape").contains(name); };
   const bool float8 = op.find("fp8") != std::string::npos;
+  CodeForm codes;
+  if (op.find("_int") != std::string::npos) {
+    codes = {op.find("int4") != std::string::npos ? CodeType::kInt4 : CodeType::kInt8,
+             has("group") ? size("group") : 128};
+    if (codes.group % block_of(codes.type) != 0) baseline.refuse(row, "the group must be a multiple of 32");
+  }
   return GemmCase{.float8 = float8,
                   .float4 = op.find("mxfp4") != std::string::npos,
+                  .codes = codes,
                   .gated = has("gated"),
                   .float8_out = op == "gemm_heads" ? has("fp8_out") : float8 && has("gated"),
                   .heads = op == "gemm_heads" ? size("heads") : 0,
@@ -50,7 +61,8 @@ cuda::Gemm outline(const GemmCase& shape) {
   cuda::Gemm gemm{
       .input = {nullptr, type, tokens, heads * shape.columns},
       .weights = {.type = type,
-                  .float4 = shape.float4,
+                  .pieces = cuda::piece_format({.parts = {{.columns = shape.columns, .float4 = shape.float4}},
+                                                .round_to = shape.codes}),
                   .gated = shape.gated,
                   .matrices = heads,
                   .rows = outputs,

@@ -12,6 +12,7 @@ namespace katydid::bench {
 struct GemmCase {
   bool float8 = false;
   bool float4 = false;
+  CodeForm codes;
   bool gated = false;
   bool float8_out = false;
   int32_t heads = 0;   // see Gemm::input_stride

@@ -40,6 +40,7 @@ class GemmTrial {
       HostWeight weight =
           random_weight(experts, shape.rows, shape.columns, shape.gated, shape.float8, sets_.size());
       for (HostMatrix& part : weight.parts) part.float4 = shape.float4;
+      weight.round_to = shape.codes;
       Set& set = sets_.emplace_back(Set{
           bench.pack(weight), bench.random_input(sizes.input.type, sizes.input.rows, sizes.input.columns)});
       set.out = bench.output(sizes.out.type, sizes.out.rows, sizes.out.columns);
@@ -99,7 +100,7 @@ class GemmTrial {
       Expected expected{(expert - head) * shape_.group_stride + pick(1, shape_.tokens),
                         pick(2, divide_up(outputs, kScaleBlock)) * kScaleBlock};
       expected.outputs.resize(std::min(kScaleBlock, outputs - expected.first_output));
-      HostWeight slice{.gated = whole.gated, .quantize = whole.quantize};
+      HostWeight slice{.gated = whole.gated, .quantize = whole.quantize, .round_to = whole.round_to};
       const size_t parts = whole.parts.size() / whole.experts;
       for (HostMatrix part : std::span(whole.parts).subspan(expert * parts, parts)) {
         part.first_index = expected.first_output * part.row_stride;

@@ -18,6 +18,7 @@ struct CodedRecipe {
   bool zero_points = false;  // in the last part alone
   bool gated = false;
   int32_t experts = 1;
+  bool plain_scales = false;  // powers of two, under which every element is a BF16
 };
 
 // Random codes, in rows that are unaligned and have gaps between them.
@@ -34,7 +35,8 @@ class RandomCodes {
       for (int32_t i = 0; i < rows * scale_stride; ++i) {
         float held = 0;
         store_element(&held, recipe.scale_type, 0, std::ldexp(random_signed(seed, i), 1 - bits_of(type)));
-        scales.push_back(load_element(&held, recipe.scale_type, 0));
+        const float scale = load_element(&held, recipe.scale_type, 0);
+        scales.push_back(recipe.plain_scales ? std::copysign(std::exp2(std::logb(scale)), scale) : scale);
       }
       const bool zero_points = recipe.zero_points && index + 1 == parts && type != CodeType::kFloat4;
       host_.parts.push_back(
@@ -66,9 +68,8 @@ class RandomCodes {
 float input_limit(CodeType type) { return type == CodeType::kInt8 ? 32767 : 127; }
 
 // Inputs that the contract's rounding leaves alone. Every run of 32 has a scale of its own.
-Matrix whole_inputs(CodeType type, int32_t rows, int32_t columns) {
+Matrix whole_inputs(float limit, int32_t rows, int32_t columns) {
   Matrix inputs = random_matrix(rows, columns, 7);
-  const float limit = input_limit(type);
   for (int32_t index = 0; index < rows * columns; ++index) {
     const int32_t column = index % columns;
     float& value = inputs.values[index];
@@ -83,7 +84,7 @@ Matrix multiply(Backend& backend, const HostWeight& source, const Matrix& inputs
   const Weight* weight = rig.pack(source);
   const Linear op{rig.input(inputs), weight, rig.vector(random_matrix(1, weight->rows, 5)),
                   source.gated ? Activation::kSilu : Activation::kNone,
-                  rig.output(inputs.rows, weight->outputs())};
+                  rig.output(inputs.rows, weight->outputs(), DType::kFloat32)};
   rig.run(plain_batch(1), op);
   return rig.read(op.out);
 }
@@ -96,6 +97,12 @@ HostMatrix view_of(const Matrix& matrix) {
           .row_stride = matrix.columns};
 }
 
+Matrix identity_of(int32_t size) {
+  Matrix identity{size, size, std::vector<float>(size_t{1} * size * size)};
+  for (int32_t i = 0; i < size; ++i) identity.values[i * size + i] = 1;
+  return identity;
+}
+
 // What summing in FP32 may cost.
 constexpr Tolerance kSummation{.absolute = 1e-6, .of_row_peak = 1e-5};
 
@@ -106,10 +113,36 @@ class CodedConformance : public Conformance {
     if (!IsSkipped()) reserve(plain_capacity(16));
   }
 
+  // A GPU rounds weights and not inputs, so it gets sharp answers from other data than a CPU does.
+  Matrix inputs_for(CodeType type, int32_t rows, int32_t columns) const {
+    return whole_inputs(backend_->is_gpu() ? 127 : input_limit(type), rows, columns);
+  }
+
+  RandomCodes codes_for(CodeType type, CodedRecipe recipe) const {
+    recipe.plain_scales = backend_->is_gpu();
+    return {type, recipe};
+  }
+
+  // With an identity for an input, the outputs are the elements. A GPU may round each so many times.
+  void check_elements(const HostWeight& weight, int32_t roundings) {
+    const Matrix identity = identity_of(weight.columns());
+    const auto elements = [&](Backend& backend) {
+      Rig rig(backend);
+      const Linear op{.input = rig.input(identity),
+                      .weight = rig.pack(weight),
+                      .out = rig.output(identity.rows, weight.rows(), DType::kFloat32)};
+      rig.run(plain_batch(1), op);
+      return rig.read(op.out);
+    };
+    EXPECT_TRUE(agrees(elements(*backend_), elements(*reference_),
+                       {.of_element = roundings * activation_roundoff() + 8 * roundoff(DType::kFloat32)}))
+        << static_cast<int>(weight.code_form().type);
+  }
+
   void check(const HostWeight& weight, const std::vector<int32_t>& row_counts) {
     const CodeForm form = weight.code_form();
     for (const int32_t rows : row_counts) {
-      const Matrix inputs = whole_inputs(form.type, rows, weight.columns());
+      const Matrix inputs = inputs_for(form.type, rows, weight.columns());
       EXPECT_TRUE(
           agrees(multiply(*backend_, weight, inputs), multiply(*reference_, weight, inputs), kSummation))
           << formatted("type {}, groups of {}, {} x {}, {} rows", static_cast<int>(form.type), form.group,
@@ -118,7 +151,7 @@ class CodedConformance : public Conformance {
   }
 };
 
-KATYDID_ON_BACKENDS(CodedConformance, cpu_backends());
+KATYDID_ON_BACKENDS(CodedConformance, every_multiplier());
 
 TEST_P(CodedConformance, Shapes) {
   const CodedRecipe recipes[] = {{{1}, 32},
@@ -129,9 +162,28 @@ TEST_P(CodedConformance, Shapes) {
                                  {{33}, 96, 4096, DType::kFloat32}};
   for (const CodeType type : kTypes) {
     for (const CodedRecipe& recipe : recipes)
-      check(RandomCodes(type, recipe).host(), {1, 2, 3, 4, 5, 6, 7, 8, 101});
+      check(codes_for(type, recipe).host(), {1, 2, 3, 4, 5, 6, 7, 8, 13, 40, 101});
   }
-  check(RandomCodes(CodeType::kFloat4, {{50}, 208, 16, DType::kFloat32}).host(), {1, 9});
+  check(codes_for(CodeType::kFloat4, {{50}, 208, 16, DType::kFloat32}).host(), {1, 9});
+}
+
+TEST_P(CodedConformance, OnlyAScaleAndItsProductAreRounded) {
+  for (const CodeType type : kTypes) {
+    check_elements(RandomCodes(type, {{21, 30}, 192, block_of(type), DType::kBFloat16, true}).host(), 1);
+    check_elements(RandomCodes(type, {{37}, 160, 64, DType::kFloat16, true}).host(), 2);
+    check_elements(RandomCodes(type, {{37}, 72, 72, DType::kFloat32}).host(), 0);
+  }
+}
+
+// Its scales are FP8 values times one number, which a BF16 does not hold.
+TEST_P(CodedConformance, Nvfp4IsNotRounded) {
+  const RandomCodes codes(CodeType::kFloat4, {{40}, 256, 16, DType::kFloat32});
+  HostWeight weight = codes.host();
+  HostScales& stored = weight.parts[0].scales;
+  std::vector<float> scales(40 * stored.stride);
+  for (size_t i = 0; i < scales.size(); ++i) scales[i] = 0.00123457F * widen_float8(random_bits(1, i) % 127);
+  stored.values = scales.data();
+  check_elements(weight, 0);
 }
 
 // The largest levels of either sign, against the largest inputs.
@@ -160,8 +212,8 @@ TEST_P(CodedConformance, NoSumOverflows) {
 // With an identity for a weight, the outputs are the rounded inputs.
 TEST_P(CodedConformance, InputsMoveByHalfAStepAtMost) {
   constexpr int32_t kColumns = 96;
-  Matrix identity{kColumns, kColumns, std::vector<float>(size_t{kColumns} * kColumns)};
-  for (int32_t i = 0; i < kColumns; ++i) identity.values[i * kColumns + i] = 1;
+  if (backend_->is_gpu()) GTEST_SKIP() << "a GPU takes its inputs as they are";
+  const Matrix identity = identity_of(kColumns);
   Matrix inputs = random_matrix(5, kColumns, 3);
   add_noise(inputs, 0.01F);
   inputs.values[40] = 1000;
@@ -197,7 +249,8 @@ TEST_P(CodedConformance, RoundingAtLoadFromEveryStorage) {
       HostWeight weight = source.host();
       for (const CodeForm form : {CodeForm{CodeType::kInt8, 64}, CodeForm{CodeType::kInt4, 32}}) {
         weight.round_to = form;
-        check(weight, {5});
+        check_elements(weight, 1);
+        if (!backend_->is_gpu()) check(weight, {5});
       }
     }
   }
@@ -205,12 +258,13 @@ TEST_P(CodedConformance, RoundingAtLoadFromEveryStorage) {
 
 TEST_P(CodedConformance, Experts) {
   for (const CodeType type : kTypes) {
-    const RandomCodes weight(type, {{24, 24}, 96, 32, DType::kFloat16, true, true, 3});
-    const RandomWeight down({.part_rows = {96}, .columns = 24, .type = DType::kFloat16, .experts = 3}, 2,
-                            0.2F);
+    const RandomCodes weight = codes_for(type, {{24, 24}, 96, 32, DType::kFloat16, true, true, 3});
+    // No CPU rounds the input of an FP16 weight, and a GPU keeps only a BF16 one exact.
+    const DType exact = backend_->is_gpu() ? DType::kBFloat16 : DType::kFloat16;
+    const RandomWeight down({.part_rows = {96}, .columns = 24, .type = exact, .experts = 3}, 2, 0.2F);
     const auto run = [&](Backend& backend) {
       Rig rig(backend);
-      const MixtureOfExperts op{.input = rig.input(whole_inputs(type, 11, 96)),
+      const MixtureOfExperts op{.input = rig.input(inputs_for(type, 11, 96)),
                                 .router_logits = rig.input(random_matrix(11, 3, 4), DType::kFloat32),
                                 .routing = {.experts_per_token = 2},
                                 .gate_up = rig.pack(weight.host()),
@@ -222,7 +276,10 @@ TEST_P(CodedConformance, Experts) {
       rig.run(plain_batch(11), with_scratch);
       return rig.read(op.out);
     };
-    EXPECT_TRUE(agrees(run(*backend_), run(*reference_), kSummation));
+    // An expert's activations, its outputs and their sum are each rounded.
+    Tolerance tolerance = kSummation;
+    tolerance.of_row_peak += backend_->is_gpu() ? 3 * activation_roundoff() : 0;
+    EXPECT_TRUE(agrees(run(*backend_), run(*reference_), tolerance));
   }
 }
 
@@ -231,7 +288,7 @@ TEST_P(CodedConformance, EmbeddingsAreExactAlsoAfterRepacking) {
   Batch batch = plain_batch(8);
   batch.tokens = tokens;
   for (const CodeType type : kTypes) {
-    const CodedRecipe recipe{{50}, 139, 64, DType::kFloat16, true};
+    const CodedRecipe recipe{{50}, 139, 64, DType::kFloat16, true, false, 1, backend_->is_gpu()};
     const RandomCodes table(type, recipe);
     const std::unique_ptr<Weight> weight = backend_->pack(RandomCodes(type, recipe, 2).host());
     backend_->repack(table.host(), *weight);
@@ -248,10 +305,11 @@ TEST_P(CodedConformance, EmbeddingsAreExactAlsoAfterRepacking) {
 }
 
 TEST_P(CodedConformance, ARowHasTheSameBitsAtEveryBatchSize) {
-  Matrix input = random_matrix(1, 1056, 2);
-  add_noise(input, 0.01F);
+  if (GetParam().cuda && !GetParam().cuda->deterministic) GTEST_SKIP() << "not promised";
+  Matrix input = random_matrix(1, 1088, 2);
+  if (!backend_->is_gpu()) add_noise(input, 0.01F);
   for (const CodeType type : kTypes) {
-    const RandomCodes weight(type, {{72, 72}, 1056, 64, DType::kFloat16, true, true});
+    const RandomCodes weight(type, {{72, 72}, 1088, 64, DType::kFloat16, true, true});
     const Matrix alone = multiply(*backend_, weight.host(), input);
     for (const int32_t rows : {2, 3, 13, 130}) {
       const std::vector<int32_t> order(rows);

@@ -31,14 +31,7 @@ class Float4Conformance : public Conformance {
       if (test.weight.float4 && elements > 1'000'000 && product.weight().outputs() % 64 == 0) {
         EXPECT_LT(product.weight().bytes, elements * 9 / 16) << test.name;
       }
-      for (const int32_t rows : row_counts) {
-        if (!backend_->is_gpu() && rows * elements > 150'000'000) continue;
-        Rig rig(*backend_);
-        const Linear op = product.linear(rig, rows);
-        product.prepare(rig, op, {{.rows = rows}});
-        rig.run(plain_batch(1), op);
-        EXPECT_EQ(product.faults(rig, op, {{.rows = rows}}), "") << test.name << ": " << rows << " rows";
-      }
+      EXPECT_EQ(product.faults(*backend_, row_counts), "");
     }
   }
 };

@@ -147,4 +147,18 @@ std::string Product::faults(const Rig& rig, const Linear& op, const std::vector<
   return formatted("row {} is in no group and was written", stray - accounted_for.begin());
 }
 
+std::string Product::faults(Backend& backend, const std::vector<int32_t>& row_counts) const {
+  std::string all;
+  for (const int32_t rows : row_counts) {
+    if (!backend.is_gpu() && int64_t{rows} * packed_->rows * packed_->columns > 150'000'000) continue;
+    Rig rig(backend);
+    const Linear op = linear(rig, rows);
+    prepare(rig, op, {{.rows = rows}});
+    rig.run(plain_batch(1), op);
+    if (const std::string wrong = faults(rig, op, {{.rows = rows}}); !wrong.empty())
+      all += formatted("{}, {} rows: {}\n", test_.name, rows, wrong);
+  }
+  return all;
+}
+
 }  // namespace katydid::testing

@@ -38,6 +38,8 @@ class Product {
   void prepare(const Rig& rig, const Linear& op, const std::vector<RowGroup>& groups) const;
   // What is wrong with the output, if anything.
   std::string faults(const Rig& rig, const Linear& op, const std::vector<RowGroup>& groups) const;
+  // The same, of a plain Linear at each of these sizes that a CPU would not take too long over.
+  std::string faults(Backend& backend, const std::vector<int32_t>& row_counts) const;
 
  private:
   int32_t source_of(int32_t row) const;

@@ -38,15 +38,7 @@ class Float8LinearConformance : public Conformance {
       if (elements > 1'000'000) {
         EXPECT_LT(weight.bytes, elements * 5 / 4) << test.name;
       }
-      for (const int32_t rows : row_counts) {
-        if (!backend_->is_gpu() && rows * elements > 150'000'000) continue;
-        Rig rig(*backend_);
-        const Linear op = product.linear(rig, rows);
-        product.prepare(rig, op, {{.rows = rows}});
-        rig.run(plain_batch(1), op);
-        EXPECT_EQ(product.faults(rig, op, {{.rows = rows}}), "")
-            << formatted("{}: {} rows, n {}, k {}", test.name, rows, weight.rows, weight.columns);
-      }
+      EXPECT_EQ(product.faults(*backend_, row_counts), "");
     }
   }
 

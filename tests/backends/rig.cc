@@ -37,7 +37,7 @@ struct HostTensor : Tensor {
 }  // namespace
 
 void* Rig::poisoned(size_t bytes) {
-  static std::vector<uint8_t> poison;
+  thread_local std::vector<uint8_t> poison;
   const size_t guarded_bytes = bytes + 2 * kGuardBytes;
   poison.resize(std::max(poison.size(), guarded_bytes), kPoison);
   allocations_.push_back({backend_.allocate(guarded_bytes), bytes});

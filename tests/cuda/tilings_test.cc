@@ -21,6 +21,7 @@ struct TilingCase {
   bool gated = false;
   bool bias = false;
   bool float4 = false;       // in place of BF16
+  CodeForm codes;            // likewise
   bool wide_output = false;  // FP32, or for a gated GEMM on FP8 weights, BF16
 };
 
@@ -91,7 +92,10 @@ class CudaTilings : public ::testing::TestWithParam<DType> {
       groups.push_back({static_cast<int32_t>(groups.size() % 3), round_up(tokens, kGroupAlignment), rows});
       tokens = groups.back().first_row + rows;
     }
-    HostWeight weight{.gated = shape.gated, .experts = groups.size() > 1 ? 3 : 1, .quantize = float8};
+    HostWeight weight{.gated = shape.gated,
+                      .experts = groups.size() > 1 ? 3 : 1,
+                      .quantize = float8,
+                      .round_to = shape.codes};
     for (int32_t part = 0; part < weight.experts * (shape.gated ? 2 : 1); ++part) {
       weight.parts.push_back({.rows = shape.outputs,
                               .columns = shape.columns,
@@ -214,26 +218,36 @@ TEST_P(CudaTilings, Heads) {
   }
 }
 
-TEST_P(CudaTilings, Float4) {
-  if (GetParam() == DType::kFloat8) GTEST_SKIP() << "MXFP4 is multiplied in BF16";
-  for (const bool gated : {false, true}) {
-    for (const int32_t tokens : {1, 23, 70, 300}) {
-      check_every_tiling({.outputs = 584,
-                          .columns = 2848,
-                          .group_rows = {tokens},
-                          .gated = gated,
-                          .bias = tokens > 1,
-                          .float4 = true});
+TEST_P(CudaTilings, Coded) {
+  if (GetParam() == DType::kFloat8) GTEST_SKIP() << "codes are multiplied in BF16";
+  for (const CodeForm codes : {CodeForm{}, CodeForm{CodeType::kInt4, 32}, CodeForm{CodeType::kInt8, 128}}) {
+    SCOPED_TRACE(static_cast<int>(codes.type));
+    const auto check = [&](TilingCase shape) {
+      shape.float4 = !codes.present();
+      shape.codes = codes;
+      check_every_tiling(shape);
+    };
+    for (const bool gated : {false, true}) {
+      for (const int32_t tokens : {1, 6, 23, 70, 300}) {
+        check({.outputs = 584,
+               .columns = tokens == 70 ? 2848 : 2880,
+               .group_rows = {tokens},
+               .gated = gated,
+               .bias = tokens > 1});
+      }
+      check({.outputs = 2880,
+             .columns = 416,
+             .group_rows = {0, 600, 1, 0, 129, 64, 257, 90, 170},
+             .gated = gated});
+      check({.outputs = 200,
+             .columns = 704,
+             .group_rows = {3, 0, 17, 1, 8, 0, 9},
+             .gated = gated,
+             .bias = true});
     }
-    check_every_tiling({.outputs = 2880,
-                        .columns = 416,
-                        .group_rows = {0, 600, 1, 0, 129, 64, 257, 90, 170},
-                        .gated = gated,
-                        .float4 = true});
+    check({.outputs = 333, .columns = 576, .group_rows = {130}, .wide_output = true});
+    check({.outputs = 70000, .columns = 448, .group_rows = {12}});
   }
-  check_every_tiling(
-      {.outputs = 333, .columns = 576, .group_rows = {130}, .float4 = true, .wide_output = true});
-  check_every_tiling({.outputs = 70000, .columns = 416, .group_rows = {12}, .float4 = true});
 }
 
 TEST_P(CudaTilings, Grouped) {

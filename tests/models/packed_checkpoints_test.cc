@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "backends/cpu/cpu_backend.h"
+#include "backends/cuda/cuda_backend.h"
 #include "base/format.h"
 #include "base/json.h"
 #include "models/loader.h"
@@ -143,6 +144,17 @@ TEST_P(PackedCheckpoint, RunsAsThoseValuesWould) {
   EXPECT_LT(relative_error(packed.logits(make_cpu_backend()), expected), 2.0 / 127);
 }
 
+// A GPU may lose twice what it loses with the same values in BF16.
+TEST_P(PackedCheckpoint, RunsOn_cuda) {
+  if (const auto obstacle = cuda_obstacle()) GTEST_SKIP() << *obstacle;
+  const Checkpoint packed(read_case(GetParam()));
+  const Checkpoint plain(other_tensors().add(formatted("{}.weight", kModule), DType::kFloat32,
+                                             {kRows, kColumns}, packed.module_values()));
+  const std::vector<float> expected = plain.logits();
+  EXPECT_LT(relative_error(packed.logits(make_cuda_backend({})), expected),
+            2 * relative_error(plain.logits(make_cuda_backend({})), expected));
+}
+
 TEST_P(PackedCheckpoint, DummiesStandInForIt) {
   const std::vector<float> logits = logits_with(Checkpoint(read_case(GetParam())).config, nullptr);
   EXPECT_LT(relative_error(logits, logits_with(Config::from_text(kConfig), nullptr)), 0.3);
@@ -244,6 +256,29 @@ TEST(RoundingAtLoad, EveryFamilyRunsInThePlannedMemory) {
     EXPECT_GT(relative_error(logits_of(seeded(name)), expected), 2e-3) << name;
     const auto planned = static_cast<double>(Model(config, quantization).weight_bytes(8));
     EXPECT_NEAR(static_cast<double>(cpu.model().weight_bytes(8)), planned, 0.25 * planned) << name;
+  }
+}
+
+TEST(RoundingAtLoad, EveryFamilyRunsOn_cuda) {
+  if (const auto obstacle = cuda_obstacle()) GTEST_SKIP() << *obstacle;
+  const std::vector<int32_t> tokens{3, 1, 4, 1, 5};
+  for (const char* name :
+       {"qwen3_next", "gpt_oss_bfloat16", "gemma3_text", "phi3_window", "glm_kernel_sizes"}) {
+    const TemporaryFolder folder;
+    seeded(name).write(folder.path());
+    const Config config = config_of(name);
+    const auto error_with = [&](std::string_view rounding) {
+      const Quantization quantization = read_quantization(config, {}, rounding);
+      Safetensors tensors(folder.path());
+      const auto logits = [&](std::unique_ptr<Backend> backend) {
+        return ModelDriver(std::move(backend), config, &tensors, 1, 8, quantization)
+            .logits({{.tokens = tokens}});
+      };
+      return relative_error(logits(make_cuda_backend({})), logits(make_reference_backend()));
+    };
+    const double unrounded = error_with("");
+    for (const char* rounding : {"int8", "int4"})
+      EXPECT_LT(error_with(rounding), 2 * unrounded) << name << rounding;
   }
 }
 

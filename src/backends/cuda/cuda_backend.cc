@@ -7,6 +7,7 @@
 
 #include "backends/cuda/attention.h"
 #include "backends/cuda/backend_device.h"
+#include "backends/cuda/collectives.h"
 #include "backends/cuda/device.h"
 #include "backends/cuda/gemm.h"
 #include "backends/cuda/graph.h"
@@ -20,6 +21,7 @@
 #include "backends/cuda/step_plan.h"
 #include "base/error.h"
 #include "ops/batch_check.h"
+#include "ops/group_batch.h"
 #include "ops/op_check.h"
 
 namespace katydid {
@@ -40,12 +42,17 @@ class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(const CudaOptions& options)
       : options_(options),
-        device_(options.device_index, options.portable_only, options.overlap_launches),
+        device_(options.device_index, options.portable_only, options.overlap_launches, options.sharers),
         packer_(device_),
         gemm_(device_, options.deterministic),
-        mixture_(device_, gemm_) {}
+        mixture_(device_, gemm_),
+        collectives_(device_, options.deterministic) {}
 
-  ~CudaBackend() override { cudaStreamSynchronize(device_.stream()); }
+  ~CudaBackend() override {
+    cudaSetDevice(device_.index());
+    if (collectives_.has_failed()) collectives_.abandon();
+    cudaStreamSynchronize(device_.stream());
+  }
 
   std::string description() const override { return device_.name(); }
   bool is_gpu() const override { return true; }
@@ -76,8 +83,6 @@ class CudaBackend final : public Backend {
   std::unique_ptr<Weight> pack(const HostWeight& weight) override {
     device_.make_current();
     check_weight(weight);
-    if (weight.code_form().present())
-      fail("integer and NVFP4 weights do not run on a GPU; use --device cpu, or weights in 16 bits or FP8");
     return packer_.pack(weight);
   }
 
@@ -89,8 +94,9 @@ class CudaBackend final : public Backend {
   }
 
   size_t scratch_bytes(const Capacity& capacity) const override {
-    return AttentionRunner::device_bytes(device_, capacity) + StepPlanner::plan_bytes(device_, capacity) +
-           Sampler::device_bytes(capacity) +
+    const size_t plans = capacity.attention_groups > 1 ? 2 : 1;
+    return AttentionRunner::device_bytes(device_, capacity) +
+           plans * StepPlanner::plan_bytes(device_, capacity) + Sampler::device_bytes(capacity) +
            (capacity.latent_shape ? LatentRunner::device_bytes(device_, capacity) : 0) + kKernelAllowance +
            kGraphAllowance * graph_shapes(capacity, options_.max_graph_batch).size();
   }
@@ -99,7 +105,10 @@ class CudaBackend final : public Backend {
 
   size_t scratch_bytes(const LatentAttention& op) const override { return LatentRunner::scratch_bytes(op); }
 
-  void join(Communicator& /*ranks*/) override { fail("a GPU cannot be one of several ranks"); }
+  void join(Communicator& ranks) override {
+    device_.make_current();
+    collectives_.join(ranks);
+  }
 
   void reserve(const Capacity& capacity) override {
     device_.make_current();
@@ -108,6 +117,8 @@ class CudaBackend final : public Backend {
     capacity_ = capacity;
     graphs_.clear();
     planner_.emplace(device_, capacity, options_.deterministic);
+    group_planner_.reset();
+    if (capacity.attention_groups > 1) group_planner_.emplace(device_, capacity, options_.deterministic);
     attention_.emplace(device_, capacity, options_.deterministic);
     sampler_.emplace(device_, capacity);
     latent_.reset();
@@ -131,8 +142,9 @@ class CudaBackend final : public Backend {
     for (const SamplerSetup& setup : batch.sampler_setups) sampler_->set_up(setup);
     delivered_ = {};
 
-    const auto recorded =
-        std::ranges::find_if(graphs_, [&](const RecordedStep& step) { return step.shape.serves(batch); });
+    const int32_t group_tokens = group_planner_ ? most_group_tokens(batch, capacity_.attention_groups) : 0;
+    const auto recorded = std::ranges::find_if(
+        graphs_, [&](const RecordedStep& step) { return step.shape.serves(batch, group_tokens); });
     if (recorded != graphs_.end()) {
       plan(batch, recorded->shape.shape, recorded->shape.form);
       recorded->graph.replay(device_);
@@ -159,7 +171,17 @@ class CudaBackend final : public Backend {
     sampler_->send_results(*std::exchange(awaiting_masks_, nullptr), sample_);
   }
 
-  StepResult collect() override { return sampler_->collect(); }
+  StepResult collect() override {
+    KATYDID_CHECK(sampler_->uncollected_steps() > 0);
+    device_.make_current();
+    try {
+      collectives_.wait_for(sampler_->oldest_end());
+    } catch (const Error&) {
+      graphs_.clear();  // or NCCL's abort would wait for them
+      throw;
+    }
+    return sampler_->collect();
+  }
 
   void run(const Embed& op) override {
     portable::run_embed(device_, op, plan_, sampler_->memory().last_tokens);
@@ -167,7 +189,9 @@ class CudaBackend final : public Backend {
 
   void run(const AddNorm& op) override {
     check_op(op, activation_type());
-    portable::run_add_norm(device_, op);
+    if (!op.partial) return portable::run_add_norm(device_, op);
+    check_op(AllReduce{op.pending}, activation_type());
+    collectives_.run(op);
   }
 
   void run(const Quantize& op) override {
@@ -193,34 +217,40 @@ class CudaBackend final : public Backend {
 
   void run(const Attention& op) override {
     check_op(op, activation_type());
-    KATYDID_CHECK(op.scale > 0 && op.qkv.rows == plan_.shape.token_rows);
-    attention_->run(op, op.window > 0 ? planner_->with_window_pages(plan_) : plan_);
+    KATYDID_CHECK(op.scale > 0 && op.qkv.rows == group_plan_.shape.token_rows);
+    if (op.qkv.rows == 0) return;
+    const StepPlanner& planner = group_planner_ ? *group_planner_ : *planner_;
+    attention_->run(op, op.window > 0 ? planner.with_window_pages(group_plan_) : group_plan_);
   }
 
   void run(const LatentAttention& op) override {
     check_op(op, activation_type());
-    KATYDID_CHECK(op.scale > 0 && op.projected.rows == plan_.shape.token_rows);
+    KATYDID_CHECK(op.scale > 0 && op.projected.rows == group_plan_.shape.token_rows);
     KATYDID_CHECK(op.shape == capacity_.latent_shape);
-    latent_->run(op, plan_);
+    if (op.projected.rows > 0) latent_->run(op, group_plan_);
   }
 
   void run(const GatedDelta& op) override {
     check_op(op, activation_type());
-    KATYDID_CHECK(op.shape == capacity_.delta_shape && op.projected.rows == plan_.shape.token_rows);
-    portable::run_gated_delta(device_, op, plan_, capacity_.draft_tokens, options_.deterministic);
+    KATYDID_CHECK(op.shape == capacity_.delta_shape && op.projected.rows == group_plan_.shape.token_rows);
+    if (op.projected.rows == 0) return;
+    portable::run_gated_delta(device_, op, group_plan_, capacity_.draft_tokens, options_.deterministic);
   }
 
   void run(const CopyRows& op) override {
     check_op(op, activation_type());
-    KATYDID_CHECK(op.order == RowOrder::kSame || plan_.gathered_rows != nullptr);
-    portable::run_copy_rows(device_, op, plan_);
+    KATYDID_CHECK(group_planner_ || (op.order != RowOrder::kToGroup && op.order != RowOrder::kFromGroup));
+    portable::run_copy_rows(device_, op, op.order == RowOrder::kToGroup ? group_plan_ : plan_);
   }
 
   void run(const GatherLogitRows& op) override { portable::run_gather(device_, op, plan_); }
 
-  void run(const AllReduce& /*op*/) override { fail("a GPU cannot be one of several ranks"); }
+  void run(const AllReduce& op) override {
+    check_op(op, activation_type());
+    collectives_.run(op);
+  }
 
-  void run(const AllGather& /*op*/) override { fail("a GPU cannot be one of several ranks"); }
+  void run(const AllGather& op) override { collectives_.run(op); }
 
   void run(const Sample& op) override {
     sample_ = op;
@@ -237,8 +267,19 @@ class CudaBackend final : public Backend {
 
  private:
   void plan(const Batch& batch, StepShape shape, StepForm form) {
-    plan_ = planner_->plan(batch, shape, form);
-    if (latent_) latent_->plan(batch, shape, form == StepForm::kDrafts);
+    if (!group_planner_) {
+      group_plan_ = plan_ = planner_->plan(batch, shape, form);
+      if (latent_) latent_->plan(batch, shape, form == StepForm::kDrafts);
+      return;
+    }
+    group_.take_from(batch, capacity_.attention_group, capacity_.page_size);
+    if (form == StepForm::kExact) shape.group_rows = static_cast<int32_t>(group_.batch.tokens.size());
+    plan_ = planner_->plan(batch, shape, form, &group_.rows);
+    group_plan_ = {};
+    if (shape.group_rows == 0) return;
+    const StepShape own{shape.group_rows, std::min(shape.group_rows, shape.logit_rows), shape.program};
+    group_plan_ = group_planner_->plan(group_.batch, own, form);
+    if (latent_) latent_->plan(group_.batch, own, form == StepForm::kDrafts);
   }
 
   void multiply(const Linear& op, const Grouping& grouping) {
@@ -250,15 +291,19 @@ class CudaBackend final : public Backend {
   WeightPacker packer_;
   GemmRunner gemm_;
   MixtureRunner mixture_;
+  Collectives collectives_;  // outlasts the graphs
   Capacity capacity_;
   std::optional<StepPlanner> planner_;
+  std::optional<StepPlanner> group_planner_;  // only with several attention groups
+  GroupBatch group_;
   std::optional<Sampler> sampler_;
   std::optional<LatentRunner> latent_;
   std::optional<AttentionRunner> attention_;
   std::vector<RecordedStep> graphs_;
   StepPlan plan_;
-  Sample sample_;     // of the step being launched
-  Tensor delivered_;  // by the step being launched
+  StepPlan group_plan_;  // the same, but for attention groups
+  Sample sample_;        // of the step being launched
+  Tensor delivered_;     // by the step being launched
   const Batch* awaiting_masks_ = nullptr;
 };
 

@@ -12,6 +12,9 @@
 namespace katydid::cuda {
 namespace {
 
+// The largest cluster, and a token's latent heads, must fit in a rank's share.
+constexpr int32_t kFewestMultiprocessors = 16;
+
 // A kernel gets more than 48 KiB of shared memory only after asking, once on each device.
 void allow_shared_memory(const void* kernel, size_t bytes) {
   if (bytes <= size_t{48} * 1024) return;
@@ -62,12 +65,15 @@ Buffer allocate_pinned(size_t bytes) {
   return {data, [](void* address) { cudaFreeHost(address); }};
 }
 
-Device::Device(int32_t index, bool portable_only, bool overlap_launches) : index_(index) {
+Device::Device(int32_t index, bool portable_only, bool overlap_launches, int32_t sharers) : index_(index) {
   make_current();
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, index), "reading the GPU's properties");
   name_ = properties.name;
-  multiprocessors_ = properties.multiProcessorCount;
+  multiprocessors_ = properties.multiProcessorCount / sharers;
+  if (sharers > 1 && multiprocessors_ < kFewestMultiprocessors)
+    fail("{} ranks are too many to share a GPU of {} multiprocessors", sharers,
+         properties.multiProcessorCount);
   // Only Hopper has machine code of its own. Later GPUs run sm_80's PTX, which holds no waits for
   // predecessors.
   hopper_ = KATYDID_HOPPER && properties.major == 9 && properties.minor == 0 && !portable_only;
@@ -112,7 +118,7 @@ void launch_kernel(const Device& device, const void* kernel, const LaunchShape& 
                             .dynamicSmemBytes = shape.shared_bytes,
                             .stream = device.stream(),
                             .attrs = attributes.data()};
-  if (device.dependent_launch()) {
+  if (device.overlaps_next_launch()) {
     cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
     attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attribute.val.programmaticStreamSerializationAllowed = 1;

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <utility>
 
 #include "ops/backend.h"
 
@@ -23,7 +24,7 @@ Buffer allocate_pinned(size_t bytes);
 // A GPU and the stream that all of our work on it goes through.
 class Device {
  public:
-  Device(int32_t index, bool portable_only, bool overlap_launches = true);
+  Device(int32_t index, bool portable_only, bool overlap_launches = true, int32_t sharers = 1);
   ~Device();
   Device(const Device&) = delete;
   Device& operator=(const Device&) = delete;
@@ -38,11 +39,16 @@ class Device {
   int32_t index() const { return index_; }
   const std::string& name() const { return name_; }
   cudaStream_t stream() const { return stream_; }
+  // This device's share, where several ranks use the GPU.
   int32_t multiprocessors() const { return multiprocessors_; }
   // Whether the sm_90a kernels may be used.
   bool hopper() const { return hopper_; }
-  // Whether a kernel may start while its predecessor is still running.
-  bool dependent_launch() const { return dependent_launch_; }
+  // Whether the next kernel may start while its predecessor is still running. Asked once for each.
+  bool overlaps_next_launch() const {
+    return !std::exchange(after_foreign_work_, false) && dependent_launch_;
+  }
+  // Another library has queued work, which need not keep our rules for overlapping.
+  void follow_foreign_work() const { after_foreign_work_ = true; }
 
  private:
   int32_t index_;
@@ -52,6 +58,7 @@ class Device {
   int32_t multiprocessors_ = 0;
   bool hopper_ = false;
   bool dependent_launch_ = false;
+  mutable bool after_foreign_work_ = false;
 };
 
 struct LaunchShape {

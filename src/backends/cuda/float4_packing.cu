@@ -1,10 +1,11 @@
-#include "backends/cuda/float4.cuh"
 #include "backends/cuda/float4_packing.h"
+#include "backends/cuda/primitives.cuh"
 
 namespace katydid::cuda {
 namespace {
 
 constexpr int kWarps = 8;
+constexpr int kTopExponent = 253;  // that of kStoredScale
 
 struct Arguments {
   HostMatrix source;
@@ -19,7 +20,7 @@ __global__ __launch_bounds__(32 *
   wait_for_predecessor();
   const HostMatrix& source = arguments.source;
   const PackedMatrices& destination = arguments.destination;
-  const int first_row = blockIdx.x * kFloat4Rows;
+  const int first_row = blockIdx.x * kPieceRows;
   const int own_row = first_row + lane_index() / 4 * 2;
   const auto exists = [&](int row, int column) { return row < source.rows && column < source.columns; };
 
@@ -44,17 +45,14 @@ __global__ __launch_bounds__(32 *
         const int row = own_row + index % 2;
         const int column = first_column + step * 16 + index / 2 * 8 + lane_index() % 4 * 2 + place % 2;
         const uint32_t code = exists(row, column) ? source.float4_code(row, column) : 0;
-        word |=
-            (code >> 3 << (15 - float4_sign_shift(index)) | (code & 7) << (6 - float4_magnitude_shift(index)))
-            << (place % 2 * 16);
+        word |= CodePlace(CodeType::kFloat4, row % kPieceRows, column % kPieceColumns).bits_for(code);
       }
       reinterpret_cast<uint32_t*>(piece)[lane_index() * 4 + step] = word;
     }
     const int column = first_column + lane_index() % 2 * kFloat4Block;
-    const int exponent = exists(scaled_row, column)
-                             ? kFloat4TopExponent - top + source.float4_exponent(scaled_row, column)
-                             : 0;
-    piece[kFloat4CodeBytes + lane_index()] = static_cast<std::byte>(max(exponent, 0));
+    const int exponent =
+        exists(scaled_row, column) ? kTopExponent - top + source.float4_exponent(scaled_row, column) : 0;
+    piece[destination.pieces.scales_offset() + lane_index()] = static_cast<std::byte>(max(exponent, 0));
   }
 }
 
@@ -62,7 +60,7 @@ __global__ __launch_bounds__(32 *
 
 void pack_float4(const Device& device, const HostMatrix& source, const PackedMatrices& destination,
                  int32_t matrix, int32_t first_row) {
-  launch(device, pack_float4_kernel, {dim3(divide_up(source.rows, kFloat4Rows)), 32 * kWarps},
+  launch(device, pack_float4_kernel, {dim3(divide_up(source.rows, kPieceRows)), 32 * kWarps},
          Arguments{source, destination, matrix, first_row});
 }
 

@@ -40,6 +40,9 @@ struct Gemm {
   // groups.
   int32_t input_stride = 0;
 
+  // The groups usually have one in so many of their total_rows, as other ranks' experts take the rest.
+  int32_t rarity = 1;
+
   KATYDID_SHARED bool grouped() const { return grouping.groups != nullptr; }
   KATYDID_SHARED bool per_head() const { return input_stride > 0; }
   KATYDID_SHARED int32_t first_input_byte(int32_t matrix) const { return matrix * input_stride * 2; }
@@ -58,7 +61,7 @@ struct Gemm {
   }
 
   int32_t typical_group_rows() const {
-    return grouped() ? divide_up(grouping.total_rows, grouping.count) : input.rows;
+    return grouped() ? divide_up(grouping.total_rows, grouping.count * rarity) : input.rows;
   }
 
   // No division of the rows among the groups needs more tiles than this.

@@ -43,6 +43,13 @@ void Event::record(const Device& device) const {
 
 void Event::wait() const { check(cudaEventSynchronize(event_.get()), "running a step"); }
 
+bool Event::has_passed() const {
+  const cudaError_t status = cudaEventQuery(event_.get());
+  if (status == cudaErrorNotReady) return false;
+  check(status, "running a step");
+  return true;
+}
+
 void Event::hold_back(const Device& device) const {
   check(cudaStreamWaitEvent(device.stream(), event_.get()), "ordering two streams");
 }

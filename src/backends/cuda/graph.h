@@ -27,6 +27,7 @@ class Event {
 
   void record(const Device& device) const;
   void wait() const;
+  bool has_passed() const;
   // Holds back what is queued on the device's stream from now on.
   void hold_back(const Device& device) const;
   float milliseconds_since(const Event& earlier) const;

@@ -55,10 +55,21 @@ void MixtureRunner::run(const MixtureOfExperts& op, const TokenPlace* places) co
                           op.input.rows * op.routing.experts_per_token};
 
   portable::route_and_group(device_, op, dispatch);
-  gemm_.run(
-      {dispatch.inputs, PackedWeight::of(*op.gate_up), op.gate_up_bias, op.activation, activated, grouping});
-  gemm_.run({activated, PackedWeight::of(*op.down), op.down_bias, Activation::kNone, dispatch.outputs,
-             grouping, true});
+  const int32_t rarity = op.router_logits.columns / op.gate_up->experts;
+  gemm_.run({.input = dispatch.inputs,
+             .weights = PackedWeight::of(*op.gate_up),
+             .bias = op.gate_up_bias,
+             .activation = op.activation,
+             .out = activated,
+             .grouping = grouping,
+             .rarity = rarity});
+  gemm_.run({.input = activated,
+             .weights = PackedWeight::of(*op.down),
+             .bias = op.down_bias,
+             .out = dispatch.outputs,
+             .grouping = grouping,
+             .groups_settled = true,
+             .rarity = rarity});
   portable::combine_experts(device_, op, dispatch);
 }
 

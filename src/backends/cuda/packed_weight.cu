@@ -2,10 +2,12 @@
 #include <numeric>
 #include <vector>
 
+#include "backends/cuda/code_packing.h"
 #include "backends/cuda/float4_packing.h"
 #include "backends/cuda/packed_weight.h"
 #include "backends/cuda/primitives.cuh"
 #include "backends/cuda/uploader.h"
+#include "base/machine.h"
 
 namespace katydid::cuda {
 namespace {
@@ -114,7 +116,7 @@ void pack_piece(const Device& device, Uploader& uploader, void* staging, Argumen
 // The same for MXFP4, by runs of whole rows.
 void pack_float4_piece(const Device& device, Uploader& uploader, void* staging, Arguments piece) {
   const HostMatrix& whole = piece.source;
-  const auto fitting = static_cast<int32_t>(kStagingBytes / whole.row_stride / kFloat4Rows * kFloat4Rows);
+  const auto fitting = static_cast<int32_t>(kStagingBytes / whole.row_stride / kPieceRows * kPieceRows);
   require(fitting > 0, "a weight has rows too long for the GPU to load");
   for (int32_t first = 0; first < whole.rows; first += fitting) {
     HostMatrix source = whole;
@@ -137,9 +139,9 @@ void pack_float4_piece(const Device& device, Uploader& uploader, void* staging, 
 bool has_scales(const HostMatrix& part) { return part.scales.values != nullptr; }
 
 bool has_channel_scales(const HostWeight& weight) {
-  return weight.float4() || std::any_of(weight.parts.begin(), weight.parts.end(), [](const HostMatrix& part) {
-           return has_scales(part) && part.scales.block_rows == 1;
-         });
+  if (weight.float4() || weight.code_form().present()) return true;
+  return std::any_of(weight.parts.begin(), weight.parts.end(),
+                     [](const HostMatrix& part) { return has_scales(part) && part.scales.block_rows == 1; });
 }
 
 // A stored part's scales, in host copies of the packed tables.
@@ -176,7 +178,7 @@ std::unique_ptr<PackedWeight> WeightPacker::pack(const HostWeight& weight) {
 
   PackedMatrices& matrices = packed->matrices;
   matrices.type = weight.float8() ? DType::kFloat8 : DType::kBFloat16;
-  matrices.float4 = weight.float4();
+  matrices.pieces = piece_format(weight);
   matrices.gated = weight.gated;
   matrices.matrices = weight.experts * (weight.gated ? 2 : 1);
   matrices.rows = packed->outputs();
@@ -200,11 +202,48 @@ std::unique_ptr<PackedWeight> WeightPacker::pack(const HostWeight& weight) {
 }
 
 void WeightPacker::fill(const HostWeight& weight, PackedWeight& packed) {
-  PackedMatrices& matrices = packed.matrices;
-  const bool per_channel = matrices.channel_scales != nullptr;
-  require(weight.float8() == packed.float8_input && weight.float4() == matrices.float4 &&
-              has_channel_scales(weight) == per_channel,
+  require(weight.float8() == packed.float8_input && piece_format(weight) == packed.matrices.pieces &&
+              has_channel_scales(weight) == (packed.matrices.channel_scales != nullptr),
           "a weight cannot change its type or the layout of its scales");
+  if (weight.code_form().present()) {
+    fill_codes(weight, packed.matrices);
+  } else {
+    fill_elements(weight, packed);
+  }
+  // GEMMs read weights without waiting for the kernel before them, but nothing starts early past a memset.
+  check(cudaMemsetAsync(staging_.get(), 0, 1, device_.stream()), "packing a weight");
+}
+
+// The host packs these, so that weights are rounded at load by the same code on every backend.
+void WeightPacker::fill_codes(const HostWeight& weight, const PackedMatrices& matrices) {
+  constexpr size_t kRunBytes = kStagingBytes / 4;
+  if (!threads_) threads_ = std::make_unique<ThreadPool>(usable_cores());
+  const size_t row_bytes = matrices.row_bytes();
+  const auto fitting =
+      static_cast<int32_t>(kRunBytes / (row_bytes * matrices.slabs) / kPieceRows * kPieceRows);
+  require(fitting > 0, "a weight has rows too long for the GPU to load");
+  const std::unique_ptr<std::byte[]> pieces(
+      new std::byte[std::min(fitting, matrices.stored_rows()) * row_bytes * matrices.slabs]);
+  std::vector<float> channel_scales(size_t{1} * matrices.matrices * matrices.rows);
+  for (int32_t matrix = 0; matrix < matrices.matrices; ++matrix) {
+    for (int32_t first = 0; first < matrices.rows; first += fitting) {
+      const int32_t rows = std::min(fitting, matrices.rows - first);
+      pack_codes(weight, matrix, first,
+                 std::span(channel_scales).subspan(size_t{1} * matrix * matrices.rows + first, rows),
+                 pieces.get(), *threads_);
+      const size_t slab_bytes = round_up(rows, kPieceRows) * row_bytes;
+      uploader_->copy(staging_.get(), pieces.get(), slab_bytes * matrices.slabs);
+      check(cudaMemcpy2DAsync(matrices.slab_row(matrix, 0, first), matrices.stored_rows() * row_bytes,
+                              staging_.get(), slab_bytes, slab_bytes, matrices.slabs,
+                              cudaMemcpyDeviceToDevice, device_.stream()),
+            "packing a weight");
+    }
+  }
+  uploader_->copy(matrices.channel_scales, channel_scales.data(), channel_scales.size() * sizeof(float));
+}
+
+void WeightPacker::fill_elements(const HostWeight& weight, PackedWeight& packed) {
+  PackedMatrices& matrices = packed.matrices;
   const size_t element_bytes = matrices.element_bytes();
   auto* scales = reinterpret_cast<float*>(matrices.data + element_bytes);
   const ptrdiff_t channels = weight.float8() ? matrices.block_scales - scales : 0;
@@ -232,8 +271,6 @@ void WeightPacker::fill(const HostWeight& weight, PackedWeight& packed) {
     rows_done += part.rows;
   }
   uploader_->copy(scales, host_scales.data(), host_scales.size() * sizeof(float));
-  // GEMMs read weights without waiting for the kernel before them, but nothing starts early past a memset.
-  check(cudaMemsetAsync(staging_.get(), 0, 1, device_.stream()), "packing a weight");
 }
 
 }  // namespace katydid::cuda

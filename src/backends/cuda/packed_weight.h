@@ -2,10 +2,16 @@
 
 #include <cstdint>
 #include <memory>
+#include <type_traits>
 
+#include "backends/cuda/code_pieces.h"
 #include "backends/cuda/device.h"
 #include "base/arithmetic.h"
 #include "ops/weight.h"
+
+namespace katydid {
+class ThreadPool;
+}
 
 namespace katydid::cuda {
 
@@ -16,44 +22,54 @@ inline constexpr int32_t kSlabBytes = 128;
 // checkpoint's 128-row blocks.
 inline constexpr int32_t kScaleRows = 16;
 
-// An MXFP4 slab has as many inputs as a BF16 one, and is stored in pieces of whole rows (see float4.cuh).
-inline constexpr int32_t kFloat4RowBytes = 34;
-inline constexpr int32_t kFloat4Rows = 16;
+// What a GEMM's arithmetic depends on: BF16, FP8 with scales for blocks, or codes of some type. A coded slab
+// has as many inputs as a BF16 one, and is stored in pieces of whole rows (see code_pieces.h).
+enum class WeightForm : uint8_t { kPlain, kBlockScaled, kInt8, kInt4, kFloat4 };
 
-// What a GEMM's arithmetic depends on: BF16, FP8 with scales for blocks, or MXFP4.
-enum class WeightForm : uint8_t { kPlain, kBlockScaled, kMicroscaled };
+KATYDID_SHARED constexpr bool is_coded(WeightForm form) { return form >= WeightForm::kInt8; }
 
-KATYDID_SHARED constexpr int32_t slab_row_bytes(WeightForm form) {
-  return form == WeightForm::kMicroscaled ? kFloat4RowBytes : kSlabBytes;
+// Calls `use` with the form as a constant.
+template <typename Use>
+auto with_coded_form(WeightForm form, Use use) {
+  if (form == WeightForm::kInt8) return use(std::integral_constant<WeightForm, WeightForm::kInt8>{});
+  if (form == WeightForm::kInt4) return use(std::integral_constant<WeightForm, WeightForm::kInt4>{});
+  return use(std::integral_constant<WeightForm, WeightForm::kFloat4>{});
 }
 
-// Equal matrices stored as [matrix][slab][row][slab_row_bytes], the last slab padded with zeros. Any run of
+KATYDID_SHARED constexpr int32_t most_row_bytes(WeightForm form) {
+  if (!is_coded(form)) return kSlabBytes;
+  if (form == WeightForm::kFloat4) return PieceFormat{CodeType::kFloat4, 4}.row_bytes();
+  return PieceFormat{form == WeightForm::kInt8 ? CodeType::kInt8 : CodeType::kInt4, 2, true}.row_bytes();
+}
+
+// Equal matrices stored as [matrix][slab][row][row_bytes], the last slab padded with zeros. Any run of
 // rows in a slab is then one piece of memory. Each expert has a matrix, or when gated two: gate, then up.
 struct PackedMatrices {
   std::byte* data = nullptr;
   DType type = DType::kBFloat16;  // in which they are multiplied
-  bool float4 = false;
+  PieceFormat pieces;
   bool gated = false;
   int32_t matrices = 0;
   int32_t rows = 0;  // of one matrix, and so the outputs
   int32_t slabs = 0;
   int32_t equal_scale_rows = 0;     // FP8: aligned runs of this many rows share their block scales
   float* block_scales = nullptr;    // FP8: [matrix][rows / kScaleRows][slab]
-  float* channel_scales = nullptr;  // MXFP4, and some FP8: [matrix][row], applied on top
+  float* channel_scales = nullptr;  // codes, and some FP8: [matrix][row], applied on top
 
   KATYDID_SHARED int32_t slab_columns() const { return kSlabBytes / static_cast<int32_t>(size_of(type)); }
 
+  KATYDID_SHARED bool coded() const { return pieces.type != CodeType::kNone; }
   KATYDID_SHARED WeightForm form() const {
-    if (float4) return WeightForm::kMicroscaled;
-    return type == DType::kFloat8 ? WeightForm::kBlockScaled : WeightForm::kPlain;
+    if (!coded()) return type == DType::kFloat8 ? WeightForm::kBlockScaled : WeightForm::kPlain;
+    if (pieces.type == CodeType::kFloat4) return WeightForm::kFloat4;
+    return pieces.type == CodeType::kInt8 ? WeightForm::kInt8 : WeightForm::kInt4;
   }
-  KATYDID_SHARED int32_t stored_rows() const { return float4 ? round_up(rows, kFloat4Rows) : rows; }
-  size_t element_bytes() const {
-    return size_t{1} * matrices * slabs * stored_rows() * slab_row_bytes(form());
-  }
+  KATYDID_SHARED int32_t row_bytes() const { return coded() ? pieces.row_bytes() : kSlabBytes; }
+  KATYDID_SHARED int32_t stored_rows() const { return coded() ? round_up(rows, kPieceRows) : rows; }
+  size_t element_bytes() const { return size_t{1} * matrices * slabs * stored_rows() * row_bytes(); }
 
   KATYDID_SHARED std::byte* slab_row(int32_t matrix, int32_t slab, int32_t row) const {
-    return data + ((int64_t{matrix} * slabs + slab) * stored_rows() + row) * slab_row_bytes(form());
+    return data + ((int64_t{matrix} * slabs + slab) * stored_rows() + row) * row_bytes();
   }
 
   KATYDID_SHARED float* scales_of_row(int32_t matrix, int32_t row) const {
@@ -84,9 +100,13 @@ class WeightPacker {
   void fill(const HostWeight& weight, PackedWeight& packed);
 
  private:
+  void fill_elements(const HostWeight& weight, PackedWeight& packed);
+  void fill_codes(const HostWeight& weight, const PackedMatrices& matrices);
+
   const Device& device_;
   Buffer staging_;
   std::unique_ptr<Uploader> uploader_;
+  std::unique_ptr<ThreadPool> threads_;  // started by the first coded weight
 };
 
 }  // namespace katydid::cuda

@@ -59,6 +59,12 @@ __device__ __forceinline__ void stand_aside() {
   if (blockIdx.x == 0 && blockIdx.y == 0) release_and_wait();
 }
 
+// A barrier over the kThreads threads that give this number, which is not __syncthreads' 0.
+template <int kNumber, int kThreads>
+__device__ __forceinline__ void synchronize_some() {
+  asm volatile("bar.sync %0, %1;" ::"n"(kNumber), "n"(kThreads) : "memory");
+}
+
 // Reduces over each aligned run of `lanes` lanes, a power of two; every lane gets the same bits.
 template <typename Value, typename Combine>
 __device__ __forceinline__ Value warp_reduce(Value value, Combine combine, int lanes = 32) {
@@ -143,6 +149,10 @@ __device__ __forceinline__ float from_ordered_key(uint32_t key) {
 __device__ __forceinline__ uint32_t pack_bfloat16(float low, float high) {
   const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
   return *reinterpret_cast<const uint32_t*>(&pair);
+}
+
+__device__ __forceinline__ float2 unpack_bfloat16(uint32_t pair) {
+  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
 }
 
 // Tensor cores multiply an FP8 cache in FP16, to which it widens in one instruction, and any other in BF16.

@@ -29,6 +29,8 @@ class Sampler {
   // Queues the copy of the results of the step just queued, and marks its end. `delivered` is what its
   // Deliver was given, if it had one.
   void send_results(const Batch& batch, const Sample& op, const Tensor& delivered = {});
+  // Marks the end of the step that `collect` will wait for.
+  const Event& oldest_end() const { return deliveries_[steps_collected_ % deliveries_.size()].arrived; }
   StepResult collect();
 
  private:

@@ -25,9 +25,9 @@ std::vector<int32_t> padded_sizes(int32_t largest, int32_t smallest, int32_t coa
 
 }  // namespace
 
-bool GraphShape::serves(const Batch& batch) const {
-  if (batch.program != shape.program || std::ssize(batch.tokens) > shape.token_rows ||
-      std::ssize(batch.sampling) > shape.logit_rows)
+bool GraphShape::serves(const Batch& batch, int32_t group_tokens) const {
+  if (batch.program != shape.program || group_tokens > shape.group_rows ||
+      std::ssize(batch.tokens) > shape.token_rows || std::ssize(batch.sampling) > shape.logit_rows)
     return false;
   if (form == StepForm::kMixed) return std::ssize(batch.sequences) <= shape.logit_rows;
   return std::ranges::all_of(batch.sequences, [&](const BatchSequence& sequence) {
@@ -48,10 +48,18 @@ std::vector<GraphShape> graph_shapes(const Capacity& capacity, int32_t max_graph
       shapes.push_back({{size, size, program}, StepForm::kDrafts, capacity.draft_tokens});
   }
   // Latent attention's launches depend on its prompts.
-  if (capacity.latent_shape) return shapes;
-  for (const int32_t size :
-       padded_sizes(std::min({max_graph_batch, kMostMixedTokens, capacity.tokens}), 16, 2))
+  const int32_t most_mixed =
+      capacity.latent_shape ? 0 : std::min({max_graph_batch, kMostMixedTokens, capacity.tokens});
+  for (const int32_t size : padded_sizes(most_mixed, 16, 2))
     shapes.push_back({{size, std::min({size, kMixedLogitRows, capacity.logit_rows})}, StepForm::kMixed});
+  if (capacity.attention_groups == 1) return shapes;
+  // Room for twice an even share, and a batch that is less even takes a larger graph. One prompt may bring
+  // all of a mixed step's tokens.
+  for (GraphShape& graph : shapes) {
+    const int32_t rows = graph.shape.token_rows;
+    const int32_t share = std::max(2 * divide_up(rows, capacity.attention_groups), 1 + graph.draft_tokens);
+    graph.shape.group_rows = graph.form == StepForm::kMixed ? rows : std::min(rows, share);
+  }
   return shapes;
 }
 

@@ -13,7 +13,9 @@ struct GraphShape {
   StepForm form = StepForm::kExact;
   int32_t draft_tokens = 0;  // that a sequence of kDrafts may have
 
-  bool serves(const Batch& batch) const;
+  // `group_tokens` is the most that an attention group has, or 0 if there are none. Every rank must come to
+  // the same answer.
+  bool serves(const Batch& batch, int32_t group_tokens = 0) const;
 };
 
 // The graphs worth recording, of which a batch should take the first that serves it.

@@ -9,16 +9,24 @@ namespace {
 
 constexpr int32_t kLongRecurrence = 64;  // tokens
 
+size_t page_bytes(const Capacity& capacity) {
+  // One spare page a sequence, for a scheduler that allocates ahead.
+  return sizeof(int32_t) * (capacity.window_pages ? 2 : 1) * capacity.slots *
+         (divide_up(capacity.context, capacity.page_size) + 1);
+}
+
 size_t buffer_bytes(const Device& device, const Capacity& capacity) {
-  constexpr size_t kSections = 11;
+  constexpr size_t kSections = 12;
   const AttentionPlanner attention(device.multiprocessors(), capacity);
   const size_t works = attention.most_decodes(capacity.tokens) + attention.most_prefills(capacity.tokens);
-  // One spare page a sequence, for a scheduler that allocates ahead.
-  const size_t pages = size_t{capacity.window_pages ? 2U : 1U} * capacity.slots *
-                       (divide_up(capacity.context, capacity.page_size) + 1);
-  return capacity.tokens * (sizeof(TokenPlace) + 3 * sizeof(int32_t) + sizeof(RecurrentWork)) +
+  return capacity.tokens * (sizeof(TokenPlace) + 4 * sizeof(int32_t) + sizeof(RecurrentWork)) +
          capacity.logit_rows * sizeof(SamplingRow) + works * sizeof(AttentionWork) + 2 * sizeof(WorkSummary) +
-         pages * sizeof(int32_t) + kSections * PlanBuffer::kAlignment;
+         page_bytes(capacity) + kSections * PlanBuffer::kAlignment;
+}
+
+size_t window_buffer_bytes(const Capacity& capacity) {
+  if (!capacity.window_pages) return 0;
+  return capacity.tokens * sizeof(TokenPlace) + PlanBuffer::kAlignment + page_bytes(capacity);
 }
 
 }  // namespace
@@ -27,11 +35,11 @@ StepPlanner::StepPlanner(const Device& device, const Capacity& capacity, bool de
     : capacity_(capacity),
       attention_(device.multiprocessors(), capacity, deterministic),
       buffer_(device, buffer_bytes(device, capacity)) {
-  if (capacity.window_pages) window_buffer_.emplace(device, buffer_bytes(device, capacity));
+  if (capacity.window_pages) window_buffer_.emplace(device, window_buffer_bytes(capacity));
 }
 
 size_t StepPlanner::plan_bytes(const Device& device, const Capacity& capacity) {
-  return (capacity.window_pages ? 2 : 1) * buffer_bytes(device, capacity);
+  return buffer_bytes(device, capacity) + window_buffer_bytes(capacity);
 }
 
 WorkList StepPlanner::add(const AttentionPlanner::List& list, int32_t tile_tokens) {
@@ -89,7 +97,8 @@ StepPlan StepPlanner::with_window_pages(StepPlan plan) const {
   return plan;
 }
 
-StepPlan StepPlanner::plan(const Batch& batch, StepShape shape, StepForm form) {
+StepPlan StepPlanner::plan(const Batch& batch, StepShape shape, StepForm form,
+                           const std::vector<int32_t>* rows_in_group) {
   places_.assign(shape.token_rows, {});
   token_types_.assign(shape.token_rows, 0);
   size_t row = 0;
@@ -116,10 +125,14 @@ StepPlan StepPlanner::plan(const Batch& batch, StepShape shape, StepForm form) {
       .one_token_each = form == StepForm::kDecode ||
                         (form == StepForm::kExact && batch.sequences.size() == batch.tokens.size())};
   if (capacity_.delta_shape) add_recurrences(batch, form, plan);
-  if (capacity_.programs > 1 || form == StepForm::kExact) {
-    plan.gathered_rows = add_rows(batch.gathered_rows, shape.token_rows);
-    plan.scattered_rows = add_rows(batch.scattered_rows, shape.token_rows);
-  }
+  const bool replays_rows = capacity_.programs > 1 || capacity_.attention_groups > 1;
+  const auto add_list = [&](const std::vector<int32_t>& rows) {
+    return (form == StepForm::kExact ? !rows.empty() : replays_rows) ? add_rows(rows, shape.token_rows)
+                                                                     : nullptr;
+  };
+  plan.gathered_rows = add_list(batch.gathered_rows);
+  plan.scattered_rows = add_list(batch.scattered_rows);
+  if (rows_in_group != nullptr) plan.rows_in_group = add_rows(*rows_in_group, shape.token_rows);
   // The page tables go last, being the only section whose length changes between replays of a graph.
   plan.pages = buffer_.add(batch.pages);
   buffer_.send();

@@ -52,9 +52,11 @@ struct StepPlan {
   bool one_token_each = false;                 // so no token reads what another stores
   const RecurrentWork* recurrences = nullptr;  // [sequence_room], for a model that has such layers
   int32_t sequence_room = 0;
-  int32_t long_recurrences = 0;            // the first so many; none in a graph
-  const int32_t* gathered_rows = nullptr;  // [token_rows], but in graphs only if there is a drafter
+  int32_t long_recurrences = 0;  // the first so many; none in a graph
+  // Each is [token_rows], or null where the batch has none and no other replay of the graph could.
+  const int32_t* gathered_rows = nullptr;
   const int32_t* scattered_rows = nullptr;
+  const int32_t* rows_in_group = nullptr;  // see GroupBatch::rows
   const int32_t* pages = nullptr;
 };
 
@@ -66,7 +68,8 @@ class StepPlanner {
   static size_t plan_bytes(const Device& device, const Capacity& capacity);
 
   // The shape may be larger than the batch.
-  StepPlan plan(const Batch& batch, StepShape shape, StepForm form = StepForm::kExact);
+  StepPlan plan(const Batch& batch, StepShape shape, StepForm form = StepForm::kExact,
+                const std::vector<int32_t>* rows_in_group = nullptr);
   // The last plan, as a layer with a window sees it.
   StepPlan with_window_pages(StepPlan plan) const;
 

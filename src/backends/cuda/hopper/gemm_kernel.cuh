@@ -81,12 +81,21 @@ __device__ __forceinline__ void finish_through_shared(const GemmArguments& argum
 }
 
 template <typename Tile>
+__device__ __forceinline__ Tile start_tile(const GemmArguments& arguments, const GemmTile& tile) {
+  if constexpr (is_coded(Tile::kForm)) {
+    return Tile(arguments, tile);
+  } else {
+    return Tile();
+  }
+}
+
+template <typename Tile>
 __device__ __forceinline__ void multiply_tiles(const GemmArguments& arguments, std::byte* shared) {
   Ring<Tile::kForm, Tile::kTokens, Tile::kRows> ring(arguments, shared);
   BlockWork<Tile::kTokens, Tile::kRows> work(arguments);
   // These warps write only after tokens have arrived, and their loader waits for the predecessor.
   for (GemmTile tile; work.next(tile);) {
-    Tile product;
+    Tile product = start_tile<Tile>(arguments, tile);
     product.multiply(ring, work.end_slab - work.first_slab, tile);
     if constexpr (Tile::kTokens == kWideTokens) {
       if (arguments.direct) {
@@ -112,7 +121,7 @@ __global__ __launch_bounds__(Tile::kThreads, Tile::kBlocksPerMultiprocessor) voi
   extern __shared__ __align__(1024) std::byte shared[];
   constexpr int kMultiplyingWarps = 4 * Tile::kWarpGroups;
   constexpr bool kWide = Tile::kTokens == kWideTokens;
-  constexpr bool kMapped = Tile::kForm != WeightForm::kMicroscaled;
+  constexpr bool kMapped = !is_coded(Tile::kForm);
   const int warp = warp_index();
   if (arguments.releases_at_once) release_successor();
   if (arguments.gemm.optional && uniform(__ldcg(&arguments.gemm.grouping.groups->rows)) == 0)
@@ -136,7 +145,7 @@ __global__ __launch_bounds__(Tile::kThreads, Tile::kBlocksPerMultiprocessor) voi
       if constexpr (kMapped) {
         load_weights<Tile::kForm, Tile::kTokens, Tile::kRows>(arguments, shared);
       } else {
-        load_float4_weights<Tile::kTokens, Tile::kRows>(arguments, shared);
+        load_coded_weights<Tile::kForm, Tile::kTokens, Tile::kRows>(arguments, shared);
       }
     }
     if (warp == kMultiplyingWarps + 1)

@@ -1,7 +1,7 @@
 #include "backends/cuda/hopper/gemm_launch.h"
 
 #include <algorithm>
-#include <bit>
+#include <utility>
 
 #include "backends/cuda/hopper/tensor_map.h"
 #include "base/error.h"
@@ -17,18 +17,9 @@ constexpr int64_t kPlainLeadBytes = 24'000'000;
 
 ByteGrid grid_of(const Tensor& tensor) { return {tensor.data, row_bytes(tensor), tensor.rows}; }
 
-// Tokens arrive in boxes, as many as a tile's tokens need.
-int32_t token_box_rows(const Gemm& gemm, const Tiling& tiling) {
-  const int32_t typical = gemm.typical_group_rows();
-  if (!gemm.grouped() && typical <= tiling.tokens && tiling.sharing != Sharing::kTokens) return typical;
-  const auto whole =
-      std::min(tiling.tokens, static_cast<int32_t>(std::bit_ceil(static_cast<uint32_t>(typical))));
-  // A box starts where the swizzle's pattern does, every 8 rows.
-  return std::max(8, tiling.sharing == Sharing::kTokens ? whole / 2 : whole);
-}
-
 GemmKernel kernel_for(const PackedMatrices& weights, const Tiling& tiling) {
-  if (weights.float4) return float4_kernel(tiling.tokens, tiling.rows);
+  if (is_thin(weights.form(), tiling.tokens)) return thin_kernel(weights.form(), tiling.tokens, tiling.rows);
+  if (weights.coded()) return coded_kernel(weights.form(), tiling.tokens, tiling.rows);
   const bool float8 = weights.type == DType::kFloat8;
   return tiling.wide() ? wide_kernel(float8, tiling.rows) : narrow_kernel(float8, tiling.tokens, tiling.rows);
 }
@@ -47,9 +38,10 @@ Machine::Machine(const Device& device) {
   const GemmKernel kernel = wide_kernel(false, kWideRows.front());
   resident_blocks[1] = device.multiprocessors();
   for (uint32_t cluster = 2; cluster <= kMostSplits; ++cluster) {
+    const int32_t fitting = most_resident_blocks(reinterpret_cast<const void*>(kernel.function),
+                                                 {dim3(cluster), kernel.threads, kMostSharedBytes, cluster});
     resident_blocks[cluster] =
-        most_resident_blocks(reinterpret_cast<const void*>(kernel.function),
-                             {dim3(cluster), kernel.threads, kMostSharedBytes, cluster});
+        std::min(fitting, static_cast<int32_t>(device.multiprocessors() / cluster * cluster));
   }
 }
 
@@ -57,8 +49,11 @@ void run_gemm(const Device& device, const Gemm& gemm, const Tiling& tiling) {
   const PackedMatrices& weights = gemm.weights;
   const bool weights_in_halves = weights.gated || tiling.sharing == Sharing::kWeights;
   const int32_t box_rows = token_box_rows(gemm, tiling);
+  const bool thin = is_thin(weights.form(), tiling.tokens);
   GemmArguments arguments{
-      .tokens = make_tensor_map(grid_of(gemm.input), kSlabBytes, box_rows),
+      .tokens = thin ? make_slab_map(grid_of(gemm.input), box_rows,
+                                     stage_slabs(weights.form(), tiling.tokens, tiling.rows))
+                     : make_tensor_map(grid_of(gemm.input), kSlabBytes, box_rows),
       .gemm = gemm,
       .tiling = tiling,
       .layout = shared_layout(gemm, tiling),
@@ -66,12 +61,13 @@ void run_gemm(const Device& device, const Gemm& gemm, const Tiling& tiling) {
       .split_reciprocal = static_cast<uint32_t>(divide_up(uint64_t{1} << 32, tiling.splits)),
       .direct = stores_directly(gemm, tiling),
       .streams_weights = streams_weights(gemm, tiling)};
-  if (!weights.float4) {
+  if (thin) arguments.thin_channel_scales = std::exchange(arguments.gemm.weights.channel_scales, nullptr);
+  if (!weights.coded()) {
     arguments.weights =
         make_tensor_map({weights.data, kSlabBytes, weights.rows, int64_t{weights.matrices} * weights.slabs},
                         kSlabBytes, tiling.rows / (weights_in_halves ? 2 : 1));
   }
-  if (arguments.direct && !weights.float4) {
+  if (arguments.direct && !weights.coded()) {
     const auto tile_bytes = static_cast<int32_t>(gemm.tile_outputs(tiling.rows) * size_of(gemm.out.type));
     arguments.out = make_tensor_map(grid_of(gemm.out), direct_box_bytes(tile_bytes), 16);
   }
@@ -83,7 +79,7 @@ void run_gemm(const Device& device, const Gemm& gemm, const Tiling& tiling) {
   const int32_t blocks =
       tiling.persistent_blocks > 0 ? tiling.persistent_blocks : most_items(gemm, tiling) * cluster;
   const int64_t slab_bytes =
-      int64_t{std::min(blocks, 2 * device.multiprocessors())} * tiling.rows * slab_row_bytes(weights.form());
+      int64_t{std::min(blocks, 2 * device.multiprocessors())} * tiling.rows * weights.row_bytes();
   const auto slabs_in = [&](int64_t bytes) {
     return static_cast<int32_t>((bytes + slab_bytes / 2) / slab_bytes);
   };

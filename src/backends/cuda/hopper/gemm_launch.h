@@ -19,6 +19,8 @@ struct GemmArguments {
   bool streams_weights;
   bool releases_at_once;
   int32_t release_lead;  // in slabs before a block's last
+  // A thin tile applies these itself, so they are taken out of `gemm`.
+  const float* thin_channel_scales;
 };
 
 struct GemmKernel {
@@ -29,6 +31,7 @@ struct GemmKernel {
 // Each is compiled in a file of its own, so that they build in parallel.
 GemmKernel narrow_kernel(bool float8, int32_t tokens, int32_t rows);
 GemmKernel wide_kernel(bool float8, int32_t rows);
-GemmKernel float4_kernel(int32_t tokens, int32_t rows);
+GemmKernel coded_kernel(WeightForm form, int32_t tokens, int32_t rows);
+GemmKernel thin_kernel(WeightForm form, int32_t tokens, int32_t rows);
 
 }  // namespace katydid::cuda::hopper

@@ -43,8 +43,10 @@ class Ring {
   };
 
   __device__ Ring(const GemmArguments& arguments, std::byte* shared)
-      : stages_(arguments.tiling.stages), paired_(is_paired<kTokens>(arguments)) {
-    constexpr bool kDividesTokens = kTokens == kWideTokens && kForm != WeightForm::kMicroscaled;
+      : stages_(arguments.tiling.stages),
+        thin_stage_bytes_(arguments.layout.stage_bytes),
+        paired_(is_paired<kTokens>(arguments)) {
+    constexpr bool kDividesTokens = kTokens == kWideTokens && !is_coded(kForm);
     const int own_bytes = warp_index() / 4 * 64 * kSlabBytes;
     stage_.weights = shared_address(shared);
     stage_.own_weights = Operand::at(stage_.weights) + (kDividesTokens ? 0 : own_bytes);
@@ -94,7 +96,7 @@ class Ring {
  private:
   __device__ __forceinline__ void move(int stages) {
     constexpr int kBytes = stage_bytes(kForm, kTokens, kRows);
-    stage_.weights += stages * kBytes;
+    stage_.weights += stages * (is_thin(kForm, kTokens) ? thin_stage_bytes_ : kBytes);
     stage_.own_weights.field += stages * (kBytes / 16);
     stage_.own_tokens.field += stages * (kBytes / 16);
     stage_.control += stages * stage_control_bytes(kForm, kTokens);
@@ -110,6 +112,7 @@ class Ring {
   }
 
   int stages_;
+  int thin_stage_bytes_;
   bool paired_;
   Stage stage_;
   int index_ = 0;
@@ -189,30 +192,40 @@ __device__ __forceinline__ void load_weights(const GemmArguments& arguments, std
   if constexpr (kFloat8) asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-// MXFP4 is stored as it is used, so it is copied plainly. Rows past the edge keep whatever the stage held.
-template <int kTokens, int kRows>
-__device__ __forceinline__ void load_float4_weights(const GemmArguments& arguments, std::byte* shared) {
+// Codes are stored as they are used, so they are copied plainly. Rows past the edge keep whatever the stage
+// held.
+template <WeightForm kForm, int kTokens, int kRows>
+__device__ __forceinline__ void load_coded_weights(const GemmArguments& arguments, std::byte* shared) {
+  constexpr int kDepth = stage_slabs(kForm, kTokens, kRows);
   const PackedMatrices& weights = arguments.gemm.weights;
-  Ring<WeightForm::kMicroscaled, kTokens, kRows> ring(arguments, shared);
+  Ring<kForm, kTokens, kRows> ring(arguments, shared);
   BlockWork<kTokens, kRows> work(arguments);
   const uint64_t policy = cache_policy(arguments.streams_weights ? Reuse::kOnce : Reuse::kAgain);
-  const int slab_bytes = weights.stored_rows() * kFloat4RowBytes;
-  const int64_t matrix_bytes = int64_t{weights.slabs} * slab_bytes;
+  const int row_bytes = weights.pieces.row_bytes();
+  const int64_t slab_bytes = int64_t{weights.stored_rows()} * row_bytes;
+  const int64_t matrix_bytes = weights.slabs * slab_bytes;
   for (GemmTile tile; work.next(tile);) {
     const int rows =
         max(0, min(arguments.gemm.tile_outputs(kRows), weights.stored_rows() - tile.first_output));
-    const uint32_t bytes = rows * kFloat4RowBytes;
+    const uint32_t bytes = rows * row_bytes;
     const std::byte* source = weights.slab_row(tile.matrix, work.first_slab, tile.first_output);
 #pragma unroll 1
-    for (int slab = work.first_slab; slab < work.end_slab; ++slab, source += slab_bytes) {
+    for (int first = work.first_slab; first < work.end_slab; first += kDepth, source += kDepth * slab_bytes) {
       const auto stage = ring.next_empty();
       if (!elect_one()) continue;
-      stage.full().arrive_expecting(weights.gated ? 2 * bytes : bytes);
+      const int slabs = kDepth == 1 ? 1 : min(kDepth, work.end_slab - first);
+      stage.full().arrive_expecting(slabs * (weights.gated ? 2 * bytes : bytes));
       if (rows == 0) continue;
-      load_bytes(stage.weights, source, bytes, stage.full(), policy);
-      if (weights.gated)
-        load_bytes(stage.weights + kRows / 2 * kFloat4RowBytes, source + matrix_bytes, bytes, stage.full(),
-                   policy);
+#pragma unroll
+      for (int slab = 0; slab < kDepth; ++slab) {
+        if (slab >= slabs) break;
+        const uint32_t destination = stage.weights + slab * kRows * row_bytes;
+        load_bytes(destination, source + slab * slab_bytes, bytes, stage.full(), policy);
+        if (weights.gated) {
+          load_bytes(destination + kRows / 2 * row_bytes, source + slab * slab_bytes + matrix_bytes, bytes,
+                     stage.full(), policy);
+        }
+      }
     }
   }
 }
@@ -222,6 +235,7 @@ __device__ __forceinline__ void load_float4_weights(const GemmArguments& argumen
 template <WeightForm kForm, int kTokens, int kRows>
 __device__ __forceinline__ void load_tokens(const GemmArguments& arguments, std::byte* shared) {
   constexpr bool kFloat8 = kForm == WeightForm::kBlockScaled;
+  constexpr int kStageColumnBytes = stage_slabs(kForm, kTokens, kRows) * kSlabBytes;
   const Tensor& input = arguments.gemm.input;
   Ring<kForm, kTokens, kRows> ring(arguments, shared);
   BlockWork<kTokens, kRows> work(arguments);
@@ -240,7 +254,7 @@ __device__ __forceinline__ void load_tokens(const GemmArguments& arguments, std:
     int rows = 0;
     while (rows < tile.tokens) rows += box_rows;
     const uint32_t scale_bytes = kFloat8 ? round_up(max(tile.tokens, 0), 4) * sizeof(float) : 0;
-    const uint32_t bytes = rows * kSlabBytes + scale_bytes;
+    const uint32_t bytes = rows * kStageColumnBytes + scale_bytes;
     const int scale_stride = input.scale_stride();
     const float* scales = input.scales() + work.first_slab * scale_stride + tile.first_token;
     const int first_byte = arguments.gemm.first_input_byte(tile.matrix);
@@ -253,7 +267,7 @@ __device__ __forceinline__ void load_tokens(const GemmArguments& arguments, std:
       wait_for_predecessor();
 #pragma unroll 1
       for (int byte = first_byte + work.first_slab * kSlabBytes; byte < end_byte;
-           byte += kSlabBytes, scales += scale_stride) {
+           byte += kStageColumnBytes, scales += scale_stride) {
         if (byte >= release_byte) release_successor();
         const auto stage = ring.next_empty();
         if (!elect_one()) continue;
@@ -264,6 +278,13 @@ __device__ __forceinline__ void load_tokens(const GemmArguments& arguments, std:
     const auto load_scales = [&](const auto& stage) {
       if constexpr (kFloat8) load_bytes(stage.token_scales(), scales, scale_bytes, stage.full());
     };
+    if constexpr (is_thin(kForm, kTokens)) {
+      load([&](const auto& stage, int byte) {
+        load_box(stage.weights + arguments.layout.stage_tokens, arguments.tokens,
+                 {0, tile.first_token, byte / kSlabBytes}, stage.full(), policy);
+      });
+      continue;
+    }
     if (rows == box_rows && !sharing) {
       load([&](const auto& stage, int byte) {
         load_box(stage.tokens(), arguments.tokens, {byte, tile.first_token, 0}, stage.full(), policy);

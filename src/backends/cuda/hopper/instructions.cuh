@@ -60,12 +60,6 @@ __device__ __forceinline__ void wait_for_cluster() {
   asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-// A barrier over the kThreads threads that give this number, which is not __syncthreads' 0.
-template <int kNumber, int kThreads>
-__device__ __forceinline__ void synchronize_some() {
-  asm volatile("bar.sync %0, %1;" ::"n"(kNumber), "n"(kThreads) : "memory");
-}
-
 // A barrier over a block's first kThreads threads.
 template <int kThreads>
 __device__ __forceinline__ void synchronize_first() {

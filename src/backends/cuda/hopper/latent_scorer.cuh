@@ -78,9 +78,6 @@ class Scorer {
     barrier.arrive_in_block(__clusterRelativeBlockRank(), wanted && lane_index() == 0);
   }
 
-  __device__ __forceinline__ static float2 unpack(uint32_t pair) {
-    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
-  }
   __device__ __forceinline__ static float2 turned(float first, float second, float2 angle) {
     return {first * angle.x - second * angle.y, first * angle.y + second * angle.x};
   }
@@ -105,8 +102,8 @@ class Scorer {
       const int run = index / 2;
       uint32_t& low_pair = rotary_[index / 4][index % 4];
       uint32_t& high_pair = rotary_[index / 4 + 2][index % 4];
-      const float2 low = unpack(low_pair);
-      const float2 high = unpack(high_pair);
+      const float2 low = unpack_bfloat16(low_pair);
+      const float2 high = unpack_bfloat16(high_pair);
       const float2 first = turned(low.x, halves ? high.x : low.y, angles[run]);
       const float2 second = turned(halves ? low.y : high.x, high.y, angles[run + 4]);
       low_pair = pack_bfloat16(first.x, halves ? second.x : first.y);

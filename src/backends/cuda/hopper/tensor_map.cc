@@ -24,13 +24,13 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 
-}  // namespace
-
-CUtensorMap make_tensor_map(const ByteGrid& grid, int32_t box_bytes, int32_t box_rows, int32_t box_planes) {
+CUtensorMap encode_map(const ByteGrid& grid, std::array<int64_t, 2> byte_strides, int32_t box_bytes,
+                       int32_t box_rows, int32_t box_planes) {
   static const auto encode = find_encoder();
   const std::array sizes = {static_cast<cuuint64_t>(grid.row_bytes), static_cast<cuuint64_t>(grid.rows),
                             static_cast<cuuint64_t>(grid.planes)};
-  const std::array strides = {sizes[0], sizes[0] * static_cast<cuuint64_t>(grid.plane_stride)};
+  const std::array strides = {static_cast<cuuint64_t>(byte_strides[0]),
+                              static_cast<cuuint64_t>(byte_strides[1])};
   const std::array<cuuint32_t, 3> box = {static_cast<cuuint32_t>(box_bytes),
                                          static_cast<cuuint32_t>(box_rows),
                                          static_cast<cuuint32_t>(box_planes)};
@@ -47,6 +47,20 @@ CUtensorMap make_tensor_map(const ByteGrid& grid, int32_t box_bytes, int32_t box
          static_cast<int>(status));
   }
   return map;
+}
+
+}  // namespace
+
+CUtensorMap make_tensor_map(const ByteGrid& grid, int32_t box_bytes, int32_t box_rows, int32_t box_planes) {
+  return encode_map(grid, {grid.row_bytes, grid.row_bytes * grid.plane_stride}, box_bytes, box_rows,
+                    box_planes);
+}
+
+CUtensorMap make_slab_map(const ByteGrid& grid, int32_t box_rows, int32_t box_slabs) {
+  constexpr int32_t kBytes = 128;
+  KATYDID_CHECK(grid.row_bytes % kBytes == 0);
+  return encode_map({grid.data, kBytes, grid.rows, grid.row_bytes / kBytes}, {grid.row_bytes, kBytes}, kBytes,
+                    box_rows, box_slabs);
 }
 
 }  // namespace katydid::cuda::hopper

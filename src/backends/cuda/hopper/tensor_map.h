@@ -20,4 +20,7 @@ struct ByteGrid {
 CUtensorMap make_tensor_map(const ByteGrid& grid, int32_t box_bytes, int32_t box_rows,
                             int32_t box_planes = 1);
 
+// Sees one plane as [slab][row][128 bytes], so that a box spans several slabs. Its rows are whole slabs.
+CUtensorMap make_slab_map(const ByteGrid& grid, int32_t box_rows, int32_t box_slabs);
+
 }  // namespace katydid::cuda::hopper

@@ -1,6 +1,7 @@
 #include "backends/cuda/hopper/tiling.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 
 #include "base/format.h"
@@ -34,7 +35,8 @@ class Candidates {
     if (!can_run(kWideTokens, rows)) return;
     add_splits(kWideTokens, rows, machine_.multiprocessors(), kMostSharedBytes);
     for (const Sharing sharing : {Sharing::kNothing, Sharing::kWeights, Sharing::kTokens}) {
-      if (sharing == Sharing::kWeights && (gemm_.typical_group_rows() <= kWideTokens || gemm_.weights.float4))
+      if (sharing == Sharing::kWeights &&
+          (gemm_.typical_group_rows() <= kWideTokens || gemm_.weights.coded()))
         continue;
       Tiling tiling{kWideTokens, rows, 1, sharing};
       if (sharing == Sharing::kTokens && gemm_.column_tiles(rows) == 1) continue;
@@ -51,15 +53,17 @@ class Candidates {
 
  private:
   bool can_run(int32_t tokens, int32_t rows) const {
-    if (gemm_.weights.float4 && tokens == kWideTokens && rows % 128 != 0) return false;
+    if (is_thin(gemm_.weights.form(), tokens))
+      return row_bytes(gemm_.input) % kSlabBytes == 0 && gemm_.tile_outputs(rows) >= kThinRows.front();
+    if (gemm_.weights.coded() && tokens > 32 && rows % 128 != 0) return false;
     if (gemm_.out.type == DType::kFloat8 && gemm_.tile_outputs(rows) != kScaleBlock) return false;
     return gemm_.weights.type != DType::kFloat8 ||
            std::gcd(gemm_.weights.equal_scale_rows, gemm_.tile_outputs(rows)) % scale_run(tokens, rows) == 0;
   }
 
   void add_splits(int32_t tokens, int32_t rows, int32_t places, uint32_t shared_bytes) {
-    const int32_t most =
-        std::min({kMostSplits, gemm_.weights.slabs / 2, places / most_items(gemm_, {tokens, rows})});
+    const int32_t most = std::min({kMostSplits, stages_of_block(gemm_, {tokens, rows}) / 2,
+                                   places / most_items(gemm_, {tokens, rows})});
     for (int32_t splits = 2; splits <= most; ++splits) {
       if (machine_.resident_blocks[splits] > 0) add({tokens, rows, splits}, shared_bytes);
     }
@@ -68,8 +72,7 @@ class Candidates {
   // Gives the tiling as many stages as fit and are of use. With fewer than two, loads would wait for
   // arithmetic.
   void add(Tiling tiling, uint32_t shared_bytes) {
-    const int32_t useful =
-        tiling.persistent_blocks > 0 ? kMostStages : divide_up(gemm_.weights.slabs, tiling.splits);
+    const int32_t useful = tiling.persistent_blocks > 0 ? kMostStages : stages_of_block(gemm_, tiling);
     for (tiling.stages = std::min(kMostStages, useful); tiling.stages >= std::min(useful, 2);
          --tiling.stages) {
       if (shared_layout(gemm_, tiling).bytes > shared_bytes) continue;
@@ -93,7 +96,7 @@ std::string Tiling::name() const {
 
 bool stores_directly(const Gemm& gemm, const Tiling& tiling) {
   const bool silu = gemm.activation == Activation::kSilu;
-  const bool gates_fit = gemm.weights.float4
+  const bool gates_fit = gemm.weights.coded()
                              ? (silu || gemm.activation == Activation::kClampedSwish) && tiling.rows == 256
                              : silu && tiling.rows % 64 == 0;
   const bool activation_fits = gemm.weights.gated ? gates_fit : gemm.activation == Activation::kNone;
@@ -101,19 +104,44 @@ bool stores_directly(const Gemm& gemm, const Tiling& tiling) {
          row_bytes(gemm.out) % 16 == 0 && (!gemm.per_head() || gemm.weights.rows % tiling.rows == 0);
 }
 
+int32_t token_box_rows(const Gemm& gemm, const Tiling& tiling) {
+  const int32_t typical = gemm.typical_group_rows();
+  if (!gemm.grouped() && typical <= tiling.tokens && tiling.sharing != Sharing::kTokens) return typical;
+  if (is_thin(gemm.weights.form(), tiling.tokens)) return tiling.tokens;
+  const auto whole =
+      std::min(tiling.tokens, static_cast<int32_t>(std::bit_ceil(static_cast<uint32_t>(typical))));
+  // A box starts where the swizzle's pattern does, every 8 rows.
+  return std::max(8, tiling.sharing == Sharing::kTokens ? whole / 2 : whole);
+}
+
 SharedLayout shared_layout(const Gemm& gemm, const Tiling& tiling) {
-  const uint32_t ring = tiling.stages * stage_bytes(gemm.weights.form(), tiling.tokens, tiling.rows);
-  const uint32_t sums = tiling.tokens * sums_pitch(tiling.tokens, tiling.rows) * sizeof(float);
-  SharedLayout layout;
-  if (stores_directly(gemm, tiling)) {
-    layout = {.outputs = ring, .controls = ring + (gemm.weights.float4 ? 0 : 8 * kDirectBufferBytes)};
-  } else if (tiling.persistent_blocks > 0) {
-    layout = {.outputs = ring, .controls = ring + sums};
-  } else {
-    layout = {.outputs = 0, .controls = std::max(ring, sums)};
+  const WeightForm form = gemm.weights.form();
+  SharedLayout layout{.stage_bytes = stage_bytes(form, tiling.tokens, tiling.rows)};
+  int32_t summed_rows = tiling.tokens;
+  if (is_thin(form, tiling.tokens)) {
+    const int32_t slabs = stage_slabs(form, tiling.tokens, tiling.rows);
+    summed_rows = slabs * token_box_rows(gemm, tiling);
+    layout.stage_tokens = round_up(slabs * tiling.rows * gemm.weights.row_bytes(), 1024);
+    layout.stage_bytes = layout.stage_tokens + round_up(summed_rows * kSlabBytes, 1024);
   }
-  layout.bytes = layout.controls + tiling.stages * stage_control_bytes(gemm.weights.form(), tiling.tokens);
+  const uint32_t ring = tiling.stages * layout.stage_bytes;
+  const uint32_t sums = summed_rows * sums_pitch(tiling.tokens, tiling.rows) * sizeof(float);
+  if (stores_directly(gemm, tiling)) {
+    layout.outputs = ring;
+    layout.controls = ring + (gemm.weights.coded() ? 0 : 8 * kDirectBufferBytes);
+  } else if (tiling.persistent_blocks > 0) {
+    layout.outputs = ring;
+    layout.controls = ring + sums;
+  } else {
+    layout.controls = std::max(ring, sums);
+  }
+  layout.bytes = layout.controls + tiling.stages * stage_control_bytes(form, tiling.tokens);
   return layout;
+}
+
+int32_t stages_of_block(const Gemm& gemm, const Tiling& tiling) {
+  return divide_up(gemm.weights.slabs,
+                   tiling.splits * stage_slabs(gemm.weights.form(), tiling.tokens, tiling.rows));
 }
 
 int32_t most_items(const Gemm& gemm, const Tiling& tiling) {
@@ -131,11 +159,17 @@ std::vector<Tiling> possible_tilings(const Machine& machine, const Gemm& gemm) {
   if (typical > kNarrowTokens[1]) {
     for (const int32_t rows : kWideRows) candidates.add_wide(rows);
   }
+  const bool coded = gemm.weights.coded();
+  for (const int32_t tokens : kThinTokens) {
+    if (!coded || typical > 2 * tokens || (tokens > kThinTokens.front() && tokens >= 4 * typical)) continue;
+    for (const int32_t rows : kThinRows) candidates.add_narrow(tokens, rows);
+  }
+  const int32_t narrowest = kNarrowTokens[coded ? 1 : 0];
   for (const int32_t tokens : kNarrowTokens) {
     // Tiles far too small or too large for the rows are not worth weighing, unless nothing else can run.
     const bool too_small =
         typical > 4 * tokens && !(tokens == kNarrowTokens.back() && candidates.tilings().empty());
-    if (too_small || (tokens > kNarrowTokens.front() && tokens >= 4 * typical)) continue;
+    if (too_small || tokens < narrowest || (tokens > narrowest && tokens >= 4 * typical)) continue;
     for (const int32_t rows : kNarrowRows) candidates.add_narrow(tokens, rows);
   }
   return candidates.tilings();

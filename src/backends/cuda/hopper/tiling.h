@@ -11,11 +11,21 @@ namespace katydid::cuda::hopper {
 
 // There is a kernel for each of these shapes of tile. A wide tile has kWideTokens tokens, on wgmma's 64-row
 // side. A narrow one puts weight rows on that side instead, since tokens can then come in any small number.
-// MXFP4 rows are on that side in every tile, and a wide one has 128 or 256.
+// Coded rows are on that side in every tile, and a wide one has 128 or 256.
 inline constexpr int32_t kWideTokens = 128;
 inline constexpr std::array<int32_t, 7> kWideRows = {64, 96, 128, 160, 192, 224, 256};
 inline constexpr std::array<int32_t, 3> kNarrowTokens = {16, 32, 64};
 inline constexpr std::array<int32_t, 3> kNarrowRows = {64, 128, 256};
+// Coded weights have thin tiles in place of the narrowest, and their stages hold several slabs.
+inline constexpr std::array<int32_t, 2> kThinTokens = {8, 16};
+inline constexpr std::array<int32_t, 3> kThinRows = {32, 64, 128};
+
+KATYDID_SHARED constexpr bool is_thin(WeightForm form, int32_t tokens) {
+  return is_coded(form) && tokens <= 16;
+}
+KATYDID_SHARED constexpr int32_t stage_slabs(WeightForm form, int32_t tokens, int32_t rows) {
+  return is_thin(form, tokens) ? 256 / rows : 1;
+}
 
 // Registers allow two blocks of every narrow tile but the largest.
 KATYDID_SHARED constexpr int32_t narrow_blocks_per_multiprocessor(int32_t tokens, int32_t rows) {
@@ -39,7 +49,7 @@ struct Tiling {
   int32_t rows = 0;    // of the weights; for a gated GEMM half are gate and half up
   int32_t splits = 1;  // blocks of a cluster that divide a tile's K
   Sharing sharing = Sharing::kNothing;
-  int32_t stages = 0;  // slabs in flight
+  int32_t stages = 0;  // in flight
   // Blocks, each taking tiles until none is left; or 0 for a block to every tile and split.
   int32_t persistent_blocks = 0;
 
@@ -54,6 +64,8 @@ struct Tiling {
 
 // Where things lie in a block's shared memory. The ring of stages comes first.
 struct SharedLayout {
+  uint32_t stage_tokens = 0;  // within a stage; only thin tiles read this and the next
+  uint32_t stage_bytes = 0;
   uint32_t outputs = 0;  // finished sums on their way out; 0 when they reuse the ring
   uint32_t controls = 0;
   uint32_t bytes = 0;
@@ -66,7 +78,7 @@ inline constexpr uint32_t kDirectBufferBytes = 2 * 16 * 128;  // for each warp o
 
 // The tokens that follow start where the swizzle's pattern does.
 KATYDID_SHARED constexpr uint32_t stage_weight_bytes(WeightForm form, int32_t rows) {
-  return round_up(rows * slab_row_bytes(form), 1024);
+  return round_up(rows * most_row_bytes(form), 1024);
 }
 KATYDID_SHARED constexpr uint32_t stage_bytes(WeightForm form, int32_t tokens, int32_t rows) {
   return stage_weight_bytes(form, rows) + tokens * kSlabBytes;
@@ -84,11 +96,17 @@ KATYDID_SHARED constexpr int32_t direct_box_bytes(int32_t row_bytes) {
   return row_bytes % 128 == 0 ? 128 : 64;
 }
 
+// Tokens arrive in boxes, as many as a tile's tokens need.
+int32_t token_box_rows(const Gemm& gemm, const Tiling& tiling);
+
 SharedLayout shared_layout(const Gemm& gemm, const Tiling& tiling);
 
 // Whether a wide tile's outputs can go straight from registers to the copy engine, one warp at a time.
 // Otherwise the sums gather in shared memory, which is slower and suits every output.
 bool stores_directly(const Gemm& gemm, const Tiling& tiling);
+
+// How many stages a block's share of one tile fills.
+int32_t stages_of_block(const Gemm& gemm, const Tiling& tiling);
 
 // The tiles, or pairs of them, that there can be at most.
 int32_t most_items(const Gemm& gemm, const Tiling& tiling);

@@ -31,7 +31,7 @@ double expected_items(const Gemm& gemm, const Tiling& tiling) {
 double memory_bytes(const Gemm& gemm) {
   const PackedMatrices& weights = gemm.weights;
   const double weight_bytes =
-      (weights.gated ? 2.0 : 1.0) * weights.rows * weights.slabs * slab_row_bytes(weights.form());
+      (weights.gated ? 2.0 : 1.0) * weights.rows * weights.slabs * weights.row_bytes();
   const auto token_bytes = static_cast<double>(row_bytes(gemm.input) + row_bytes(gemm.out)) /
                            (gemm.per_head() ? weights.matrices : 1);
   return gemm.products() * (weight_bytes + gemm.typical_group_rows() * token_bytes);
@@ -59,9 +59,11 @@ struct Occupancy {
 
 double arithmetic_microseconds(const TilingCosts& costs, const Gemm& gemm, const Tiling& tiling,
                                double tokens) {
-  if (gemm.weights.float4) {
+  if (is_thin(gemm.weights.form(), tiling.tokens))
+    return (costs.thin_product * tiling.tokens + costs.thin_row) * tiling.rows;
+  if (gemm.weights.coded()) {
     const double multiplied = tiling.wide() ? 32 * std::ceil(tokens / 32) : tiling.tokens;
-    return overlapped(costs.float4_product * multiplied, costs.float4_row) * tiling.rows;
+    return overlapped(costs.coded_product * multiplied, costs.coded_row) * tiling.rows;
   }
   // A wide tile's second warpgroup rests when it has no tokens.
   const double multiplied = tiling.wide() && tokens <= 64 ? 64 : tiling.tokens;
@@ -73,16 +75,16 @@ double arithmetic_microseconds(const TilingCosts& costs, const Gemm& gemm, const
 double slab_microseconds(const TilingCosts& costs, const Gemm& gemm, const Tiling& tiling,
                          const Occupancy& occupancy) {
   const double tokens = std::min(gemm.typical_group_rows(), tiling.tokens);
+  const double at_once = occupancy.together * stage_slabs(gemm.weights.form(), tiling.tokens, tiling.rows);
   const double arithmetic =
-      arithmetic_microseconds(costs, gemm, tiling, tokens) + costs.slab_overhead / occupancy.together;
-  const double weight_bytes = 1.0 * tiling.rows * slab_row_bytes(gemm.weights.form());
+      arithmetic_microseconds(costs, gemm, tiling, tokens) + costs.slab_overhead / at_once;
+  const double weight_bytes = 1.0 * tiling.rows * gemm.weights.row_bytes();
   const double fetched =
       weight_bytes * tiling.tokens / tiling.token_span() + tokens * kSlabBytes / tiling.column_tiles();
-  const bool refills =
-      tiling.persistent_blocks > 0 || divide_up(gemm.weights.slabs, tiling.splits) > tiling.stages;
+  const bool refills = tiling.persistent_blocks > 0 || stages_of_block(gemm, tiling) > tiling.stages;
   return overlapped(arithmetic, (weight_bytes + tokens * kSlabBytes) / costs.multiprocessor_rate,
                     fetched * occupancy.busy / costs.cache_rate,
-                    refills ? costs.load_latency / (tiling.stages * occupancy.together) : 0.0);
+                    refills ? costs.load_latency / (tiling.stages * at_once) : 0.0);
 }
 
 double finish_microseconds(const TilingCosts& costs, const Gemm& gemm, const Tiling& tiling) {
@@ -116,20 +118,23 @@ double estimated_microseconds(const TilingCosts& costs, const Machine& machine, 
 
 Tiling TilingChooser::choose(const Gemm& gemm) {
   const PackedMatrices& weights = gemm.weights;
-  const std::array<int32_t, 9> key = {gemm.grouped() ? gemm.grouping.total_rows : gemm.input.rows,
-                                      gemm.grouped() ? gemm.grouping.count : -gemm.products(),
-                                      weights.slabs,
-                                      weights.rows,
-                                      weights.equal_scale_rows,
-                                      (weights.gated ? 1 : 0) + (gemm.optional ? 2 : 0),
-                                      static_cast<int32_t>(weights.form()),
-                                      static_cast<int32_t>(gemm.out.type),
-                                      static_cast<int32_t>(gemm.activation)};
+  const std::array<int32_t, 11> key = {gemm.grouped() ? gemm.grouping.total_rows : gemm.input.rows,
+                                       gemm.grouped() ? gemm.grouping.count : -gemm.products(),
+                                       gemm.input.columns,
+                                       gemm.rarity,
+                                       weights.slabs * weights.row_bytes(),
+                                       weights.rows,
+                                       weights.equal_scale_rows,
+                                       (weights.gated ? 1 : 0) + (gemm.optional ? 2 : 0),
+                                       static_cast<int32_t>(weights.form()),
+                                       static_cast<int32_t>(gemm.out.type),
+                                       static_cast<int32_t>(gemm.activation)};
   Tiling& best = chosen_[key];
   if (best.tokens > 0) return best;
   double least = INFINITY;
   for (const Tiling& tiling : possible_tilings(machine_, gemm)) {
-    if (repeatable_ && tiling.splits > 1) continue;
+    // A thin tile divides K among its warps.
+    if (repeatable_ && (tiling.splits > 1 || is_thin(weights.form(), tiling.tokens))) continue;
     if (const double cost = estimated_microseconds({}, machine_, gemm, tiling); cost < least) {
       least = cost;
       best = tiling;

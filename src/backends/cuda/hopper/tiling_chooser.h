@@ -24,7 +24,7 @@ class TilingChooser {
   Machine machine_;
   bool repeatable_;
   // Weighing takes longer than a small GEMM runs, and every layer asks the same questions.
-  std::map<std::array<int32_t, 9>, Tiling> chosen_;
+  std::map<std::array<int32_t, 11>, Tiling> chosen_;
 };
 
 }  // namespace katydid::cuda::hopper

@@ -1,6 +1,8 @@
 // A block holds one row in registers. With few rows a step waits for every load here in turn, so each stage
 // asks for all of its memory before it uses any.
 
+#include "backends/cuda/portable/peer_collectives.h"
+#include "backends/cuda/portable/peer_exchange.cuh"
 #include "backends/cuda/portable/rows.h"
 #include "backends/cuda/primitives.cuh"
 
@@ -21,8 +23,9 @@ __device__ __forceinline__ float mean_square(const Floats<kChunk> (&values)[kChu
 }
 
 // kUsual is for whole chunks and an RMS norm, with no bias and no norm of `pending`.
-template <int kChunks, bool kUsual>
-__global__ __launch_bounds__(most_threads(kChunks)) void add_norm_kernel(const AddNorm op) {
+// `complete` turns a chunk of `pending` into what is to be added.
+template <int kChunks, bool kUsual, typename Complete>
+__device__ __forceinline__ void add_and_normalise(const AddNorm& op, Complete complete) {
   const int row = blockIdx.x;
   const int columns = op.residual.columns;
   const auto column_of = [](int chunk) {
@@ -35,7 +38,6 @@ __global__ __launch_bounds__(most_threads(kChunks)) void add_norm_kernel(const A
   BFloat16* residual = op.residual.as<BFloat16>() + int64_t{row} * columns;
   const BFloat16* pending =
       op.pending.present() ? op.pending.as<BFloat16>() + int64_t{row} * columns : nullptr;
-  release_successor();
   // Gains come from far memory and depend on no kernel, so where registers allow they are fetched first.
   constexpr bool kEarlyGains = kChunks == 1;
   Floats<kChunk> gains[kChunks];
@@ -52,7 +54,7 @@ __global__ __launch_bounds__(most_threads(kChunks)) void add_norm_kernel(const A
   }
   Floats<kChunk> values[kChunks];
 #pragma unroll
-  for (int chunk = 0; chunk < kChunks; ++chunk) values[chunk] = widen(pending_values[chunk]);
+  for (int chunk = 0; chunk < kChunks; ++chunk) values[chunk] = widen(complete(pending_values[chunk]));
   if (!kUsual && op.pending_gain != nullptr) {
     const float scale = rsqrtf(mean_square(values, columns) + op.epsilon);
 #pragma unroll
@@ -95,9 +97,35 @@ __global__ __launch_bounds__(most_threads(kChunks)) void add_norm_kernel(const A
 }
 
 template <int kChunks, bool kUsual>
-void launch_add_norm(const Device& device, const AddNorm& op) {
-  const auto threads = static_cast<uint32_t>(round_up(divide_up(op.residual.columns, kChunks * kChunk), 32));
-  launch(device, add_norm_kernel<kChunks, kUsual>, {dim3(op.residual.rows), threads}, op);
+__global__ __launch_bounds__(most_threads(kChunks)) void add_norm_kernel(const AddNorm op) {
+  release_successor();
+  add_and_normalise<kChunks, kUsual>(op, [](const Vector<kChunk, BFloat16>& chunk) { return chunk; });
+}
+
+struct FusedArguments {
+  AddNorm op;
+  Peers peers;
+};
+
+template <bool kUsual>
+__global__ __launch_bounds__(kPeerThreads) void sum_and_add_norm_kernel(
+    const __grid_constant__ FusedArguments arguments) {
+  release_before_exchange(arguments.peers);
+  add_and_normalise<1, kUsual>(arguments.op, [&](const PeerChunk& own) {
+    const PeerChunk sum = sum_over_ranks(arguments.peers, own);
+    release_successor();
+    return sum;
+  });
+}
+
+LaunchShape shape_for(const AddNorm& op, int chunks) {
+  return {dim3(op.residual.rows),
+          static_cast<uint32_t>(round_up(divide_up(op.residual.columns, chunks * kChunk), 32))};
+}
+
+bool is_usual(const AddNorm& op) {
+  return op.residual.columns % kChunk == 0 && op.kind == NormKind::kRootMeanSquare && op.bias == nullptr &&
+         op.pending_gain == nullptr;
 }
 
 }  // namespace
@@ -105,10 +133,14 @@ void launch_add_norm(const Device& device, const AddNorm& op) {
 void run_add_norm(const Device& device, const AddNorm& op) {
   const int columns = op.residual.columns;
   require(columns <= 8 * kChunk * most_threads(8), "the GPU supports a hidden_size of 32768 at most");
-  if (columns > kChunk * most_threads(1)) return launch_add_norm<8, false>(device, op);
-  const bool usual = columns % kChunk == 0 && op.kind == NormKind::kRootMeanSquare && op.bias == nullptr &&
-                     op.pending_gain == nullptr;
-  (usual ? launch_add_norm<1, true> : launch_add_norm<1, false>)(device, op);
+  if (columns > kChunk * most_threads(1))
+    return launch(device, add_norm_kernel<8, false>, shape_for(op, 8), op);
+  launch(device, is_usual(op) ? add_norm_kernel<1, true> : add_norm_kernel<1, false>, shape_for(op, 1), op);
+}
+
+void run_add_norm(const Device& device, const AddNorm& op, const Peers& peers) {
+  launch(device, is_usual(op) ? sum_and_add_norm_kernel<true> : sum_and_add_norm_kernel<false>,
+         shape_for(op, 1), FusedArguments{op, peers});
 }
 
 }  // namespace katydid::cuda::portable

@@ -13,10 +13,6 @@
 
 namespace katydid::cuda::portable {
 
-__device__ __forceinline__ float2 unpack_bfloat16(uint32_t pair) {
-  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
-}
-
 // Sixteen rows and columns as the left operand of a product, or after transposing as the right one.
 template <typename Row>
 __device__ __forceinline__ uint32_t left_address(const Row* rows, int column) {

@@ -29,11 +29,6 @@ struct Shared {
   DeltaRound rounds[2];  // the second only with two teams
 };
 
-template <int kNumber, int kWaiting>
-__device__ __forceinline__ void synchronize() {
-  asm volatile("bar.sync %0, %1;" ::"n"(kNumber), "n"(kWaiting) : "memory");
-}
-
 __device__ __forceinline__ Floats<4> own_channels(const void* head) {
   const uint2 pairs = static_cast<const uint2*>(head)[lane_index()];
   const float2 low = unpack_bfloat16(pairs.x);
@@ -158,13 +153,13 @@ class Head {
   __device__ __forceinline__ void prepare(int first, DeltaRound& round) const {
     const int count = min(kRoundTokens, tokens() - first);
     wait_for_copies<0>();
-    synchronize<1, kThreads>();
+    synchronize_some<1, kThreads>();
     if (warp_index() == kDeltaWarps - 1) prepare_rates(shared_, round);
 #pragma unroll 1
     for (int item = warp_index(); item / 3 * kRunTokens < count; item += kDeltaWarps)
       convolve(shared_, round, item % 3, item / 3 * kRunTokens, rsqrtf(op_.shape.key_size));
     inputs_.keep_round(first, count);
-    synchronize<1, kThreads>();
+    synchronize_some<1, kThreads>();
     inputs_.fetch_round(first + kRoundTokens);
     const int start = warp_index() / 2 * kChunkTokens;
     if (start < chunked_tokens(first)) relate_chunk(round, start, warp_index() % 2 == 0);
@@ -184,7 +179,7 @@ class Head {
       if (first + token == inputs_.settled_tokens())
         matrix.store(reinterpret_cast<float*>(inputs_.state(work_.target)));
     }
-    synchronize<2, kThreads>();
+    synchronize_some<2, kThreads>();
     const int64_t first_row = work_.token_row - work_.kept + first;
     write_outputs(op_, shared_, round, first / kRoundTokens % 3, work_.kept - first, count,
                   op_.out.as<BFloat16>() + first_row * op_.out.columns + head_ * op_.shape.value_size);
@@ -226,7 +221,7 @@ __global__ __launch_bounds__(kTeams* kThreads, 2 / kTeams) void gated_delta_kern
     for (int first = 0; first < head.tokens(); first += kRoundTokens) {
       DeltaRound& round = shared.rounds[first / kRoundTokens % kTeams];
       if constexpr (preparing) head.prepare(first, round);
-      synchronize<0, kTeams * kThreads>();
+      synchronize_some<0, kTeams * kThreads>();
       if constexpr (recurring) head.recur(first, round, matrix);
     }
   };

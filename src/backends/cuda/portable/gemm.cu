@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "backends/cuda/float4.cuh"
+#include "backends/cuda/code_pieces.cuh"
 #include "backends/cuda/gemm_tiles.cuh"
 #include "backends/cuda/portable/gemm.h"
 #include "backends/cuda/portable/instructions.cuh"
@@ -22,10 +22,11 @@ struct Arguments {
   float* partials;     // [tile][split][token][row]
 };
 
-template <WeightForm kForm, int kTileTokens, int kTileRows, int kTokenWarps, int kRowWarps>
+template <WeightForm kTileForm, int kTileTokens, int kTileRows, int kTokenWarps, int kRowWarps>
 struct Shape {
+  static constexpr WeightForm kForm = kTileForm;
   static constexpr bool kFloat8 = kForm == WeightForm::kBlockScaled;
-  static constexpr bool kFloat4 = kForm == WeightForm::kMicroscaled;
+  static constexpr bool kCoded = is_coded(kForm);
   static constexpr int kTokens = kTileTokens;
   static constexpr int kRows = kTileRows;
   static constexpr int kThreads = 32 * kTokenWarps * kRowWarps;
@@ -45,14 +46,14 @@ template <typename Shape>
 __device__ __forceinline__ void load_weights(const Gemm& gemm, const GemmTile& tile, int slab,
                                              uint32_t stage) {
   const PackedMatrices& weights = gemm.weights;
-  if constexpr (Shape::kFloat4) {
-    constexpr int kPieceChunks = kFloat4Rows * kFloat4RowBytes / 16;
-    for (int chunk = threadIdx.x; chunk < Shape::kRows / kFloat4Rows * kPieceChunks;
+  if constexpr (Shape::kCoded) {
+    const int piece_chunks = kPieceRows * weights.pieces.row_bytes() / 16;
+    for (int chunk = threadIdx.x; chunk < Shape::kRows / kPieceRows * piece_chunks;
          chunk += Shape::kThreads) {
-      const WeightRow source = weight_row<Shape::kRows>(gemm, tile, chunk / kPieceChunks * kFloat4Rows);
+      const WeightRow source = weight_row<Shape::kRows>(gemm, tile, chunk / piece_chunks * kPieceRows);
       const bool exists = source.row < weights.rows;
       copy_async(stage + chunk * 16,
-                 weights.slab_row(source.matrix, slab, exists ? source.row : 0) + chunk % kPieceChunks * 16,
+                 weights.slab_row(source.matrix, slab, exists ? source.row : 0) + chunk % piece_chunks * 16,
                  exists);
     }
     return;
@@ -113,6 +114,8 @@ struct WarpSums {
   static constexpr int kRowBlocks = Shape::kWarpRows / 16;
   static constexpr int kTokenBlocks = Shape::kWarpTokens / 8;
 
+  PieceOffsets offsets;  // these two are for coded weights
+  int row_bytes;
   float sums[kRowBlocks][kTokenBlocks][4] = {};
   int first_row = warp_index() % (Shape::kRows / Shape::kWarpRows) * Shape::kWarpRows;
   int first_token = warp_index() / (Shape::kRows / Shape::kWarpRows) * Shape::kWarpTokens;
@@ -125,8 +128,9 @@ struct WarpSums {
 #pragma unroll
       for (int block = 0; block < kRowBlocks; ++block) {
         const int row = first_row + block * 16;
-        if constexpr (Shape::kFloat4) {
-          Float4Piece(static_cast<std::byte*>(__cvta_shared_to_generic(stage + row * kFloat4RowBytes)))
+        if constexpr (Shape::kCoded) {
+          CodePiece<Shape::kForm>(static_cast<std::byte*>(__cvta_shared_to_generic(stage + row * row_bytes)),
+                                  offsets)
               .widen(step, weights[block]);
         } else {
           load_matrices(weights[block], stage + swizzled<kSlabBytes>(row + lane % 16, step * 2 + lane / 16));
@@ -193,7 +197,7 @@ struct WarpSums {
       for (int index = 0; index < kTokenBlocks * 4; ++index) {
         const int side = index / 2 % 2;
         const int row = first_row + block * 16 +
-                        (Shape::kFloat4 ? lane_index() / 4 * 2 + side : lane_index() / 4 + side * 8);
+                        (Shape::kCoded ? lane_index() / 4 * 2 + side : lane_index() / 4 + side * 8);
         if (token_of(index) < tokens)
           destination[token_of(index) * pitch + row] = sums[block][index / 4][index % 4];
       }
@@ -216,7 +220,7 @@ __global__ __launch_bounds__(Shape::kThreads) void gemm_kernel(const __grid_cons
   if (!TileWalker<Shape::kTokens, Shape::kRows>(gemm).find(item, tile)) return;
 
   const auto stage_of = [&](int slab) { return shared + slab % Shape::kStages * Shape::kStageBytes; };
-  WarpSums<Shape> warp;
+  WarpSums<Shape> warp{PieceOffsets(gemm.weights.pieces), gemm.weights.row_bytes()};
 #pragma unroll 1
   for (int slab = 1 - Shape::kStages; slab < slabs; ++slab) {
     wait_for_copies<Shape::kStages - 2>();
@@ -272,10 +276,12 @@ void run_gemm(const Device& device, const Gemm& gemm, void* workspace) {
   const int tokens = gemm.typical_group_rows();
   constexpr WeightForm kPlain = WeightForm::kPlain;
   constexpr WeightForm kBlockScaled = WeightForm::kBlockScaled;
-  if (gemm.weights.float4) {
-    if (tokens > 16)
-      return launch_shape<Shape<WeightForm::kMicroscaled, 64, 128, 1, 4>>(device, gemm, workspace);
-    return launch_shape<Shape<WeightForm::kMicroscaled, 16, 64, 1, 4>>(device, gemm, workspace);
+  if (gemm.weights.coded()) {
+    return with_coded_form(gemm.weights.form(), [&](auto constant) {
+      constexpr WeightForm kForm = decltype(constant)::value;
+      if (tokens > 16) return launch_shape<Shape<kForm, 64, 128, 1, 4>>(device, gemm, workspace);
+      return launch_shape<Shape<kForm, 16, 64, 1, 4>>(device, gemm, workspace);
+    });
   }
   if (gemm.weights.type == DType::kFloat8) {
     if (tokens > 32) return launch_shape<Shape<kBlockScaled, 64, 256, 1, 8>>(device, gemm, workspace);

@@ -18,15 +18,20 @@ struct Arguments {
   int tokens_per_block;  // of the grouping kernel; a power of two
 };
 
-// Lanes beyond the token's choices, and all lanes for a padding token, get a negative expert.
+// Lanes beyond the token's choices or with another rank's expert, and all lanes for a padding token, get a
+// negative expert.
 template <int kPerLane>
 __device__ Choice route_token(const Arguments& arguments, int token) {
   const Dispatch& dispatch = arguments.dispatch;
   if (token >= arguments.op.input.rows) return {};
   const bool padding = dispatch.places != nullptr && dispatch.places[token].page < 0;
-  const float* logits = arguments.op.router_logits.as<float>() + int64_t{token} * dispatch.experts;
-  const Choice choice = ExpertChooser<kPerLane>(arguments.op.routing, logits, dispatch.experts).choose();
-  return padding ? Choice{} : choice;
+  const Tensor& logits = arguments.op.router_logits;
+  Choice choice =
+      ExpertChooser<kPerLane>(arguments.op.routing, logits.as<float>() + int64_t{token} * logits.columns,
+                              logits.columns)
+          .choose();
+  choice.expert -= arguments.op.first_expert;
+  return padding || choice.expert < 0 || choice.expert >= dispatch.experts ? Choice{} : choice;
 }
 
 template <int kPerLane>
@@ -214,8 +219,8 @@ void launch_routing(const Device& device, Arguments arguments) {
 }  // namespace
 
 void route_and_group(const Device& device, const MixtureOfExperts& op, const Dispatch& dispatch) {
-  if (dispatch.experts <= 128) return launch_routing<4>(device, {op, dispatch, 1});
-  if (dispatch.experts <= 256) return launch_routing<8>(device, {op, dispatch, 1});
+  if (op.router_logits.columns <= 128) return launch_routing<4>(device, {op, dispatch, 1});
+  if (op.router_logits.columns <= 256) return launch_routing<8>(device, {op, dispatch, 1});
   return launch_routing<kMaxExperts / 32>(device, {op, dispatch, 1});
 }
 

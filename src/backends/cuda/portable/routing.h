@@ -10,7 +10,7 @@ namespace katydid::cuda::portable {
 
 // One of a token's experts.
 struct alignas(16) Choice {
-  int32_t expert = -1;  // negative for a padding token
+  int32_t expert = -1;  // of this rank's; negative for any other, and for a padding token
   int32_t rank = 0;     // among that expert's tokens; any order gives the same outputs
   int32_t row = -1;     // of the grouped tensors
   float weight = 0;
@@ -18,7 +18,7 @@ struct alignas(16) Choice {
 
 // The way of tokens to their experts and back.
 struct Dispatch {
-  int32_t experts = 0;
+  int32_t experts = 0;                 // that this rank holds
   const TokenPlace* places = nullptr;  // optional
   int32_t* counts = nullptr;           // [expert], zero between layers
   Choice* choices = nullptr;           // [token][experts_per_token]

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "backends/cuda/packed_weight.h"
+#include "backends/cuda/code_pieces.cuh"
 #include "backends/cuda/portable/rows.h"
 #include "backends/cuda/primitives.cuh"
 
@@ -36,9 +36,20 @@ struct EmbedArguments {
   const int32_t* last_tokens;
   Tensor out;
   float scale;
+  int32_t first_token;
 };
 
 __device__ Floats<kChunk> table_chunk(const PackedMatrices& table, int row, int column) {
+  if (table.coded()) {
+    const std::byte* piece = table.slab_row(0, column / kPieceColumns, row - row % kPieceRows);
+    Floats<kChunk> values;
+#pragma unroll
+    for (int index = 0; index < kChunk; ++index) {
+      values[index] = piece_element(piece, table.pieces, row % kPieceRows, column % kPieceColumns + index) *
+                      table.channel_scales[row];
+    }
+    return values;
+  }
   constexpr int kSlabColumns = kSlabBytes / sizeof(BFloat16);
   const auto* slab = reinterpret_cast<const BFloat16*>(table.slab_row(0, column / kSlabColumns, row));
   return load_floats<kChunk>(slab + column % kSlabColumns);
@@ -49,8 +60,9 @@ __global__ void embed_kernel(const EmbedArguments arguments) {
   const int column = chunk_column();
   if (column >= arguments.out.columns) return;
   const TokenPlace place = arguments.places[blockIdx.x];
-  const int token = place.resolved(arguments.last_tokens);
-  Floats<kChunk> values = table_chunk(arguments.table, token, column);
+  const int token = place.resolved(arguments.last_tokens) - arguments.first_token;
+  Floats<kChunk> values = {};
+  if (token >= 0 && token < arguments.table.rows) values = table_chunk(arguments.table, token, column);
 #pragma unroll
   for (int index = 0; index < kChunk; ++index) values[index] *= arguments.scale;
   if (arguments.position_table.data != nullptr) {
@@ -77,18 +89,26 @@ __global__ void copy_kernel(const CopyArguments arguments) {
 
 struct CopyRowsArguments {
   CopyRows op;
-  const int32_t* sources;       // optional
-  const int32_t* destinations;  // optional
+  const int32_t* listed;  // optional, and otherwise all negative
 };
 
 __global__ void copy_rows_kernel(const CopyRowsArguments arguments) {
   release_and_wait();
   const CopyRows& op = arguments.op;
-  const int source = arguments.sources != nullptr ? arguments.sources[blockIdx.x] : blockIdx.x;
-  const int destination = arguments.destinations != nullptr ? arguments.destinations[blockIdx.x] : blockIdx.x;
+  const int row = blockIdx.x;
+  const int listed = arguments.listed != nullptr ? arguments.listed[row] : -1;
+  const int source = op.order == RowOrder::kSame || op.order == RowOrder::kScatter ? row : listed;
+  const int destination = op.order == RowOrder::kScatter ? listed : row;
   if (destination < 0 || chunk_column() >= op.input.columns) return;
-  store_columns(op.out, destination, op.first_column + chunk_column(),
-                source >= 0 ? load_chunk(op.input, source, chunk_column()) : Floats<kChunk>{});
+  Floats<kChunk> values = {};
+  if (source >= 0 && op.columns == nullptr) values = load_chunk(op.input, source, chunk_column());
+  if (source >= 0 && op.columns != nullptr) {
+    const BFloat16* input = op.input.as<BFloat16>() + int64_t{source} * op.input.columns;
+    const Vector<kChunk, int32_t> columns = load_packed<kChunk>(op.columns + chunk_column());
+#pragma unroll
+    for (int index = 0; index < kChunk; ++index) values[index] = input[columns[index]];
+  }
+  store_columns(op.out, destination, op.first_column + chunk_column(), values);
 }
 
 struct GateArguments {
@@ -127,12 +147,19 @@ __global__ void pool_kernel(const PoolArguments arguments) {
 }  // namespace
 
 void run_embed(const Device& device, const Embed& op, const StepPlan& plan, const int32_t* last_tokens) {
-  EmbedArguments arguments{
-      PackedWeight::of(*op.table), {}, {}, plan.places, plan.token_types, last_tokens, op.out, op.scale};
+  EmbedArguments arguments{PackedWeight::of(*op.table),
+                           {},
+                           {},
+                           plan.places,
+                           plan.token_types,
+                           last_tokens,
+                           op.out,
+                           op.scale,
+                           op.first_token};
   if (op.position_table != nullptr) arguments.position_table = PackedWeight::of(*op.position_table);
   if (op.type_table != nullptr) arguments.type_table = PackedWeight::of(*op.type_table);
   for (const PackedMatrices& table : {arguments.table, arguments.position_table, arguments.type_table})
-    require(table.form() == WeightForm::kPlain, "embeddings cannot be quantised");
+    require(table.type == DType::kBFloat16 && !table.pieces.exponents, "embeddings cannot be FP8 or MXFP4");
   launch(device, embed_kernel, chunks_of(op.out), arguments);
 }
 
@@ -146,9 +173,9 @@ void run_gather(const Device& device, const GatherLogitRows& op, const StepPlan&
 void run_copy_rows(const Device& device, const CopyRows& op, const StepPlan& plan) {
   Tensor copied = op.input;
   if (op.order != RowOrder::kSame) copied.rows = plan.shape.token_rows;
-  launch(device, copy_rows_kernel, chunks_of(copied),
-         CopyRowsArguments{op, op.order == RowOrder::kGather ? plan.gathered_rows : nullptr,
-                           op.order == RowOrder::kScatter ? plan.scattered_rows : nullptr});
+  const int32_t* listed = op.order == RowOrder::kScatter ? plan.scattered_rows : plan.gathered_rows;
+  if (op.order == RowOrder::kFromGroup) listed = plan.rows_in_group;
+  launch(device, copy_rows_kernel, chunks_of(copied), CopyRowsArguments{op, listed});
 }
 
 void run_gates(const Device& device, const Tensor& gates, const Tensor& out) {

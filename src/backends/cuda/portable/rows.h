@@ -12,6 +12,7 @@ namespace katydid::cuda::portable {
 void run_embed(const Device& device, const Embed& op, const StepPlan& plan, const int32_t* last_tokens);
 void run_add_norm(const Device& device, const AddNorm& op);
 void run_gather(const Device& device, const GatherLogitRows& op, const StepPlan& plan);
+// RowOrder::kToGroup takes the group's plan.
 void run_copy_rows(const Device& device, const CopyRows& op, const StepPlan& plan);
 // Multiplies a BF16 tensor by the sigmoid of another.
 void run_gates(const Device& device, const Tensor& gates, const Tensor& out);

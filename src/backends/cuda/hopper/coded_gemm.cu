@@ -1,18 +1,18 @@
-// Tiles for MXFP4 weights, which are widened in registers and so always take wgmma's 64-row side. One
+// Tiles for coded weights, which are widened in registers and so always take wgmma's 64-row side. One
 // warpgroup widens while another multiplies.
 
 #include <algorithm>
 
-#include "backends/cuda/float4.cuh"
+#include "backends/cuda/code_pieces.cuh"
 #include "backends/cuda/hopper/gemm_kernel.cuh"
 
 namespace katydid::cuda::hopper {
 namespace {
 
-template <int kTileTokens, int kTileRows>
-class Float4Tile {
+template <WeightForm kTileForm, int kTileTokens, int kTileRows>
+class CodedTile {
  public:
-  static constexpr WeightForm kForm = WeightForm::kMicroscaled;
+  static constexpr WeightForm kForm = kTileForm;
   static constexpr int kTokens = kTileTokens;
   static constexpr int kRows = kTileRows;
   static constexpr bool kWide = kTokens == kWideTokens;
@@ -20,6 +20,9 @@ class Float4Tile {
   static constexpr int kThreads = 128 * kWarpGroups + (kWide ? 128 : 64);
   static constexpr int kBlocksPerMultiprocessor =
       kWide ? 1 : narrow_blocks_per_multiprocessor(kTokens, kRows);
+
+  __device__ __forceinline__ CodedTile(const GemmArguments& arguments, const GemmTile& /*tile*/)
+      : offsets_(arguments.gemm.weights.pieces), row_bytes_(arguments.gemm.weights.pieces.row_bytes()) {}
 
   // An expert's last tile is often nearly empty, and a product takes time by its tokens.
   __device__ __forceinline__ void multiply(Ring<kForm, kTokens, kRows>& ring, int slabs,
@@ -139,8 +142,8 @@ class Float4Tile {
     for (int part = 0; part < kSlabs * kPasses; ++part) {
       const int pass = part % kPasses;
       const auto& stage = stages[part / kPasses];
-      const Float4Piece piece(
-          at_shared<std::byte>(stage.weights + (pass * 128 + warp_ * 16) * kFloat4RowBytes));
+      const CodePiece<kForm> piece(
+          at_shared<std::byte>(stage.weights + (pass * 128 + warp_ * 16) * row_bytes_), offsets_);
 #pragma unroll
       for (int step = 0; step < 4; ++step) piece.widen(step, weights[part][step]);
       begin_products();
@@ -157,25 +160,29 @@ class Float4Tile {
     for (int slab = 0; slab < kSlabs; ++slab) ring.release(stages[slab].empty());
   }
 
+  PieceOffsets offsets_;
+  int row_bytes_;
   float sums_[kPasses][kSums] = {};
   int warp_ = warp_index();
 };
 
-template <int kTokens>
+template <WeightForm kForm, int kTokens>
 GemmKernel find(int rows) {
-  if constexpr (kTokens != kWideTokens) {
-    if (rows == 64) return kernel_of<Float4Tile<kTokens, 64>>();
+  if constexpr (kTokens == 32) {
+    if (rows == 64) return kernel_of<CodedTile<kForm, kTokens, 64>>();
   }
-  if (rows == 128) return kernel_of<Float4Tile<kTokens, 128>>();
-  return rows == 256 ? kernel_of<Float4Tile<kTokens, 256>>() : GemmKernel{};
+  if (rows == 128) return kernel_of<CodedTile<kForm, kTokens, 128>>();
+  return rows == 256 ? kernel_of<CodedTile<kForm, kTokens, 256>>() : GemmKernel{};
 }
 
 }  // namespace
 
-GemmKernel float4_kernel(int32_t tokens, int32_t rows) {
-  if (tokens == 16) return find<16>(rows);
-  if (tokens == 32) return find<32>(rows);
-  return tokens == 64 ? find<64>(rows) : find<kWideTokens>(rows);
+GemmKernel coded_kernel(WeightForm form, int32_t tokens, int32_t rows) {
+  return with_coded_form(form, [&](auto constant) {
+    constexpr WeightForm kForm = decltype(constant)::value;
+    if (tokens == 32) return find<kForm, 32>(rows);
+    return tokens == 64 ? find<kForm, 64>(rows) : find<kForm, kWideTokens>(rows);
+  });
 }
 
 }  // namespace katydid::cuda::hopper
