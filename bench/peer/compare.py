@@ -1,19 +1,21 @@
 """Compares Katydid on the CPU with the llama.cpp programs on PATH, at the same weights, threads and bits.
 
-One client drives each server in turn. The peer runs with flash attention and without, and in 16 bits as F16
-and as BF16; each figure is the best that a side reached. A ratio above 1 means that Katydid leads.
+One client drives each server in turn. The peer runs as each of --peers, and in 16 bits on each of
+--wide-kinds; each figure is the best that a side reached. A ratio above 1 means that Katydid leads.
 """
 
 import argparse
 import csv
+import itertools
 import json
 import os
 import platform
 import re
+import shlex
 import shutil
 import subprocess
 import sys
-import time
+import timeit
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
@@ -29,61 +31,73 @@ from bench.peer.servers import PEER_KINDS, Server, our_command, peer_command, se
 ROOT = Path(__file__).parents[2]
 CASES = ["prefill", "decode", "serving", "divergence"]
 CHATS = 16
-# Tokens in, tokens out, and requests, which run at once only when serving.
-WORKLOADS = {"prefill": (512, 1, 1), "decode": (16, 64, 1), "serving": (128, 64, CHATS)}
+# Tokens in and tokens out.
+LENGTHS = {"prefill": (512, 1), "decode": (16, 64), "serving": (64, 64)}
+# Requests in a row, where one at a time runs. Their median counts.
+REPEATS = {"135m": 3, "1b": 1}
 
 # The case, our figure, the peer's, and whether more is better.
 Row = tuple[str, float, float, bool]
 
 
 def memory_bandwidth(threads: int) -> float:
-    """In bytes a second."""
-    pieces = [np.ones((1 << 28) // threads, np.int32) for _ in range(threads)]
-    times = []
+    """In bytes a second. A core may read several rows at once, as BLAS does, faster than it reads one."""
+    matrix = np.ones((1 << 14, 1 << 14), np.float32)
     with ThreadPoolExecutor(threads) as pool:
-        for _ in range(5):
-            start = time.perf_counter()
-            list(pool.map(np.max, pieces))
-            times.append(time.perf_counter() - start)
-    return sum(piece.nbytes for piece in pieces) / min(times)
+        one_stream = timeit.repeat(lambda: list(pool.map(np.max, np.array_split(matrix, threads))), number=1)
+    several = timeit.repeat(lambda: matrix @ matrix[0], number=1)
+    return matrix.nbytes / min(one_stream + several)
 
 
-def tokens_per_second(katydid: str, folder: Path, server: Server, case: str) -> float:
-    flags = zip(["--input-len", "--output-len", "--num-prompts"], WORKLOADS[case], strict=True)
+def tokens_per_second(katydid: str, folder: Path, server: Server, case: str, repeats: int) -> float:
+    inputs, outputs = LENGTHS[case]
+    prompts, concurrency = (CHATS, CHATS) if case == "serving" else (repeats, 1)
     command = [katydid, "bench", "throughput", str(folder), "--url", server.url, "--json"]
-    result = json.loads(subprocess.check_output(command + [f"{flag}={value}" for flag, value in flags]))
-    if case == "decode":
-        return 1000 / float(result["tpot_ms_p50"])
-    return float(result["input_tokens_per_s" if case == "prefill" else "output_tokens_per_s"])
+    command += [f"--input-len={inputs}", f"--output-len={outputs}"]
+    command += [f"--num-prompts={prompts}", f"--concurrency={concurrency}"]
+    result = json.loads(subprocess.check_output(command))
+    if case == "serving":
+        return float(result["output_tokens_per_s"])
+    return (
+        1000 * inputs / float(result["ttft_ms_p50"])
+        if case == "prefill"
+        else 1000 / float(result["tpot_ms_p50"])
+    )
 
 
 def compare_speed(
     options: argparse.Namespace, name: str, folder: Path, bits: int, bandwidth: float
 ) -> Iterator[Row]:
-    files = [peer_file(folder, options.work / name, kind) for kind in PEER_KINDS[bits]]
+    kinds = options.wide_kinds if bits == 16 else PEER_KINDS[bits]
+    files = [peer_file(folder, options.work / name, kind) for kind in kinds]
     for slots, cache_tokens, group in ((1, 1024, ["prefill", "decode"]), (CHATS, 4096, ["serving"])):
         cases = [case for case in group if case in options.cases]
         if not cases:
             continue
-        commands = [("ours", our_command(options.katydid, folder, bits, options.threads, cache_tokens))]
-        commands += [
-            ("peer", peer_command(file, flash, options.threads, cache_tokens, slots))
-            for file in files
-            for flash in ("on", "off")
-        ]
+        commands = {"Katydid": our_command(options.katydid, folder, bits, options.threads, cache_tokens)}
+        for file, peer in itertools.product(files, options.peers):
+            commands[f"{peer} on {file.name}"] = peer_command(
+                shlex.split(peer), file, options.threads, cache_tokens, slots
+            )
         figures = defaultdict(list)
-        for side, command in commands * options.rounds:
+        for label, command in list(commands.items()) * options.rounds:
+            side = "ours" if label == "Katydid" else "peer"
             with serving(command) as server:
-                for case in cases:
-                    figures[case, side].append(tokens_per_second(options.katydid, folder, server, case))
-                figures["memory", side].append(server.peak_mebibytes())
-            if side == "peer" and "AVX2 = 1" not in server.log and platform.machine() == "x86_64":
-                warnings.warn(
-                    "this llama.cpp was built without AVX2, so it is far from its best", stacklevel=1
-                )
+                speeds = {
+                    case: tokens_per_second(options.katydid, folder, server, case, REPEATS[name])
+                    for case in cases
+                }
+                run = speeds | {"memory": server.peak_mebibytes()}
+            for case, figure in run.items():
+                figures[case, side].append(figure)
+            print(f"{label}:", *(f"{case} {figure:.1f}" for case, figure in run.items()), file=sys.stderr)
             if side == "ours":
                 size, unit = re.findall(r"weights ([\d.]+) ([MG])iB", server.log)[0]
                 weight_bytes = float(size) * (1 << 20 if unit == "M" else 1 << 30)
+            elif "AVX2 = 1" not in server.log and platform.machine() == "x86_64":
+                warnings.warn(
+                    f"{command[0]} was built without AVX2, so it is far from its best", stacklevel=1
+                )
         for case in cases:
             yield f"{case}_{name}_{bits}", max(figures[case, "ours"]), max(figures[case, "peer"]), True
         yield (
@@ -135,6 +149,14 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=["135m", "1b"], default=["135m", "1b"])
     parser.add_argument("--bits", nargs="+", type=int, choices=list(PEER_KINDS), default=list(PEER_KINDS))
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
+    parser.add_argument(
+        "--peers",
+        nargs="+",
+        metavar="COMMAND",
+        default=["llama-server --flash-attn on", "llama-server --flash-attn off"],
+        help="builds and settings of llama-server; by default with flash attention and without",
+    )
+    parser.add_argument("--wide-kinds", nargs="+", choices=PEER_KINDS[16], default=PEER_KINDS[16])
     parser.add_argument("--rounds", type=int, choices=range(1, 10), default=3)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--text", type=Path, default=ROOT / "docs/architecture.md", help="for the divergence")
@@ -142,8 +164,9 @@ def main() -> None:
         "--work", type=Path, default=ROOT / ".cache/peer-models", help="keeps 11 GB of models"
     )
     options = parser.parse_args()
-    if shutil.which("llama-server") is None:
-        parser.error("llama-server is not on PATH")
+    for program in ["llama-quantize", "llama-perplexity", *(peer.split(" ")[0] for peer in options.peers)]:
+        if shutil.which(program) is None:
+            parser.error(f"{program} is not on PATH")
     options.work.mkdir(parents=True, exist_ok=True)
     with open(options.out, "a" if options.out == "/dev/stdout" else "w", buffering=1) as file:
         writer = csv.writer(file, lineterminator="\n")

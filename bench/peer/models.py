@@ -1,6 +1,7 @@
 """The same weights in the files that each side reads."""
 
 import json
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -96,7 +97,13 @@ def write_gguf(folder: Path, path: Path) -> None:
     tokens = sorted(tokenizer["vocab"], key=tokenizer["vocab"].get)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(tokens + [f"[{index}]" for index in range(len(tokens), config["vocab_size"])])
+    tokens += [f"[{index}]" for index in range(len(tokens), config["vocab_size"])]
+    writer.add_token_list(tokens)
+    # llama-server fails a request whose reply is not UTF-8, so tokens with bytes beyond ASCII print nothing.
+    beyond_ascii = re.compile("[^!-~\u0100-\u0120]")
+    writer.add_token_types(
+        [gguf.TokenType.UNUSED if beyond_ascii.search(token) else gguf.TokenType.NORMAL for token in tokens]
+    )
     writer.add_token_merges(
         [merge if isinstance(merge, str) else " ".join(merge) for merge in tokenizer["merges"]]
     )

@@ -53,17 +53,7 @@ def our_command(katydid: str, folder: Path, bits: int, threads: int, cache_token
     return [katydid, "serve", str(folder), "--device", "cpu", *sizes, *QUANTIZATION[bits]]
 
 
-def peer_command(file: Path, flash: str, threads: int, cache_tokens: int, slots: int) -> list[str]:
+def peer_command(program: list[str], file: Path, threads: int, cache_tokens: int, slots: int) -> list[str]:
     """With a mapped file, or copies of old prompts, it would seem to need more memory than it does."""
     sizes = ["--threads", str(threads), "--ctx-size", str(cache_tokens), "--parallel", str(slots)]
-    return [
-        "llama-server",
-        "--model",
-        str(file),
-        "--flash-attn",
-        flash,
-        *sizes,
-        "--no-mmap",
-        "--cache-ram",
-        "0",
-    ]
+    return [*program, "--model", str(file), *sizes, "--no-mmap", "--cache-ram", "0"]

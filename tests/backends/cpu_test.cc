@@ -88,6 +88,34 @@ TEST_P(CpuKernels, InputsLargerThanTheScratchGoThroughInSlabs) {
   EXPECT_TRUE(agrees(multiply(select_rows(distinct, order)), select_rows(multiply(distinct), order)));
 }
 
+// A lone row has longer tasks, whose panels it reads several at a time.
+TEST_P(CpuKernels, ALoneRowOfAWideWeightHasTheBitsThatItHasInABatch) {
+  constexpr int32_t kColumns = 160;
+  Matrix input = random_matrix(1, kColumns, 1);
+  add_noise(input, 0.01F);
+  const RandomWeight source({{2250, 2250}, kColumns, true}, 2, 0.1F);
+  const HostWeight wide = source.host();
+  const HostWeight weights[] = {wide,
+                                {.parts = wide.parts, .gated = true, .quantize = true},
+                                {.parts = wide.parts, .round_to = {CodeType::kInt8, 32}},
+                                {.parts = wide.parts, .gated = true, .round_to = {CodeType::kInt4, 64}}};
+  for (const int32_t threads : {1, 3}) {
+    const auto backend = make_cpu_backend({threads, GetParam().cpu->instructions});
+    backend->reserve(plain_capacity(1));
+    Rig rig(*backend);
+    for (const HostWeight& host : weights) {
+      const Weight* weight = rig.pack(host);
+      const auto multiply = [&](int32_t rows) {
+        const Linear op{rig.input_rows(input, std::vector<int32_t>(rows)), weight, nullptr, Activation::kSilu,
+                        rig.output(rows, weight->outputs())};
+        rig.run(plain_batch(1), op);
+        return select_rows(rig.read(op.out), {rows - 1});
+      };
+      EXPECT_TRUE(agrees(multiply(1), multiply(19))) << &host - weights << " on " << threads;
+    }
+  }
+}
+
 TEST_P(CpuKernels, Float16WeightsStayExact) {
   std::vector<uint16_t> every_finite;
   Matrix expected{1, 0, {}};

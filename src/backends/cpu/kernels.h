@@ -60,6 +60,8 @@ struct Panels {
 
 inline constexpr int32_t kMaxTaskRows = 96;
 inline constexpr int32_t kMaxTaskPanels = 8;
+// One row has the room for sums to itself, and reads memory faster in long runs.
+inline constexpr int32_t kMaxLoneRowPanels = 64;
 // AMX loads a short last tile as if it were whole, and so reads this far beyond it at most.
 inline constexpr int32_t kTileOverreadBytes = 2048;
 

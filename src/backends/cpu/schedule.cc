@@ -10,6 +10,7 @@ namespace {
 
 // Enough that threads finish close together.
 constexpr int32_t kTasksPerThread = 8;
+constexpr int64_t kStreamedTaskBytes = 512 << 10;
 
 // The size of the fewest near-equal pieces of `total` that are no larger than `limit`.
 int32_t even_share(int32_t total, int32_t limit) { return divide_up(total, divide_up(total, limit)); }
@@ -17,6 +18,27 @@ int32_t even_share(int32_t total, int32_t limit) { return divide_up(total, divid
 const ProductKernels& products_for(const Kernels& kernels, PanelType type) {
   if (type == PanelType::kCoded) return kernels.codes;
   return type == PanelType::kBFloat16Pairs ? kernels.pairs : kernels.floats;
+}
+
+// Even, and for a lone row a multiple of four where that leaves every thread a task.
+int32_t panels_for_each_task(std::span<const LinearTask> strips, int32_t threads) {
+  const int32_t count = strips.front().panels.count;
+  const int64_t all_panels = std::ssize(strips) * count;
+  if (std::ranges::any_of(strips, [](const LinearTask& strip) { return strip.tile_rows > 1; }))
+    return static_cast<int32_t>(
+        2 * std::clamp<int64_t>(all_panels / 2 / kTasksPerThread / threads, 1, kMaxTaskPanels / 2));
+  // Every task starts with nothing fetched, so these are long, and the same number for each thread.
+  const int64_t panel_bytes = strips.front().panels.stride * int64_t{sizeof(uint16_t)};
+  const int64_t longest = std::clamp<int64_t>(kStreamedTaskBytes / panel_bytes, 4, kMaxLoneRowPanels);
+  const int64_t share = divide_up(all_panels, round_up(divide_up(all_panels, longest), int64_t{threads}));
+  return static_cast<int32_t>(round_up(share, int64_t{share > 2 ? 4 : 2}));
+}
+
+// Orders `count` tasks as if each thread took them in turn from a run of its own. Neighbours that ran at once
+// would take each other's output lines, by way of the processor's prefetcher.
+int32_t dealt(int32_t index, int32_t count, int32_t threads) {
+  const int32_t run = index % threads;
+  return run * (count / threads) + std::min(run, count % threads) + index / threads;
 }
 
 // Takes strips, which are tasks that as yet span no panels, and whose tiles all fit in the scratch at once.
@@ -46,13 +68,13 @@ void multiply_slab(const Multiplier& multiplier, std::span<const LinearTask> str
                  }
                });
 
-  const int64_t pairs =
-      int64_t{strip_count} * (panels.count / 2) / kTasksPerThread / multiplier.pool.threads();
-  const auto task_panels = static_cast<int32_t>(2 * std::clamp<int64_t>(pairs, 1, kMaxTaskPanels / 2));
+  const int32_t task_panels = panels_for_each_task(strips, multiplier.pool.threads());
   const int32_t column_tasks = divide_up(panels.count, task_panels);
   multiplier.pool.run(int64_t{strip_count} * column_tasks, [&](int64_t index, int32_t /*thread*/) {
     LinearTask task = strips[index / column_tasks];
-    task.first_panel = static_cast<int32_t>(index % column_tasks * task_panels);
+    task.first_panel =
+        dealt(static_cast<int32_t>(index % column_tasks), column_tasks, multiplier.pool.threads()) *
+        task_panels;
     task.panel_count = std::min(task_panels, panels.count - task.first_panel);
     kernels.multiply(task);
   });
@@ -97,7 +119,8 @@ void run_linear(const Multiplier& multiplier, const Linear& op, std::span<const 
 
 void run_attention(const Attention& op, const Batch& batch, std::span<const TokenRow> rows, int32_t page_size,
                    const Kernels& kernels, ThreadPool& pool) {
-  for_each_row(pool, op.qkv.rows, op.qkv.columns, [&](int32_t row) {
+  // Each element of a key goes to a place of its own, which is seldom in the processor's caches.
+  for_each_row(pool, op.qkv.rows, int64_t{8} * op.qkv.columns, [&](int32_t row) {
     kernels.cache_token(op, row, rows[row].position, rows[row].pages_of(op), page_size);
   });
 

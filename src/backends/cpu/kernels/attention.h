@@ -61,6 +61,19 @@ struct Block {
     }
   }
 
+  // No earlier block has fetched the first one's keys. Its tiles lie apart, so taking them in turn has memory
+  // work on all at once.
+  [[gnu::always_inline]] static void fetch(const CacheView& cache, int32_t head_size, Span here) {
+    if (cache.tile_places() < kTilePlaces) return;
+    const char* tiles[kBlockTiles];
+    int32_t count = 0;
+    for (int32_t position = here.begin & -kTilePlaces; position < here.end; position += kTilePlaces)
+      tiles[count++] = cache.tile<char>(position);
+    for (int32_t line = 0; line < 2 * kTilePlaces * head_size; line += kCacheLine) {
+      for (int32_t tile = 0; tile < count; ++tile) __builtin_prefetch(tiles[tile] + line);
+    }
+  }
+
   uint16_t* tile_at(const CacheView& cache, int32_t head_size, int32_t position) {
     if (!cache.float8()) return cache.tile<uint16_t>(position);
     return widened_tiles + (position & (kBlockPositions - cache.tile_places())) * 2 * head_size;
@@ -103,11 +116,8 @@ template <int32_t kRows>
       const Floats first = load_float16(keys[0] + offset + half * kTilePlaces);
       const Floats second = load_float16(keys[1] + offset + half * kTilePlaces);
 #pragma GCC unroll 8
-      for (int32_t row = 0; row < kRows; ++row) {
-        const Floats query = broadcast(queries[2 * row + half]);
-        add_product(sums[row][0], query, first);
-        add_product(sums[row][1], query, second);
-      }
+      for (int32_t row = 0; row < kRows; ++row)
+        add_products(sums[row], queries[2 * row + half], first, second);
     }
   }
 #pragma GCC unroll 16
@@ -170,11 +180,8 @@ template <int32_t kRows, bool kWholeVectors>
       widen_halves(bits_as<Shorts>(load_up_to(value, channels / 2)), first, second);
     }
 #pragma GCC unroll 8
-    for (int32_t row = 0; row < kRows; ++row) {
-      const Floats weight = broadcast(weights[row * kBlockPositions + place]);
-      add_product(sums[row][0], weight, first);
-      add_product(sums[row][1], weight, second);
-    }
+    for (int32_t row = 0; row < kRows; ++row)
+      add_products(sums[row], weights[row * kBlockPositions + place], first, second);
   }
 #pragma GCC unroll 16
   for (int32_t i = 0; i < 2 * kRows; ++i) queries[i / 2].sums[vector + i % 2] = sums[i / 2][i % 2];
@@ -260,7 +267,10 @@ inline void attend(const AttentionTask& task) {
   const CacheView cache(op, task.pages, task.page_size, task.key_value_head);
   const Span wanted = {queries[0].visible.begin, queries[task.queries - 1].visible.end};
   Block block;
-  for (int32_t start = wanted.widened(kBlockPositions).begin; start < wanted.end; start += kBlockPositions) {
+  const int32_t first = wanted.widened(kBlockPositions).begin;
+  if (task.new_tokens < kTilePlaces)
+    Block::fetch(cache, size, wanted.within({first, first + kBlockPositions}));
+  for (int32_t start = first; start < wanted.end; start += kBlockPositions) {
     block.locate(cache, size, start, wanted);
     for (int32_t index = 0; index < task.queries; index += tile_rows) {
       attend_block(tiles + index * size, queries + index, std::min(tile_rows, task.queries - index), size,

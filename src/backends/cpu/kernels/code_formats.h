@@ -55,8 +55,9 @@ inline Words pinned(Words sum) {
   return sum;
 }
 
-// A code format splits a step of a panel into two vectors of unsigned levels. A block's sum starts from the
-// zero point times minus the sum of the inputs, and may wrap round on its way to a total that fits.
+// A code format splits a step of a panel into two vectors of unsigned levels. A block's sum starts from an
+// offset, the zero point times minus the sum of the inputs, and may wrap round on its way to a total that
+// fits.
 
 // Four bits meet 8-bit inputs.
 struct Int4Codes {
@@ -73,6 +74,7 @@ struct Int4Codes {
   }
 
   static Words spread(Words zero_points) { return zero_points | zero_points << 16; }
+  static Words start(Words offsets) { return offsets; }
 
   static void split(Words step, Words& first, Words& second) {
     first = step & 0x0F0F0F0F;
@@ -80,7 +82,7 @@ struct Int4Codes {
   }
 
 #if defined(__AVX512VNNI__) || (defined(KATYDID_NEON) && defined(__ARM_FEATURE_DOTPROD))
-  static Words start(Words zero_points, Words sum) { return multiply_shorts(zero_points, sum); }
+  static Words offsets(Words zero_points, Words sum) { return multiply_shorts(spread(zero_points), sum); }
 
   static Words add(Words sum, Words levels, Words inputs) {
 #if defined(KATYDID_NEON)
@@ -95,8 +97,8 @@ struct Int4Codes {
   static Words total(Words sum) { return sum; }
 #else
   // Half a block comes to 16 * 15 * 127 at most, so 16 bits hold it.
-  static Words start(Words zero_points, Words sum) {
-    return bits_as<Words>(bits_as<UnsignedShorts>(zero_points) * bits_as<UnsignedShorts>(sum));
+  static Words offsets(Words zero_points, Words sum) {
+    return bits_as<Words>(bits_as<UnsignedShorts>(spread(zero_points)) * bits_as<UnsignedShorts>(sum));
   }
 
   static Words add(Words sum, Words levels, Words inputs) {
@@ -150,7 +152,7 @@ struct Int8Codes {
     return -by_place[0] - by_place[1] - by_place[2] - by_place[3];
   }
 
-  static Words spread(Words zero_points) { return zero_points; }
+  static Words offsets(Words zero_points, Words sum) { return zero_points * sum; }
 
   static void split(Words step, Words& first, Words& second) {
     first = step & 0x00FF00FF;
@@ -164,9 +166,9 @@ struct Int8Codes {
     int32x4_t high;
   };
 
-  static Sum start(Words zero_points, Words sum) {
-    const auto offsets = bits_as<int32x4_t>(zero_points * sum);
-    return {vzip1q_s32(offsets, int32x4_t{}), vzip2q_s32(offsets, int32x4_t{})};
+  static Sum start(Words offsets) {
+    const auto lanes = bits_as<int32x4_t>(offsets);
+    return {vzip1q_s32(lanes, int32x4_t{}), vzip2q_s32(lanes, int32x4_t{})};
   }
 
   static Sum add(Sum sum, Words levels, Words inputs) {
@@ -180,7 +182,7 @@ struct Int8Codes {
 #else
   using Sum = Words;
 
-  static Words start(Words zero_points, Words sum) { return zero_points * sum; }
+  static Words start(Words offsets) { return offsets; }
 
   static Words add(Words sum, Words levels, Words inputs) {
 #if defined(__AVX512VNNI__)
@@ -207,11 +209,12 @@ template <typename Codes>
 struct InputBlock {
   typename Codes::Input values[Codes::kBlock];
   float scale;
-  uint32_t negated_sum;
+  // The negated_sum, or where every zero point is the middle code, the offset that follows from it.
+  uint32_t offset;
 };
 
 template <typename Codes>
-InputBlock<Codes> round_block(const float* values) {
+void round_block(const float* values, bool zero_points, InputBlock<Codes>& block) {
   constexpr float kRounder = 0x1.8p23F;
   constexpr float kNegligible = 1e-30F;
   // As bits, in which a NaN is larger than any number, and so ends up in the scale.
@@ -235,11 +238,10 @@ InputBlock<Codes> round_block(const float* values) {
   }
   int32_t by_place[4] = {};
   for (int32_t lane = 0; lane < kLanes; ++lane) by_place[lane % 4] += sums[lane];
-  InputBlock<Codes> block;
   for (int32_t i = 0; i < Codes::kBlock; ++i) block.values[i] = static_cast<typename Codes::Input>(levels[i]);
   block.scale = peak / Codes::kInputLimit;
-  block.negated_sum = Codes::negated_sum(by_place);
-  return block;
+  const uint32_t sum = Codes::negated_sum(by_place);
+  block.offset = zero_points ? sum : Codes::offsets(Words{} + Codes::kMiddle, Words{} + sum)[0];
 }
 
 inline void tile_coded_row(const Panels& panels, const float* input, int32_t columns, int32_t row,
@@ -250,7 +252,7 @@ inline void tile_coded_row(const Panels& panels, const float* input, int32_t col
     for (int32_t column = 0; column < columns; column += Codes::kBlock, out += rows) {
       const bool whole = column + Codes::kBlock <= columns;
       if (!whole) std::memcpy(padded, input + column, (columns - column) * sizeof(float));
-      *out = round_block<Codes>(whole ? input + column : padded);
+      round_block(whole ? input + column : padded, panels.coded.zero_points, *out);
     }
   });
 }

@@ -78,8 +78,7 @@ class UnpackedBlocks {
           Words total = totals_[block][vector][row];
           if constexpr (kPlanes == 2) {
             total += totals_[block][2 + vector][row] << 8;
-            if (coded_.zero_points)
-              total += (zero_points_[block][vector] - Codes::kMiddle) * input.negated_sum;
+            if (coded_.zero_points) total += (zero_points_[block][vector] - Codes::kMiddle) * input.offset;
           }
           row_sums[vector] = add_block(row_sums[vector], total, scales_[block][vector], input.scale);
         }

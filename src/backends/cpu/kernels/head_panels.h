@@ -32,11 +32,8 @@ template <int32_t kRows>
     const Floats first = load(panel);
     const Floats second = load(panel + kLanes);
 #pragma GCC unroll 12
-    for (int32_t row = 0; row < kRows; ++row) {
-      const Floats factor = broadcast(column[row * factors.row_stride]);
-      add_product(sums[row][0], factor, first);
-      add_product(sums[row][1], factor, second);
-    }
+    for (int32_t row = 0; row < kRows; ++row)
+      add_products(sums[row], column[row * factors.row_stride], first, second);
     column += factors.step_stride;
     panel += kPanelWidth;
   } while (--steps > 0);

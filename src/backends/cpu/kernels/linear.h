@@ -118,8 +118,9 @@ struct TilePass {
   const std::byte* scales;  // for a scaled format, whose stretches start on a block
   int64_t scale_stride;
   int32_t depth;
-  float* sums;  // rows are kSumsStride apart
-  bool resume;  // from `sums`, rather than from zero
+  float* sums;          // rows are kSumsStride apart
+  int32_t sums_stride;  // from one panel to the next
+  bool resume;          // from `sums`, rather than from zero
   // What to fetch meanwhile, and how far to move on for each cache line of weights used.
   const char* ahead;
   int64_t ahead_step;
@@ -135,10 +136,13 @@ template <typename Format, int32_t kRows, int32_t kPanels>
 [[gnu::noinline]] void multiply_block(const TilePass& pass) {
   constexpr int32_t kVectors = 2 * kPanels;
   constexpr int32_t kChannelsPerLine = kCacheLine / (2 * Format::kPackedWords);
+  const auto place_of = [stride = pass.sums_stride](int32_t i) {
+    return i / kVectors * kSumsStride + i % kVectors / 2 * stride + i % 2 * kLanes;
+  };
   Floats sums[kRows][kVectors];
 #pragma GCC unroll 24
   for (int32_t i = 0; i < kRows * kVectors; ++i) {
-    const float* saved = pass.sums + i / kVectors * kSumsStride + i % kVectors * kLanes;
+    const float* saved = pass.sums + place_of(i);
     sums[i / kVectors][i % kVectors] = !Format::kScaled && pass.resume ? load(saved) : Floats{};
     if constexpr (Format::kScaled) {
       if (i < kVectors)
@@ -155,6 +159,7 @@ template <typename Format, int32_t kRows, int32_t kPanels>
 #pragma GCC unroll 8
     for (int32_t channel = 0; channel < kDepthStep; ++channel) {
       const bool new_line = channel % kChannelsPerLine == 0;
+#pragma GCC unroll 4
       for (int32_t panel = 0; panel < kPanels; ++panel) {
         if (new_line) __builtin_prefetch(ahead + panel * pass.panel_stride * 2);
         Floats first;
@@ -162,9 +167,13 @@ template <typename Format, int32_t kRows, int32_t kPanels>
         Format::widen(weights + panel * pass.panel_stride, channel, first, second);
 #pragma GCC unroll 12
         for (int32_t row = 0; row < kRows; ++row) {
-          const Floats input = broadcast_from(tile + row * kDepthStep, channel);
-          add_product(sums[row][2 * panel], input, first);
-          add_product(sums[row][2 * panel + 1], input, second);
+#if defined(KATYDID_NEON)  // which multiplies by any lane of a register, so that one load serves four
+                           // channels
+          const float input = load(tile + row * kDepthStep + channel / kLanes * kLanes)[channel % kLanes];
+#else
+          const float& input = tile[row * kDepthStep + channel];
+#endif
+          add_products(&sums[row][2 * panel], input, first, second);
         }
       }
       if (new_line) ahead += pass.ahead_step;
@@ -179,7 +188,7 @@ template <typename Format, int32_t kRows, int32_t kPanels>
   const bool resume = pass.resume;
 #pragma GCC unroll 24
   for (int32_t i = 0; i < kRows * kVectors; ++i) {
-    float* saved = out + i / kVectors * kSumsStride + i % kVectors * kLanes;
+    float* saved = out + place_of(i);
     Floats sum = sums[i / kVectors][i % kVectors];
     if constexpr (Format::kScaled) {
       sum = multiply_add(sum, Format::load_scales(scales_of<Format>(pass, i % kVectors)),
@@ -218,19 +227,45 @@ inline TilePass whole_panel(const LinearTask& task, int32_t panel) {
           .depth = panels.depth};
 }
 
-// One or two rows use each weight once, as it arrives from memory. Two panels at a time give them enough
-// independent sums to keep up with it.
-template <typename Format>
+// Claims the lines that a tile's outputs for a panel will go to, which other cores read last. GCC drops a
+// call that only prefetches, unless it is inlined first.
+[[gnu::always_inline]] inline void fetch_outputs(const LinearTask& task, int32_t row, int32_t rows,
+                                                 int32_t panel) {
+  const Tensor& out = task.op->out;
+  const int32_t panel_outputs = task.op->weight->gated ? kLanes : kPanelWidth;
+  const float* first = static_cast<const float*>(out.data) + int64_t{task.first_row + row} * out.columns +
+                       (task.first_panel + panel) * panel_outputs;
+  for (; rows > 0; --rows, first += out.columns) {
+    __builtin_prefetch(first, 1);
+    if (panel_outputs * sizeof(float) > kCacheLine) __builtin_prefetch(first + kLanes, 1);
+  }
+}
+
+// A core reads memory fastest in about four streams. This calls body<kStreams>(panel, spacing) for the
+// panels `panel + stream * spacing`, in such an order that each stream runs on unbroken.
+template <int32_t kMostStreams, typename Body>
+void in_streams(const LinearTask& task, const Body& body) {
+  const int32_t spacing = task.panel_count / kMostStreams;
+  for (int32_t panel = 0; panel < spacing; ++panel) body.template operator()<kMostStreams>(panel, spacing);
+  if (task.panel_count % kMostStreams != 0) body.template operator()<2>(task.panel_count - 2, 1);
+}
+
+inline constexpr int32_t kStreamBytesAhead = 1024;
+
+// One or two rows use each weight once, as it arrives from memory.
+template <typename Format, int32_t kRows>
 void stream_panels(const LinearTask& task, float* sums) {
-  constexpr int32_t kBytesAhead = 1024;
-  for (int32_t panel = 0; panel < task.panel_count; panel += 2) {
+  in_streams<4 / kRows>(task, [&]<int32_t kStreams>(int32_t panel, int32_t spacing) {
     TilePass pass = whole_panel(task, panel);
     pass.tile = task.tiles;
+    pass.panel_stride *= spacing;
+    pass.scale_stride *= spacing;
     pass.sums = sums + panel * kPanelWidth;
-    pass.ahead = reinterpret_cast<const char*>(pass.weights) + kBytesAhead;
+    pass.sums_stride = spacing * kPanelWidth;
+    pass.ahead = reinterpret_cast<const char*>(pass.weights) + kStreamBytesAhead;
     pass.ahead_step = kCacheLine;
-    with_constant<2>(task.rows, [&]<int32_t kRows> { multiply_tile<Format, kRows, 2>(pass); });
-  }
+    multiply_tile<Format, kRows, kStreams>(pass);
+  });
 }
 
 // More rows go through a panel in pieces that stay in the first-level cache while every tile passes over
@@ -269,6 +304,7 @@ void reuse_panels(const LinearTask& task, float* sums) {
         const int32_t rows = std::min(task.tile_rows, task.rows - row);
         pass.tile = task.tiles + int64_t{row} * depth + start * rows;
         pass.sums = sums + row * kSumsStride + panel * kPanelWidth;
+        if (start + piece_depth >= depth) fetch_outputs(task, row, rows, panel);
         with_constant<kMaxTileRows>(rows, [&]<int32_t kRows> { multiply_tile<Format, kRows, 1>(pass); });
         pass.ahead += pass.depth * 2 * Format::kPackedWords / kCacheLine * ahead_step;
       }
@@ -340,8 +376,10 @@ inline void write_outputs(const LinearTask& task, const float* sums) {
 
 template <typename Streamed, typename Reused = Streamed>
 void accumulate(const LinearTask& task, float* sums) {
-  if (task.rows <= 2 && task.rows <= task.tile_rows) {
-    stream_panels<Streamed>(task, sums);
+  if (task.rows == 1) {
+    stream_panels<Streamed, 1>(task, sums);
+  } else if (task.rows == 2 && task.tile_rows >= 2) {
+    stream_panels<Streamed, 2>(task, sums);
   } else {
     reuse_panels<Reused>(task, sums);
   }

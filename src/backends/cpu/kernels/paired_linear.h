@@ -51,7 +51,7 @@ struct PairedPass {
   const std::byte* ahead;
   int32_t ahead_bytes;
 
-  void fetch(int32_t step) const {
+  [[gnu::always_inline]] void fetch(int32_t step) const {
     for (int32_t line = 0; line < ahead_bytes; line += kCacheLine)
       __builtin_prefetch(ahead + int64_t{step} * ahead_bytes + line, 0, 2);
   }
@@ -82,6 +82,7 @@ void multiply_paired(const LinearTask& task, int32_t piece_steps, const Multiply
         pass.inputs = reinterpret_cast<const std::byte*>(task.tiles + int64_t{row} * task.row_floats) +
                       int64_t{start} * kParts * pass.rows * kStepInputBytes;
         pass.sums = sums + row * kSumsStride + panel * kPanelWidth;
+        if (start + piece_steps >= steps) fetch_outputs(task, row, pass.rows, panel);
         multiply_tile(pass);
         pass.ahead += int64_t{pass.steps} * pass.ahead_bytes;
       }

@@ -55,16 +55,6 @@ Vector load(const void* address) {
 
 inline Words broadcast_word(const void* address) { return Words{} + load<uint32_t>(address); }
 
-// values[index], of a run of whole vectors. NEON multiplies by any lane of a register, so there one load
-// serves four neighbours.
-inline Floats broadcast_from(const float* values, int32_t index) {
-#if defined(KATYDID_NEON)
-  return broadcast(load(values + index / kLanes * kLanes)[index % kLanes]);
-#else
-  return broadcast(values[index]);
-#endif
-}
-
 template <typename Vector>
 void store(void* address, Vector vector) {
   std::memcpy(address, &vector, sizeof vector);
@@ -114,6 +104,23 @@ inline void add_product(Floats& sum, Floats left, Floats right) {
   sum = held;
 #else
   sum = multiply_add(left, right, sum);
+#endif
+}
+
+// Adds `factor` times each of two vectors to its sum. As one statement this needs one spare register, whereas
+// GCC would load factors early and then keep a sum in memory.
+inline void add_products(Floats* sums, const float& factor, Floats first, Floats second) {
+#if defined(KATYDID_AVX512) || defined(KATYDID_AVX2)
+  Floats held[] = {sums[0], sums[1]};
+  Floats spread;
+  asm("vbroadcastss %3, %2\n\tvfmadd231ps %4, %2, %0\n\tvfmadd231ps %5, %2, %1"
+      : "+&v"(held[0]), "+&v"(held[1]), "=&v"(spread)
+      : "m"(factor), "v"(first), "v"(second));
+  sums[0] = held[0];
+  sums[1] = held[1];
+#else
+  sums[0] = multiply_add(broadcast(factor), first, sums[0]);
+  sums[1] = multiply_add(broadcast(factor), second, sums[1]);
 #endif
 }
 
