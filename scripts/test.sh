@@ -30,7 +30,7 @@ for argument; do
 done
 selections=$((${#gtest_arguments[@]} + ${#pytest_arguments[@]}))
 
-need_packages openssl:openssl "${packages[@]}"
+need_packages iproute2:ip openmpi-bin:mpirun openssl:openssl "${packages[@]}"
 need_python "$root/.venv" test.txt
 
 if $clients; then need_python "$root/.cache/clients" clients.txt --no-deps; fi

@@ -19,7 +19,7 @@ namespace {
 
 // It comes out of the half of the watchdog's time that is left once a rank has been given up.
 std::chrono::duration<double> lingering_time(const EngineOptions& options) {
-  return std::chrono::duration<double>(std::min(options.stall_seconds / 8, 0.5));
+  return std::chrono::duration<double>(std::min(options.stall_seconds / 8, 1.0));
 }
 
 void follow(const EngineOptions& options, Processes& processes) {

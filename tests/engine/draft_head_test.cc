@@ -1,5 +1,6 @@
 // The guesses of NEXTN and EAGLE3 heads, as an engine makes them, against tests/oracle/drafts.py.
 
+#include <algorithm>
 #include <deque>
 #include <numeric>
 
@@ -110,8 +111,11 @@ class DraftHeadTest : public EngineOnDevice {
 
   // Cold, from the cache and with its weights read again, with the prompt whole and in chunks that straddle
   // pages.
-  void check(std::string_view name) {
+  void check(std::string_view name, int32_t attention_groups = 1) {
     write(name);
+    options_.tp_size = attention_groups;
+    options_.dp_attention = true;
+    options_.stall_seconds = 600;
     const auto tokens = expected_.at("tokens").get<std::vector<int32_t>>();
     const auto prompt = expected_.at("prompt").get<int32_t>();
     const Request request{.prompt = {tokens.begin(), tokens.begin() + prompt},
@@ -122,7 +126,9 @@ class DraftHeadTest : public EngineOnDevice {
       options_.chunked_prefill_size = chunk;
       options_.page_size = page;
       std::vector<Guess> guesses;
+      bool first_rank = true;
       const auto wrap = [&](std::unique_ptr<Backend> device) -> std::unique_ptr<Backend> {
+        if (!std::exchange(first_rank, false)) return device;
         return std::make_unique<DraftTap>(std::move(device), tokens, guesses);
       };
       Engine engine = EngineSeam::start(options_, wrap, /*free_drafts=*/true);
@@ -133,6 +139,12 @@ class DraftHeadTest : public EngineOnDevice {
         EXPECT_EQ(reply.cached_tokens > 0, pass == "warm");
         EXPECT_GE(reply.accepted_tokens, 8);
         compare(std::exchange(guesses, {}), prompt);
+        if (attention_groups == 1) continue;
+        // Another prompt takes the same pages of the other group.
+        Request other = request;
+        std::ranges::reverse(other.prompt);
+        engine.generate(other);
+        guesses.clear();
       }
     }
   }
@@ -167,6 +179,11 @@ TEST_P(DraftHeadTest, DeepseekV3) { check("deepseek_v3"); }
 TEST_P(DraftHeadTest, Glm5) { check("glm"); }
 TEST_P(DraftHeadTest, Qwen35) { check("qwen3_5"); }
 TEST_P(DraftHeadTest, Eagle3) { check("eagle3"); }
+
+TEST_P(DraftHeadTest, InTwoAttentionGroups) {
+  if (device() != Device::kCpu) GTEST_SKIP() << "that would need two GPUs";
+  for (const std::string_view name : {"deepseek_v3", "qwen3_5", "eagle3"}) check(name, 2);
+}
 
 TEST_P(DraftHeadTest, AMapThatLeavesTheVocabularyIsRefused) {
   write("eagle3");

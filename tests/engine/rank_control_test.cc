@@ -111,6 +111,26 @@ TEST_F(RankControlTest, RanksShareTheThreads) {
   EXPECT_THAT(Engine(options_).info().device, HasSubstr("2 threads"));
 }
 
+TEST_F(RankControlTest, RanksEmbedAsOneDoes) {
+  options_.is_embedding = true;
+  const auto embeddings = [&] {
+    Engine engine(options_);
+    std::vector<float> values;
+    for (const Event& reply : generate_together(
+             engine, {engine.pooling_request("a katydid"), engine.pooling_request("sings at night")}))
+      values.insert(values.end(), reply.pooled.begin(), reply.pooled.end());
+    return values;
+  };
+  options_.tp_size = 1;
+  const std::vector<float> expected = embeddings();
+  ASSERT_EQ(expected.size(), 2 * 64);
+  options_.tp_size = 2;
+  for (const bool grouped : {false, true}) {
+    options_.dp_attention = grouped;
+    EXPECT_THAT(embeddings(), ::testing::Pointwise(::testing::FloatNear(1e-3), expected));
+  }
+}
+
 TEST_F(RankControlTest, TheRankWithLeastMemorySetsThePlanOfAll) {
   options_.max_total_tokens.reset();
   options_.mem_fraction = 1;
