@@ -64,7 +64,7 @@ std::string LayoutSearch::advice(int32_t ranks) const {
     expert_groups.insert(layout.expert_groups);
     attention_groups.insert(layout.attention_groups);
   }
-  const std::string alone = formatted("By itself, --tp-size can be {}", alternatives(plain));
+  std::string alone = formatted("By itself, --tp-size can be {}", alternatives(plain));
   if (ranks == 1 || expert_groups.empty()) return alone;
   return formatted("With --tp-size {}, --ep-size can be {}, and --dp-size with --enable-dp-attention {}. {}",
                    ranks, alternatives(expert_groups), alternatives(attention_groups), alone);

@@ -29,6 +29,19 @@ CodeForm codes_at_load(const Quantization& quantization, Role role) {
   return {type, block_of(type)};
 }
 
+// Whether the config gives codes to some of a weight's parts and leaves the others in 16 bits, as AWQ
+// checkpoints of DeepSeek do with a latent's first projection. Experts are too large to be widened for that.
+bool is_partly_coded(const Matrix& matrix, const Quantization& quantization) {
+  if (matrix.experts > 1) return false;
+  size_t coded = 0;
+  for (const Source& source : matrix.sources) {
+    const Scheme* scheme = quantization.scheme_of(source.module);
+    if (scheme != nullptr && !scheme->codes) return false;
+    if (scheme != nullptr) ++coded;
+  }
+  return coded > 0 && coded < matrix.sources.size();
+}
+
 }  // namespace
 
 std::vector<LinearPart> parts_in_turn(std::string_view name, const std::vector<Extent>& outputs,
@@ -328,6 +341,7 @@ Source Loader::linear_source(const LinearPart& part, const Extent& inputs, Shard
 Matrix& Loader::add_matrix(Matrix matrix, Role role) const {
   const Quantization& quantization = parameters_->quantization;
   const Source& first = matrix.sources.front();
+  if (is_partly_coded(matrix, quantization)) role = Role::kWide;
   matrix.predicts = predicting_;
   matrix.codes = codes_at_load(quantization, role);
   if (const Scheme* scheme = quantization.scheme_of(first.module);

@@ -204,6 +204,14 @@ TEST(Ranks, AgreeOnPackedCheckpoints) {
   }
 }
 
+// As AWQ checkpoints of DeepSeek are: q_a_proj has codes, and the module that runs with it has not.
+TEST(Ranks, AgreeWhereOnlyPartOfAWeightIsPacked) {
+  const Config config = quantised(
+      config_of("deepseek_v3_yarn", R"({"intermediate_size": 128, "v_head_dim": 32})"),
+      R"("quant_method": "awq", "group_size": 32, "modules_to_not_convert": ["self_attn.kv_a_proj_with_mqa"])");
+  EXPECT_EQ(expect_random_checkpoint_agrees(config, kCodesBound), kExpertLayouts);
+}
+
 TEST(Ranks, AgreeOnEachLayoutOfFloat8Scales) {
   // With a head that is FP8 too.
   const Config config = Config::from_text(kMixture).overridden(R"({"vocab_size": 496})");
