@@ -28,7 +28,13 @@ void follow(const EngineOptions& options, Processes& processes) {
   const SignalCatcher terminate(SIGTERM);
   log_message(LogLevel::kInfo, "{} (pid {}) follows {}", processes.name(processes.index()), getpid(),
               processes.name(0));
-  Ranks::follow(options, processes);
+  try {
+    Ranks::follow(options, processes);
+  } catch (const std::exception&) {
+    // A launcher may kill the rest when one ends, and the first has clients to tell.
+    std::this_thread::sleep_for(2 * lingering_time(options));
+    throw;
+  }
   processes.close();
 }
 

@@ -3,11 +3,11 @@
 #include <dlfcn.h>
 
 #include <functional>
-#include <type_traits>
 
 #include "backends/cpu/cpu_backend.h"
 #include "base/error.h"
 #include "base/file.h"
+#include "engine/speculation/settings.h"
 #include "parallel/processes.h"
 
 namespace katydid {
@@ -21,11 +21,8 @@ struct Traits {
   template <typename Value>
   void add(const char* name, const Value& value) {
     names.emplace_back(name);
-    if constexpr (std::is_enum_v<Value>) {
-      values.push_back(formatted("choice {}", static_cast<int32_t>(value)));
-    } else {
-      values.push_back(formatted("{}", value));
-    }
+    values.push_back(formatted("{}", value));
+    if (values.back().empty()) values.back() = "none";
   }
 
   template <typename Value>
@@ -74,13 +71,13 @@ void check_same_start(const EngineOptions& options, Processes& processes) {
   traits.add("--dp-size", options.dp_size);
   traits.add("--enable-dp-attention", options.dp_attention);
   traits.add("--revision", options.revision);
-  traits.add("--load-format", options.load_format);
+  traits.add("--load-format", options.load_format == LoadFormat::kDummy ? "dummy" : "auto");
   traits.add("--quantization", options.quantization);
   traits.add("--json-model-override-args", options.json_model_override_args);
   traits.add("--is-embedding", options.is_embedding);
   traits.add("--context-length", options.context_length);
   traits.add("--mem-fraction-static", options.mem_fraction);
-  traits.add("--kv-cache-dtype", options.kv_cache_type);
+  traits.add("--kv-cache-dtype", options.kv_cache_type == CacheType::kFloat8 ? "fp8_e4m3" : "auto");
   traits.add("--max-total-tokens", options.max_total_tokens);
   traits.add("--max-running-requests", options.max_running_requests);
   traits.add("--chunked-prefill-size", options.chunked_prefill_size);
@@ -89,7 +86,7 @@ void check_same_start(const EngineOptions& options, Processes& processes) {
   traits.add("--disable-radix-cache", !options.prefix_cache);
   traits.add("--max-mamba-cache-size", options.recurrent_states);
   traits.add("--swa-full-tokens-ratio", options.window_cache_ratio);
-  traits.add("--speculative-algorithm", options.speculation);
+  traits.add("--speculative-algorithm", name_of(options.speculation));
   traits.add("--speculative-draft-model-revision", options.draft_revision);
   traits.add("--speculative-num-steps", options.draft_tokens);
   traits.add("--enable-deterministic-inference", options.deterministic);

@@ -21,12 +21,16 @@ constexpr int32_t kTokensPerDifference = 100;
 
 }  // namespace
 
+const char* name_of(Speculation speculation) {
+  constexpr const char* kNames[] = {"", "NGRAM", "NEXTN", "EAGLE3", "STANDALONE"};
+  return kNames[static_cast<size_t>(speculation)];
+}
+
 void check_speculation(const EngineOptions& options) {
   const Speculation kind = options.speculation;
   const bool needs_model = kind == Speculation::kEagle3 || kind == Speculation::kStandalone;
   if (needs_model && options.draft_model.empty()) {
-    fail("--speculative-algorithm {} needs --speculative-draft-model-path",
-         kind == Speculation::kEagle3 ? "EAGLE3" : "STANDALONE");
+    fail("--speculative-algorithm {} needs --speculative-draft-model-path", name_of(kind));
   }
   if (!needs_model && !options.draft_model.empty() &&
       !(kind == Speculation::kNextN && options.draft_model == options.model)) {

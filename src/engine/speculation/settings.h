@@ -15,6 +15,9 @@ namespace katydid {
 
 class Tokenizer;
 
+// As --speculative-algorithm spells it; empty for none.
+const char* name_of(Speculation speculation);
+
 // Throws an Error that names the option that makes no sense.
 void check_speculation(const EngineOptions& options);
 

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "engine/ranks/layout.h"
+#include "engine/speculation/settings.h"
 #include "server/dispatcher.h"
 #include "server/native/native.h"
 #include "server/openai/openai.h"
@@ -37,11 +38,6 @@ Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json
 template <typename Value>
 Json value_or_null(const std::optional<Value>& value) {
   return value ? Json(*value) : Json();
-}
-
-Json speculation_name(Speculation speculation) {
-  constexpr const char* kNames[] = {"", "NGRAM", "NEXTN", "EAGLE3", "STANDALONE"};
-  return text_or_null(kNames[static_cast<size_t>(speculation)]);
 }
 
 Json model_fields(const Call& call) {
@@ -97,7 +93,7 @@ Json launch_fields(const ServerOptions& options) {
           {"ep_size", engine.ep_size},
           {"gpu_id_step", engine.gpu_step},
           {"disaggregation_mode", "null"},
-          {"speculative_algorithm", speculation_name(engine.speculation)},
+          {"speculative_algorithm", text_or_null(name_of(engine.speculation))},
           {"speculative_draft_model_path", text_or_null(engine.draft_model)},
           {"max_mamba_cache_size", value_or_null(engine.recurrent_states)},
           {"swa_full_tokens_ratio", value_or_null(engine.window_cache_ratio)},
