@@ -19,6 +19,13 @@ class StagingBuffers {
   virtual void send(int32_t buffer, void* destination, size_t bytes) = 0;
 };
 
+// Equal runs of bytes with gaps between them, as one rank's columns of a matrix are.
+struct ByteRuns {
+  size_t count = 0;
+  size_t bytes = 0;
+  size_t stride = 0;
+};
+
 // Streams memory or a file to a device: several threads fill one buffer while the device empties the others.
 class StagedCopier {
  public:
@@ -27,6 +34,8 @@ class StagedCopier {
 
   // Returns once the source has been read, which may be before it has arrived.
   void copy(void* destination, const void* source, size_t bytes, const Mapping& mapping = {});
+  // The same, of runs that arrive end to end.
+  void copy(void* destination, const void* source, const ByteRuns& runs, const Mapping& mapping = {});
 
  private:
   StagingBuffers& buffers_;

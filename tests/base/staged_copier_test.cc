@@ -93,6 +93,21 @@ TEST_F(StagedCopierTest, CopiesPiecesOfAnySizeFromMemoryAndFromAFile) {
   }
 }
 
+TEST_F(StagedCopierTest, ClosesTheGapsBetweenRuns) {
+  for (const ByteRuns& runs : {ByteRuns{1, 5, 9}, ByteRuns{7000, 100, 270}, ByteRuns{150, 3000, 12'000},
+                               ByteRuns{3, kBufferBytes + 1, 500'000}, ByteRuns{900, 300, 300}}) {
+    std::string expected;
+    for (size_t run = 0; run < runs.count; ++run)
+      expected += contents_.substr(3 + run * runs.stride, runs.bytes);
+    std::string from_file(expected.size(), '\0');
+    std::string from_memory = from_file;
+    copier_.copy(from_file.data(), file_.start + 3, runs, file_);
+    copier_.copy(from_memory.data(), &contents_[3], runs);
+    device_.finish();
+    EXPECT_TRUE(from_file == expected && from_memory == expected) << runs.bytes;
+  }
+}
+
 TEST_F(StagedCopierTest, NamesAFileThatHasShrunk) {
   ASSERT_EQ(ftruncate(file_.descriptor, 300'000), 0);
   std::string arrived(contents_.size(), '\0');

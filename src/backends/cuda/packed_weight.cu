@@ -105,7 +105,21 @@ void pack_piece(const Device& device, Uploader& uploader, void* staging, Argumen
       pack_piece(device, uploader, staging, second);
       return;
     }
-    uploader.copy(staging, source.data, bytes, source.mapping);
+    // Of a matrix that is cut across the way it is stored, only the slice is read.
+    const size_t size = size_of(source.type);
+    if (source.column_stride == 1 && source.row_stride > source.columns) {
+      uploader.copy(staging, source.data,
+                    ByteRuns{size_t{1} * source.rows, size * source.columns, size * source.row_stride},
+                    source.mapping);
+      source.row_stride = source.columns;
+    } else if (source.row_stride == 1 && source.column_stride > source.rows) {
+      uploader.copy(staging, source.data,
+                    ByteRuns{size_t{1} * source.columns, size * source.rows, size * source.column_stride},
+                    source.mapping);
+      source.column_stride = source.rows;
+    } else {
+      uploader.copy(staging, source.data, bytes, source.mapping);
+    }
     source.data = staging;
   }
   launch(device, pack_kernel,
@@ -124,11 +138,15 @@ void pack_float4_piece(const Device& device, Uploader& uploader, void* staging, 
     const int64_t skipped = first * whole.row_stride;
     source.first_index += skipped;
     if (whole.data != nullptr) {
-      const int64_t elements = (source.rows - 1) * whole.row_stride + whole.columns;
+      const auto runs_at = [&](size_t elements_in_a_byte) {
+        return ByteRuns{size_t{1} * source.rows, whole.columns / elements_in_a_byte,
+                        whole.row_stride / elements_in_a_byte};
+      };
       auto* exponents = static_cast<uint8_t*>(staging) + kStagingBytes / 2;
-      uploader.copy(staging, static_cast<const std::byte*>(whole.data) + skipped / 2, elements / 2,
+      uploader.copy(staging, static_cast<const std::byte*>(whole.data) + skipped / 2, runs_at(2),
                     whole.mapping);
-      uploader.copy(exponents, whole.exponents + skipped / kFloat4Block, elements / kFloat4Block);
+      uploader.copy(exponents, whole.exponents + skipped / kFloat4Block, runs_at(kFloat4Block));
+      source.row_stride = whole.columns;
       source.data = staging;
       source.exponents = exponents;
     }

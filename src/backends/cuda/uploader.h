@@ -20,6 +20,9 @@ class Uploader final : private StagingBuffers {
   void copy(void* destination, const void* source, size_t bytes, const Mapping& mapping = {}) {
     copier_.copy(destination, source, bytes, mapping);
   }
+  void copy(void* destination, const void* source, const ByteRuns& runs, const Mapping& mapping = {}) {
+    copier_.copy(destination, source, runs, mapping);
+  }
 
  private:
   static constexpr int32_t kBuffers = 4;
