@@ -234,7 +234,7 @@ void EngineFlags::run(const std::function<void()>& work) {
 
 Engine EngineFlags::start() const {
   const EngineOptions chosen = options();
-  if (launched()) return EngineSeam::lead(chosen, *processes_);
+  if (processes_ != nullptr) return EngineSeam::lead(chosen, *processes_);
   Engine engine(chosen);
   if (all_ranks_of(chosen) > 1) exit_after_failure(chosen, EngineSeam::rank_health(engine));
   return engine;

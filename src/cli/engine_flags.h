@@ -23,7 +23,7 @@ class EngineFlags {
   EngineOptions options() const;
   // Runs the command's work, which calls `start`: under a launcher in the first process alone.
   void run(const std::function<void()>& work);
-  bool launched() const { return processes_ != nullptr; }
+  Processes* processes() const { return processes_; }  // null unless there are several
   Engine start() const;
 
  private:

@@ -10,6 +10,7 @@
 #include "cli/engine_flags.h"
 #include "cli/serving_flags.h"
 #include "cli/signals.h"
+#include "parallel/processes.h"
 #include "server/server.h"
 
 namespace katydid::cli {
@@ -40,9 +41,9 @@ void serve(ServeFlags& flags) {
   std::signal(SIGPIPE, SIG_IGN);
   // Loading leaves nothing to wind down. The handlers are explicit because a container's first process gets
   // no default ones.
-  // Under a launcher the others are left behind, which is no success.
-  void (*const leave)(int) =
-      flags.engine.launched() ? +[](int number) { _exit(128 + number); } : +[](int) { _exit(0); };
+  // Under a launcher that leaves the others behind, which is no success.
+  Processes* const processes = flags.engine.processes();
+  const auto leave = processes != nullptr ? +[](int number) { _exit(128 + number); } : +[](int) { _exit(0); };
   for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, leave);
 
   auto server = std::make_unique<server::Server>(flags.server);
@@ -70,6 +71,7 @@ void serve(ServeFlags& flags) {
     std::this_thread::sleep_for(std::chrono::milliseconds(50));
   }
   if (terminate.caught()) {
+    if (processes != nullptr) processes->suspect_loss();
     // How long that may take is for the supervisor to decide, with a second signal.
     log_line(LogLevel::kInfo, "finishing the open requests; another signal ends them at once");
     server->drain();

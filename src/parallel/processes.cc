@@ -13,7 +13,8 @@ namespace {
 
 constexpr int32_t kSignTag = 0;
 enum class Sign : uint8_t { kAlive, kFailed, kFarewell };
-constexpr double kSignsWithinPatience = 8;
+// Some twenty signs, and a little less than mpirun waits after a death before it tells the others to end.
+constexpr double kSuspiciousSilence = 0.9;
 constexpr double kMostSecondsForNews = 0.3;
 
 // MPI has nothing to sleep on. A wait stays awake for as long as most within a step last, and then naps for a
@@ -52,7 +53,7 @@ Processes::Processes(std::unique_ptr<Mpi> mpi, std::shared_ptr<RankHealth> healt
   }
   flush(greetings);
   hosts_ = std::move(hosts);
-  courier_.emplace([this](double seconds) { exchange_signs(seconds); });
+  courier_.emplace([this](double /*seconds*/) { exchange_signs(); });
   judge_.emplace([this](double seconds) { judge_silence(seconds); });
 }
 
@@ -142,7 +143,7 @@ std::vector<Message> Processes::gather(const Message& own) {
   return all;
 }
 
-void Processes::exchange_signs(double seconds) {
+void Processes::exchange_signs() {
   const std::lock_guard lock(mutex_);
   // One peer's trouble must not keep the news from the others.
   const auto for_each_peer = [&](const auto& action) {
@@ -164,11 +165,8 @@ void Processes::exchange_signs(double seconds) {
     }
   });
 
-  seconds_since_sign_ += seconds;
   const std::optional<std::string> failure = health_->failure();
-  if (!signs_ended_ &&
-      (failure || seconds_since_sign_ * kSignsWithinPatience >= health_->patience_seconds())) {
-    seconds_since_sign_ = 0;
+  if (!signs_ended_) {
     signs_ended_ = failure.has_value();
     const Message sign = failure ? make_message(Sign::kFailed, *failure) : make_message(Sign::kAlive);
     for_each_peer([&](const Peer& peer) { start_sending(peer.process, kSignTag, sign); });
@@ -183,8 +181,12 @@ void Processes::exchange_signs(double seconds) {
 }
 
 void Processes::judge_silence(double seconds) {
+  const bool suspicious = suspicious_seconds_.fetch_sub(seconds) > 0;
   for (Peer& peer : peers_) {
-    if ((peer.silent_seconds += seconds) <= health_->patience_seconds()) continue;
+    const double silence = peer.silent_seconds += seconds;
+    if (suspicious && silence > kSuspiciousSilence && !peer.said_farewell)
+      health_->fail(formatted("{} is lost, and the job has been told to end", name(peer.process)));
+    if (silence <= health_->patience_seconds()) continue;
     health_->fail(
         formatted("{} is lost or stalled: nothing has come from it for {} s (half of --watchdog-timeout)",
                   name(peer.process), health_->patience_seconds()));

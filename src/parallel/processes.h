@@ -53,6 +53,10 @@ class Processes {
   // Every process's message, in order. They all call it.
   std::vector<Message> gather(const Message& own);
 
+  // For a process that has been told to end. That may be because another has died, and mpirun then kills it
+  // too within a second. So for that long, far less silence makes the ranks fail.
+  void suspect_loss() { suspicious_seconds_ = 1; }
+
   // They all call it, as their last call.
   void close();
 
@@ -77,7 +81,7 @@ class Processes {
   // Calls `done` under the mutex until it is true. It leaves in `awaited` the process that it lacks.
   template <typename Done>
   void wait(Channel channel, const int32_t& awaited, const Done& done);
-  void exchange_signs(double seconds);
+  void exchange_signs();
   void judge_silence(double seconds);
 
   std::shared_ptr<RankHealth> health_;
@@ -90,9 +94,9 @@ class Processes {
   std::unique_ptr<Mpi> mpi_;
   std::map<int32_t, std::deque<Transfer>> leaving_;           // by tag
   std::map<std::pair<int32_t, int32_t>, Transfer> arriving_;  // by process and tag
-  double seconds_since_sign_ = 0;
-  bool signs_ended_ = false;  // with a failure or a farewell
+  bool signs_ended_ = false;                                  // with a failure or a farewell
   std::atomic<bool> news_left_ = false;
+  std::atomic<double> suspicious_seconds_ = 0;
 
   // Two threads, since MPI may hang the first.
   std::optional<Ticker> courier_;

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 import pytest
-from mpi_job import launching, on_first_of_two_machines, sparing_survivors
+from mpi_job import is_open_mpi, launching, on_first_of_two_machines, sparing_survivors
 from running_server import OFFLINE, PATIENCE, assert_fails_naming, serving, wait_until
 from scripted_model import write_model
 
@@ -259,9 +259,11 @@ def test_and_mpirun_left_to_itself_ends_it_too(serve, number):
     with launching([serve("--tp 2", watchdog=WATCHDOG)] * 2) as job:
         with endless_stream(job.server()) as stream:
             job.signal(1, number)
-            # It may kill the server before that has missed anything, and the stream then just breaks.
-            with contextlib.suppress(http.client.IncompleteRead, ConnectionError):
-                assert "error" in last_event(stream)
+            # MPICH's kills the server without warning, and the stream then just breaks.
+            with contextlib.suppress(
+                *([] if is_open_mpi() else [http.client.IncompleteRead, ConnectionError])
+            ):
+                assert "process 1 on " in last_event(stream)["error"]["message"]
         assert 0 not in job.statuses()
         assert job.process.returncode != 0
 
