@@ -6,6 +6,8 @@ set -euo pipefail
 source "$(dirname "$0")/build.sh"
 cd "$root"
 
+[[ ${1:-} != --arm ]] || exec scripts/test-arm.sh "${@:2}"
+
 gtest_arguments=()
 pytest_arguments=()
 sanitizer=

@@ -42,7 +42,7 @@ Row = tuple[str, float, float, bool]
 
 def memory_bandwidth(threads: int) -> float:
     """In bytes a second. A core may read several rows at once, as BLAS does, faster than it reads one."""
-    matrix = np.ones((1 << 14, 1 << 14), np.float32)
+    matrix = np.ones((512, 262160), np.float32)
     with ThreadPoolExecutor(threads) as pool:
         one_stream = timeit.repeat(lambda: list(pool.map(np.max, np.array_split(matrix, threads))), number=1)
     several = timeit.repeat(lambda: matrix @ matrix[0], number=1)
@@ -65,9 +65,7 @@ def tokens_per_second(katydid: str, folder: Path, server: Server, case: str, rep
     )
 
 
-def compare_speed(
-    options: argparse.Namespace, name: str, folder: Path, bits: int, bandwidth: float
-) -> Iterator[Row]:
+def compare_speed(options: argparse.Namespace, name: str, folder: Path, bits: int) -> Iterator[Row]:
     kinds = options.wide_kinds if bits == 16 else PEER_KINDS[bits]
     files = [peer_file(folder, options.work / name, kind) for kind in kinds]
     for slots, cache_tokens, group in ((1, 1024, ["prefill", "decode"]), (CHATS, 4096, ["serving"])):
@@ -92,6 +90,8 @@ def compare_speed(
                 figures[case, side].append(figure)
             print(f"{label}:", *(f"{case} {figure:.1f}" for case, figure in run.items()), file=sys.stderr)
             if side == "ours":
+                if "decode" in cases:  # now, since on a shared host it varies from minute to minute
+                    figures["bandwidth", side].append(memory_bandwidth(options.threads))
                 size, unit = re.findall(r"weights ([\d.]+) ([MG])iB", server.log)[0]
                 weight_bytes = float(size) * (1 << 20 if unit == "M" else 1 << 30)
             elif "AVX2 = 1" not in server.log and platform.machine() == "x86_64":
@@ -107,6 +107,7 @@ def compare_speed(
             False,
         )
         if "decode" in cases:
+            bandwidth = max(figures["bandwidth", "ours"])
             share = weight_bytes * max(figures["decode", "ours"]) / bandwidth
             print(f"Decoding reads weights at {share:.0%} of {bandwidth / 1e9:.1f} GB/s", file=sys.stderr)
 
@@ -133,11 +134,10 @@ def compare_divergence(options: argparse.Namespace, name: str, folder: Path) -> 
 
 
 def compare(options: argparse.Namespace) -> Iterator[Row]:
-    bandwidth = memory_bandwidth(options.threads)
     for name in options.models:
         folder = trained_model() if name == "135m" else random_model(options.work / name)
         for bits in options.bits:
-            yield from compare_speed(options, name, folder, bits, bandwidth)
+            yield from compare_speed(options, name, folder, bits)
         if name == "135m" and "divergence" in options.cases:
             yield from compare_divergence(options, name, folder)
 

@@ -12,7 +12,6 @@
 #include "base/machine.h"
 #include "base/thread_pool.h"
 #include "ops/host/host_backend.h"
-#include "ops/host/host_memory.h"
 #include "ops/op_check.h"
 
 namespace katydid {
@@ -57,7 +56,7 @@ class CpuBackend final : public HostBackend {
 
   void reserve(const Capacity& capacity) override {
     HostBackend::reserve(capacity);
-    scratch_ = allocate_host_memory(scratch_bytes(capacity));
+    scratch_ = allocate_huge_pages(scratch_bytes(capacity));
   }
 
  private:
@@ -122,7 +121,7 @@ class CpuBackend final : public HostBackend {
   InstructionSet instructions_;
   const Kernels kernels_;
   WeightArena arena_;
-  Buffer scratch_{nullptr, nullptr};
+  std::shared_ptr<void> scratch_;
   ThreadPool pool_;
 };
 

@@ -5,6 +5,9 @@
 
 namespace katydid {
 
+// Like any allocation, these take memory only once written.
+std::shared_ptr<void> allocate_huge_pages(size_t bytes);
+
 // Lays weights end to end on huge pages, which are quicker both to fill and to stream through. Most weights
 // are too small to have such pages to themselves.
 class WeightArena {

@@ -99,17 +99,35 @@ float choose_scale(std::span<const float> values, CodeType type) {
   return type == CodeType::kInt8 ? choose_int8_scale(values, peak) : choose_int4_scale(values, peak);
 }
 
+// widen_float16 for each element would take several times as long as the rounding does.
+const float* every_float16() {
+  static const std::vector<float> kValues = [] {
+    std::vector<float> values(1 << 16);
+    for (size_t bits = 0; bits < values.size(); ++bits)
+      values[bits] = widen_float16(static_cast<uint16_t>(bits));
+    return values;
+  }();
+  return kValues.data();
+}
+
 void read_elements(const HostMatrix& part, int64_t row, float* out) {
   const int32_t columns = part.columns;
-  if (part.data == nullptr || part.type != DType::kBFloat16 || part.column_stride != 1) {
+  if (part.data == nullptr || size_of(part.type) != sizeof(uint16_t)) {
     for (int32_t column = 0; column < columns; ++column) out[column] = part.element(row, column);
     return;
   }
   const std::byte* stored = static_cast<const std::byte*>(part.data) + 2 * row * part.row_stride;
-  for (int64_t column = 0; column < columns; ++column) {
-    uint16_t bits = 0;
-    std::memcpy(&bits, stored + 2 * column, sizeof bits);
-    out[column] = widen_bfloat16(bits);
+  const auto widen_row = [&](int64_t stride, const auto& widen) {
+    for (int64_t column = 0; column < columns; ++column) {
+      uint16_t bits = 0;
+      std::memcpy(&bits, stored + 2 * column * stride, sizeof bits);
+      out[column] = widen(bits);
+    }
+  };
+  if (part.type == DType::kBFloat16) {
+    widen_row(part.column_stride, [](uint16_t bits) { return widen_bfloat16(bits); });
+  } else {
+    widen_row(part.column_stride, [values = every_float16()](uint16_t bits) { return values[bits]; });
   }
 }
 
