@@ -16,6 +16,8 @@
 
 namespace katydid {
 
+struct AdapterSource;  // katydid/adapters.h
+
 struct ChatMessage {
   std::string role;
   std::string content;
@@ -142,6 +144,18 @@ class Engine {
   // cached prefix. Requests that have started finish first, and the others wait. Throws InvalidRequest,
   // having changed nothing, if the checkpoint does not fit.
   void update_weights(const WeightUpdate& update);
+
+  // These are for LoRA adapters, which EngineOptions::adapters enables. A refusal is an InvalidRequest, and
+  // changes nothing.
+
+  // Reads an adapter, downloading it if need be, and checks it against the model. Requests run meanwhile.
+  std::shared_ptr<const Adapter> load_adapter(const AdapterSource& source);
+  // Frees the name at once. Requests that have been submitted still finish with the adapter.
+  void unload_adapter(std::string_view name);
+  // Null if none has that name.
+  std::shared_ptr<const Adapter> adapter(std::string_view name) const;
+  // In the order in which they were loaded.
+  std::vector<std::shared_ptr<const Adapter>> adapters() const;
 
  private:
   friend struct EngineSeam;

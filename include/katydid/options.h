@@ -1,10 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 
 namespace katydid {
+
+struct AdapterOptions;  // katydid/adapters.h
 
 enum class Device : uint8_t {
   kAuto,  // a GPU when there is a usable one, else the CPU
@@ -111,6 +114,9 @@ struct EngineOptions {
   std::string draft_revision;
   // The most tokens proposed for one sequence in a step. Fewer are, where they do not pay.
   std::optional<int32_t> draft_tokens;
+
+  // Enables LoRA adapters.
+  std::shared_ptr<const AdapterOptions> adapters;
 
   // Makes a seeded request's tokens and log-probabilities on a GPU independent of other requests and of the
   // cache, as they always are on a CPU. Refused on a GPU for models with latent attention.

@@ -10,6 +10,8 @@
 
 namespace katydid {
 
+class Adapter;  // katydid/adapters.h
+
 // A form that the text of a reply must have.
 struct Constraint {
   enum class Kind : uint8_t { kJsonSchema, kRegex, kEbnf, kStructuralTag };
@@ -73,6 +75,9 @@ struct Request {
   bool pool = false;
   // Where the prompt is a pair of texts, the position of the second, whose tokens have type 1.
   std::optional<int32_t> second_text;
+
+  // A LoRA adapter that the engine has loaded; see Engine::adapter. Null for the model alone.
+  std::shared_ptr<const Adapter> adapter;
 };
 
 struct TokenLogprob {

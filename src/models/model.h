@@ -17,10 +17,12 @@
 
 namespace katydid {
 
+class AdapterSlots;
 class Config;
 class DraftNetwork;
 class Safetensors;
 class Step;
+struct AdapterRoom;
 struct Decoder;
 struct DraftSource;
 struct Parameters;
@@ -45,6 +47,7 @@ struct ModelFacts {
   std::vector<LayerState> states;
   std::optional<DraftFacts> draft;  // its shapes and states are among those above
 
+  int32_t adapter_slots = 0;
   int32_t experts_per_token = 0;
   // The weights that each token of a step is multiplied by, and the part of those that is to be FP8.
   int64_t active_weights = 0;
@@ -82,6 +85,11 @@ class Model {
   explicit Model(const Config& config);
   ~Model();
 
+  // Lets the model run with LoRA adapters. It comes before anything is planned or loaded.
+  void make_room_for_adapters(const AdapterRoom& room);
+  // Null without that.
+  AdapterSlots* adapter_slots() const { return adapter_slots_.get(); }
+
   const ModelFacts& facts() const { return facts_; }
   // The memory that `load` takes, leaving aside a backend's padding. After `load`, what it did take.
   size_t weight_bytes(int32_t context) const;
@@ -111,6 +119,7 @@ class Model {
   std::unique_ptr<Parameters> parameters_;
   std::unique_ptr<Decoder> decoder_;
   std::unique_ptr<DraftNetwork> draft_;  // optional
+  std::shared_ptr<AdapterSlots> adapter_slots_;
   int32_t loaded_context_ = 0;
 };
 

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "ops/adapter_ops.h"
 #include "ops/batch.h"
 #include "ops/collective_ops.h"
 #include "ops/communicator.h"
@@ -47,6 +48,7 @@ struct Capacity {
   int32_t reduced_size = 0;  // the most columns that are summed over ranks; 0 for a model on one rank
   int32_t attention_groups = 1;
   int32_t attention_group = 0;  // the backend's own: all that differs from rank to rank
+  int32_t adapter_slots = 0;
 };
 
 // Issues one step's ops. Given the same shape it must issue the same ops on the same addresses, since a
@@ -79,6 +81,7 @@ class Backend {
   // shrinks as rows grow.
   virtual size_t scratch_bytes(const MixtureOfExperts& op) const = 0;
   virtual size_t scratch_bytes(const LatentAttention& op) const = 0;
+  virtual size_t scratch_bytes(const AddLowRank& op) const = 0;
   // Makes this one of several ranks, all of which call it together, before `reserve`. From then on they make
   // the calls from `reserve` to `collect` together too, with the same batches. The communicator must outlive
   // the backend.
@@ -105,6 +108,7 @@ class Backend {
   virtual void run(const AddNorm& op) = 0;
   virtual void run(const Quantize& op) = 0;
   virtual void run(const Linear& op) = 0;
+  virtual void run(const AddLowRank& op) = 0;
   virtual void run(const GroupedLinear& op) = 0;
   virtual void run(const MixtureOfExperts& op) = 0;
   virtual void run(const Attention& op) = 0;

@@ -42,6 +42,7 @@ struct BatchSequence {
 
   // The attention group that keeps this sequence. Each group numbers its own pages and states from 0.
   int32_t group = 0;
+  int32_t adapter = -1;  // when not negative, the adapter slot that AddLowRank uses for its rows
 };
 
 inline constexpr int32_t kFreedPage = -1;

@@ -34,6 +34,7 @@ void check_sequences(const Batch& batch, const Capacity& capacity) {
     for (int32_t page = 0; capacity.window_pages && page < pages; ++page)
       check_range("a window's page", batch.pages[sequence.window_pages + page], kFreedPage, kUnbounded);
     check_range("a sequence's group", sequence.group, 0, capacity.attention_groups - 1);
+    check_range("a sequence's adapter", sequence.adapter, -1, capacity.adapter_slots - 1);
     check_range("tentative_tokens", sequence.tentative_tokens, 0,
                 std::min(sequence.new_tokens - 1, capacity.draft_tokens));
     check_range("kept_tokens", sequence.kept_tokens, 0,

@@ -25,6 +25,7 @@ class ForwardingBackend : public Backend {
   size_t scratch_bytes(const Capacity& capacity) const override { return device_->scratch_bytes(capacity); }
   size_t scratch_bytes(const MixtureOfExperts& op) const override { return device_->scratch_bytes(op); }
   size_t scratch_bytes(const LatentAttention& op) const override { return device_->scratch_bytes(op); }
+  size_t scratch_bytes(const AddLowRank& op) const override { return device_->scratch_bytes(op); }
   void join(Communicator& ranks) override { device_->join(ranks); }
   void reserve(const Capacity& capacity) override { device_->reserve(capacity); }
   void warm_up(const Forward& forward) override { device_->warm_up(forward); }
@@ -32,6 +33,7 @@ class ForwardingBackend : public Backend {
   void run(const AddNorm& op) override { device_->run(op); }
   void run(const Quantize& op) override { device_->run(op); }
   void run(const Linear& op) override { device_->run(op); }
+  void run(const AddLowRank& op) override { device_->run(op); }
   void run(const GroupedLinear& op) override { device_->run(op); }
   void run(const MixtureOfExperts& op) override { device_->run(op); }
   void run(const Attention& op) override { device_->run(op); }

@@ -153,6 +153,20 @@ void check_op(const Linear& op, DType activations) {
   check_product(op, activations);
 }
 
+void check_op(const AddLowRank& op, DType activations) {
+  const int32_t rows = op.input.rows;
+  KATYDID_CHECK(op.parts >= 1 && op.parts <= kMaxAdaptedParts);
+  KATYDID_CHECK(op.max_rank >= 1 && op.max_rank <= kMaxAdapterRank);
+  for (int32_t part = 0; part < op.parts; ++part) KATYDID_CHECK(op.part_ends[part] > op.part_start(part));
+  check_tensor(op.input, activations, rows, op.input.columns);
+  check_tensor(op.sums, either(op.sums, activations, DType::kFloat32), rows, op.part_ends[op.parts - 1]);
+  check_tensor(op.out, op.sums.type, rows, op.gated ? op.sums.columns / 2 : op.sums.columns);
+  KATYDID_CHECK(op.gated ? op.sums.columns % 2 == 0 && op.out.data != op.sums.data
+                         : op.out.data == op.sums.data);
+  KATYDID_CHECK(op.activation != Activation::kClampedSwish || op.gated);
+  KATYDID_CHECK(op.ranks != nullptr && op.factors != nullptr && op.scratch != nullptr);
+}
+
 void check_op(const GroupedLinear& op, DType activations) {
   KATYDID_CHECK(op.grouping.groups != nullptr && op.grouping.count >= 1);
   check_product(op.linear, activations);

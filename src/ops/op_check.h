@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ops/adapter_ops.h"
 #include "ops/collective_ops.h"
 #include "ops/expert_ops.h"
 #include "ops/latent_ops.h"
@@ -22,6 +23,7 @@ void check_delta_shape(const DeltaShape& shape);
 void check_op(const AddNorm& op, DType activations);
 void check_op(const Quantize& op, DType activations);
 void check_op(const Linear& op, DType activations);
+void check_op(const AddLowRank& op, DType activations);
 void check_op(const GroupedLinear& op, DType activations);
 void check_op(const MixtureOfExperts& op, DType activations);
 void check_op(const Attention& op, DType activations);

@@ -137,8 +137,8 @@ struct HostWeight {
   CodeForm round_to;
 
   // Every part is coded alike, or none is. A backend may round the input of a coded weight: each block_of
-  // columns of a row to whole multiples of their largest magnitude over 127, or over 32767 for kInt8. Or
-  // it may round each element to its activation type as it multiplies.
+  // columns of a row to whole multiples of their largest magnitude over 127, or over 32767 for kInt8. A
+  // backend may instead round each scale, and then each element, to its activation type.
   CodeForm code_form() const {
     const HostMatrix& first = parts.front();
     return first.codes != CodeType::kNone ? CodeForm{first.codes, first.scales.block_columns} : round_to;

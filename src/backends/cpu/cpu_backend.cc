@@ -4,6 +4,7 @@
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/latent_attention.h"
+#include "backends/cpu/low_rank.h"
 #include "backends/cpu/mixture.h"
 #include "backends/cpu/packing.h"
 #include "backends/cpu/row_sampler.h"
@@ -54,6 +55,8 @@ class CpuBackend final : public HostBackend {
     return latent_scratch_bytes(op, kernels_);
   }
 
+  size_t scratch_bytes(const AddLowRank& op) const override { return low_rank_scratch_bytes(op); }
+
   void reserve(const Capacity& capacity) override {
     HostBackend::reserve(capacity);
     scratch_ = allocate_huge_pages(scratch_bytes(capacity));
@@ -90,6 +93,10 @@ class CpuBackend final : public HostBackend {
 
   void compute(const Linear& op, std::span<const RowGroup> groups) override {
     run_linear(multiplier(), op, groups);
+  }
+
+  void compute(const AddLowRank& op, std::span<const int32_t> slots) override {
+    run_low_rank(op, slots, kernels_, pool_);
   }
 
   void compute(const MixtureOfExperts& op) override { run_mixture(multiplier(), op); }

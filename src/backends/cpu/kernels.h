@@ -158,6 +158,14 @@ struct Kernels {
   // sums += factor * values
   void (*add_scaled)(const float* values, int32_t count, float factor, float* sums);
 
+  // For one row of AddLowRank. The factors of successive ranks lie `stride` apart, and `ups` is optional.
+  void (*shrink_row)(const float* input, int32_t columns, const float* factors, int64_t stride, int32_t rank,
+                     float* shrunk);
+  void (*expand_row)(const float* shrunk, int32_t rank, const float* factors, int64_t stride, int32_t columns,
+                     float* sums);
+  void (*activate_row)(Activation activation, const float* sums, const float* ups, int32_t columns,
+                       float* out);
+
   // Steps 1 to 3 of Attention for one row, and the rest for some queries.
   void (*cache_token)(const Attention& op, int32_t row, int32_t position, const int32_t* pages,
                       int32_t page_size);

@@ -12,6 +12,7 @@
 #include "backends/cuda/gemm.h"
 #include "backends/cuda/graph.h"
 #include "backends/cuda/latent.h"
+#include "backends/cuda/low_rank_layout.h"
 #include "backends/cuda/mixture.h"
 #include "backends/cuda/packed_weight.h"
 #include "backends/cuda/portable/gated_delta.h"
@@ -104,6 +105,8 @@ class CudaBackend final : public Backend {
   size_t scratch_bytes(const MixtureOfExperts& op) const override { return MixtureRunner::scratch_bytes(op); }
 
   size_t scratch_bytes(const LatentAttention& op) const override { return LatentRunner::scratch_bytes(op); }
+
+  size_t scratch_bytes(const AddLowRank& op) const override { return low_rank_scratch_bytes(op); }
 
   void join(Communicator& ranks) override {
     device_.make_current();
@@ -203,6 +206,8 @@ class CudaBackend final : public Backend {
     check_op(op, activation_type());
     multiply(op, {});
   }
+
+  void run(const AddLowRank& /*op*/) override { fail("a GPU has no kernels for LoRA adapters"); }
 
   void run(const GroupedLinear& op) override {
     check_op(op, activation_type());

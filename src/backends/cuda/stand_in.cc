@@ -4,6 +4,7 @@
 
 #include "backends/cuda/carver.h"
 #include "backends/cuda/index_plan.h"
+#include "backends/cuda/low_rank_layout.h"
 #include "backends/cuda/step_graphs.h"
 #include "base/error.h"
 #include "ops/group_batch.h"
@@ -135,6 +136,8 @@ class StandIn final : public Backend {
     return carver.used();
   }
 
+  size_t scratch_bytes(const AddLowRank& op) const override { return low_rank_scratch_bytes(op); }
+
   void join(Communicator& /*ranks*/) override {}
 
   void reserve(const Capacity& capacity) override {
@@ -157,6 +160,7 @@ class StandIn final : public Backend {
   void run(const AddNorm& /*op*/) override {}
   void run(const Quantize& /*op*/) override {}
   void run(const Linear& /*op*/) override {}
+  void run(const AddLowRank& /*op*/) override {}
   void run(const GroupedLinear& /*op*/) override {}
   void run(const MixtureOfExperts& /*op*/) override {}
   void run(const Attention& /*op*/) override {}

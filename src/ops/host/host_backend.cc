@@ -211,6 +211,15 @@ void HostBackend::run(const Linear& op) {
   multiply(op, {&all, 1});
 }
 
+void HostBackend::run(const AddLowRank& op) {
+  check_op(op, kActivations);
+  KATYDID_CHECK(batch_ != nullptr && (op.row_set != RowSet::kGroup || grouped()));
+  std::vector<int32_t> slots;
+  list_adapter_slots(*batch_, op.row_set, capacity_.attention_group, slots);
+  KATYDID_CHECK(op.input.rows == std::ssize(slots));
+  compute(op, slots);
+}
+
 void HostBackend::run(const GroupedLinear& op) {
   check_op(GroupedLinear{as_checked(op.linear), op.grouping}, kActivations);
   const std::span groups(op.grouping.groups, op.grouping.count);

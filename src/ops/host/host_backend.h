@@ -50,6 +50,7 @@ class HostBackend : public Backend {
   void run(const AddNorm& op) final;
   void run(const Quantize& op) final;
   void run(const Linear& op) final;
+  void run(const AddLowRank& op) final;
   void run(const GroupedLinear& op) final;
   void run(const MixtureOfExperts& op) final;
   void run(const Attention& op) final;
@@ -67,6 +68,8 @@ class HostBackend : public Backend {
   virtual void compute(const AddNorm& op) = 0;
   // A Linear is a single group of expert 0.
   virtual void compute(const Linear& op, std::span<const RowGroup> groups) = 0;
+  // `slots` has each row's adapter slot.
+  virtual void compute(const AddLowRank& op, std::span<const int32_t> slots) = 0;
   virtual void compute(const MixtureOfExperts& op) = 0;
   virtual void compute(const Attention& op) = 0;
   virtual void compute(const LatentAttention& op) = 0;

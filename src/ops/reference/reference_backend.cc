@@ -59,6 +59,19 @@ void unpack_band(const HostMatrix& part, int32_t first_row, const HostWeight& so
   }
 }
 
+void add_low_rank(const AddLowRank& op, int32_t slot, std::span<const float> input, std::span<double> y) {
+  for (int32_t part = 0; part < op.parts; ++part) {
+    for (int32_t j = 0; j < op.ranks[slot * kMaxAdaptedParts + part]; ++j) {
+      const float* factors = static_cast<const float*>(op.factors) + j * op.factor_columns();
+      double shrunk = 0;
+      for (size_t i = 0; i < input.size(); ++i)
+        shrunk += double{input[i]} * factors[op.first_of_a(slot, part) + i];
+      for (int32_t column = op.part_start(part); column < op.part_ends[part]; ++column)
+        y[column] += shrunk * factors[op.first_of_b(slot) + column];
+    }
+  }
+}
+
 class ReferenceBackend final : public HostBackend {
  public:
   explicit ReferenceBackend(const ReferenceOptions& options) : options_(options), pool_(usable_cores()) {}
@@ -67,6 +80,7 @@ class ReferenceBackend final : public HostBackend {
   size_t scratch_bytes(const Capacity& /*capacity*/) const override { return 0; }
   size_t scratch_bytes(const MixtureOfExperts& /*op*/) const override { return 0; }
   size_t scratch_bytes(const LatentAttention& /*op*/) const override { return 0; }
+  size_t scratch_bytes(const AddLowRank& /*op*/) const override { return 0; }
 
   std::unique_ptr<Weight> pack(const HostWeight& source) override {
     auto weight = std::make_unique<ReferenceWeight>();
@@ -140,6 +154,16 @@ class ReferenceBackend final : public HostBackend {
         }
       });
     }
+  }
+
+  void compute(const AddLowRank& op, std::span<const int32_t> slots) override {
+    pool_.run(op.out.rows, [&](int64_t row, int32_t /*thread*/) {
+      std::vector<double> y(row_of(op.sums, row).begin(), row_of(op.sums, row).end());
+      if (slots[row] >= 0) add_low_rank(op, slots[row], row_of(op.input, row), y);
+      const std::span<float> out = row_of(op.out, row);
+      for (size_t i = 0; i < out.size(); ++i)
+        out[i] = activate(op.activation, y[i], op.gated ? y[out.size() + i] : 1);
+    });
   }
 
   void compute(const MixtureOfExperts& op) override {

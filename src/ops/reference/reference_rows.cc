@@ -64,6 +64,11 @@ float widen_from_cache(DType type, uint16_t bits) {
   return type == DType::kBFloat16 ? widen_bfloat16(bits) : widen_float16(bits);
 }
 
+float activate(Activation activation, double y, double up) {
+  if (activation == Activation::kClampedSwish) up = std::clamp<double>(up, -kSwishLimit, kSwishLimit) + 1;
+  return static_cast<float>(activated(activation, y) * up);
+}
+
 float project(const Linear& op, int32_t expert, std::span<const float> input, int32_t output) {
   const auto y = [&](int32_t row) {
     const int64_t index = int64_t{expert} * op.weight->rows + row;
@@ -71,9 +76,7 @@ float project(const Linear& op, int32_t expert, std::span<const float> input, in
                                  op.bias != nullptr ? op.bias[index] : 0.0, std::plus<double>(),
                                  std::multiplies<double>());
   };
-  double up = op.weight->gated ? y(op.weight->outputs() + output) : 1;
-  if (op.activation == Activation::kClampedSwish) up = std::clamp<double>(up, -kSwishLimit, kSwishLimit) + 1;
-  return static_cast<float>(activated(op.activation, y(output)) * up);
+  return activate(op.activation, y(output), op.weight->gated ? y(op.weight->outputs() + output) : 1);
 }
 
 std::vector<float> apply_expert(const Linear& op, int32_t expert, std::vector<float> input) {

@@ -36,6 +36,9 @@ void rotate_pair(const float* angle, float& first, float& second);
 uint16_t narrow_for_cache(DType type, float value);
 float widen_from_cache(DType type, uint16_t bits);
 
+// activation(y), times what the activation makes of `up`. That is 1 where there is no gate.
+float activate(Activation activation, double y, double up);
+
 // One element of a Linear's output.
 float project(const Linear& op, int32_t expert, std::span<const float> input, int32_t output);
 

@@ -9,6 +9,7 @@
 #include "backends/cpu/kernels/indexer.h"
 #include "backends/cpu/kernels/latent.h"
 #include "backends/cpu/kernels/linear.h"
+#include "backends/cpu/kernels/low_rank.h"
 #include "backends/cpu/kernels/rows.h"
 
 namespace katydid::KATYDID_SIMD {
@@ -20,6 +21,9 @@ constinit const Kernels kKernels = {
     .codes = {.max_tile_rows = kMaxCodedTileRows, .tile_row = tile_coded_row, .multiply = multiply_coded},
     .add_norm = add_norm,
     .add_scaled = add_scaled,
+    .shrink_row = shrink_row,
+    .expand_row = expand_row,
+    .activate_row = activate_row,
     .cache_token = cache_token,
     .attend = attend,
     .cache_latent = cache_latent,

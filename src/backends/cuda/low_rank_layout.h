@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/arithmetic.h"
+#include "ops/adapter_ops.h"
+
+namespace katydid::cuda {
+
+// A * input is summed in pieces of this many inputs, whatever the batch, and for this many ranks at a time.
+inline constexpr int32_t kShrinkPiece = 1024;
+inline constexpr int32_t kRankChunk = 16;
+
+// The op's scratch holds those sums: [rows, parts, chunks, pieces, kRankChunk].
+inline size_t low_rank_scratch_bytes(const AddLowRank& op) {
+  return sizeof(float) * op.input.rows * op.parts * round_up(op.max_rank, kRankChunk) *
+         divide_up(op.input.columns, kShrinkPiece);
+}
+
+}  // namespace katydid::cuda
