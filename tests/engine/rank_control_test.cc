@@ -1,8 +1,10 @@
 // How an engine with several ranks starts, routes, is managed and fails.
 
-#include <atomic>
+#include <array>
 #include <future>
-#include <mutex>
+#include <map>
+#include <set>
+#include <thread>
 
 #include "base/error.h"
 #include "tests/engine/divisible_models.h"
@@ -109,6 +111,18 @@ TEST_F(RankControlTest, SizesThatDoNotGoTogetherAreRefused) {
 TEST_F(RankControlTest, RanksShareTheThreads) {
   options_.threads = 4;
   EXPECT_THAT(Engine(options_).info().device, HasSubstr("2 threads"));
+}
+
+TEST_F(RankControlTest, EachRankKeepsToAThreadOfItsOwn) {
+  std::array<std::set<std::thread::id>, 2> threads;
+  const auto noting = [&](int32_t rank) {
+    const auto note = [&threads, rank] { threads[rank].insert(std::this_thread::get_id()); };
+    return Meddling{.before_launch = note, .before_collect = note};
+  };
+  start({{0, noting(0)}, {1, noting(1)}}).generate(seeded_request(1, 20, 50));
+  EXPECT_EQ(threads[0].size(), 1);
+  EXPECT_EQ(threads[1].size(), 1);
+  EXPECT_NE(threads[0], threads[1]);
 }
 
 TEST_F(RankControlTest, RanksEmbedAsOneDoes) {

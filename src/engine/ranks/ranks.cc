@@ -8,6 +8,7 @@
 #include "base/interruption.h"
 #include "engine/ranks/layout.h"
 #include "engine/ranks/likeness.h"
+#include "parallel/each_thread.h"
 #include "parallel/processes.h"
 
 namespace katydid {
@@ -120,15 +121,14 @@ int32_t Ranks::machines() const {
 void Ranks::stage(const std::function<void(size_t)>& work) {
   if (all_ranks_of(options_) == 1) return work(0);
   const RankHealth::Leniency leniency(*health_);
-  const auto count = static_cast<int32_t>(ranks_.size());
+  ThreadPool threads(static_cast<int32_t>(ranks_.size()));
   const std::stop_token callers = interruption;
-  ThreadPool(count).run(count, [&](int64_t index, int32_t /*thread*/) {
+  on_each_thread(threads, [&](int32_t index) {
     interruption = callers;
     try {
       work(index);
     } catch (const std::exception& error) {
-      const auto replica = static_cast<int32_t>((first_rank_ + index) / options_.tp_size);
-      health_->give_up(ranks_[index]->blame(replica, error));
+      health_->give_up(ranks_[index]->blame((first_rank_ + index) / options_.tp_size, error));
     }
   });
   if (processes_ != nullptr) processes_->gather({});

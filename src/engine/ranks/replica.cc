@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "parallel/each_thread.h"
 #include "parallel/processes.h"
 
 namespace katydid {
@@ -33,7 +34,8 @@ void Replica::tell_followers(Call call, const Values&... values) {
 template <typename Work>
 void Replica::on_own_ranks(const Work& work) {
   health_.check();
-  threads_.run(std::ssize(own_), [&](int64_t index, int32_t /*thread*/) {
+  if (own_.empty()) return;
+  on_each_thread(threads_, [&](int32_t index) {
     try {
       work(*own_[index]);
     } catch (const std::exception& error) {

@@ -42,8 +42,7 @@ class Replica final : public StepRunner {
   RankHealth& health_;
   Processes* processes_;
   std::vector<int32_t> followers_;  // only the first process has any
-  // Ranks wait for each other within a call, so there is a thread for each. The caller's is one.
-  ThreadPool threads_;
+  ThreadPool threads_;              // one for each rank
 };
 
 }  // namespace katydid
