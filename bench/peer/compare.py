@@ -45,7 +45,7 @@ def memory_bandwidth(threads: int) -> float:
     matrix = np.ones((512, 262160), np.float32)
     with ThreadPoolExecutor(threads) as pool:
         one_stream = timeit.repeat(lambda: list(pool.map(np.max, np.array_split(matrix, threads))), number=1)
-    several = timeit.repeat(lambda: matrix @ matrix[0], number=1)
+    several = timeit.repeat(lambda: matrix @ matrix[0], number=1, repeat=30)
     return matrix.nbytes / min(one_stream + several)
 
 
