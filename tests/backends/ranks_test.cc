@@ -11,8 +11,16 @@
 namespace katydid::testing {
 namespace {
 
+// Makes CUDA start more slowly, and so only if a test that has ranks is to run.
 class ForRanks final : public ::testing::Environment {
-  void SetUp() override { prepare_cuda_for_ranks(); }
+  void SetUp() override {
+    const ::testing::UnitTest& all = *::testing::UnitTest::GetInstance();
+    for (int index = 0; index < all.total_test_suite_count(); ++index) {
+      const ::testing::TestSuite& suite = *all.GetTestSuite(index);
+      if (suite.should_run() && std::string_view(suite.name()).find("Rank") != std::string_view::npos)
+        prepare_cuda_for_ranks();
+    }
+  }
 };
 const auto* const kForRanks = ::testing::AddGlobalTestEnvironment(new ForRanks);
 
@@ -54,9 +62,10 @@ Matrix columns_of(const Matrix& whole, int32_t first, int32_t count) {
   return part;
 }
 
-class Collectives : public BackendTest {
+class RankOps : public BackendTest {
  protected:
-  static void on_ranks(int32_t count, const std::function<void(const Rank&)>& body, double patience = 120) {
+  static void on_ranks(int32_t count, const std::function<void(const Rank&)>& body,
+                       double patience = GetParam().cuda ? 15 : 120) {
     const auto communicators = make_thread_communicators(count, patience);
     BackendChoice choice = GetParam();
     if (choice.cuda) choice.cuda->sharers = count;
@@ -85,9 +94,9 @@ class Collectives : public BackendTest {
 std::vector<BackendChoice> one_of_each_kind() {
   return {cpu_backends().front(), {.name = "cuda", .cuda = CudaOptions{}}};
 }
-KATYDID_ON_BACKENDS(Collectives, one_of_each_kind());
+KATYDID_ON_BACKENDS(RankOps, one_of_each_kind());
 
-TEST_P(Collectives, SumsAreInRankOrder) {
+TEST_P(RankOps, SumsAreInRankOrder) {
   for (const int32_t count : {2, 3, 5}) {
     on_ranks(count, [&](const Rank& rank) {
       for (const auto& [rows, columns] : {std::pair{1, 8}, {3, 7168}, {130, 4104}}) {
@@ -100,7 +109,7 @@ TEST_P(Collectives, SumsAreInRankOrder) {
   }
 }
 
-TEST_P(Collectives, APartialAddNormIsOneOfTheSum) {
+TEST_P(RankOps, APartialAddNormIsOneOfTheSum) {
   struct Case {
     int32_t rows;
     int32_t columns;
@@ -135,7 +144,7 @@ TEST_P(Collectives, APartialAddNormIsOneOfTheSum) {
   });
 }
 
-TEST_P(Collectives, SharesAreGatheredInOrder) {
+TEST_P(RankOps, SharesAreGatheredInOrder) {
   on_ranks(3, [](const Rank& rank) {
     for (const auto& [rows, share, columns] : {std::tuple{1, 7, 15}, {2, 128, 384}, {19, 5001, 14000}}) {
       const Matrix whole = random_matrix(rows, columns, 1);
@@ -151,7 +160,7 @@ TEST_P(Collectives, SharesAreGatheredInOrder) {
 }
 
 // Sums of several sizes follow each other in a recorded step, and the ranks take turns at being late.
-TEST_P(Collectives, RecordedSumsNeverMixRounds) {
+TEST_P(RankOps, RecordedSumsNeverMixRounds) {
   constexpr int32_t kColumns = 4096;
   on_ranks(4, [](const Rank& rank) {
     Rig rig(rank.backend);
@@ -182,7 +191,7 @@ TEST_P(Collectives, RecordedSumsNeverMixRounds) {
 }
 
 // A CPU rank that waits for too long is the communicator's concern.
-TEST_P(Collectives, NoRankWaitsForEverForALostOne) {
+TEST_P(RankOps, NoRankWaitsForEverForALostOne) {
   const auto lose_one = [](bool says_so) {
     return [says_so](const Rank& rank) {
       Rig rig(rank.backend);

@@ -2,7 +2,7 @@
 
 #include <gmock/gmock.h>
 
-#include <cstring>
+#include <atomic>
 #include <numeric>
 
 #include "backends/cuda/collectives.h"
@@ -21,8 +21,10 @@ class OnlyRank final : public Communicator {
   bool within_process() const override { return reachable; }
   double patience_seconds() const override { return 60; }
   void all_reduce(std::span<float> /*values*/) override {}
-  void abort(const std::string& reason) override { failure_ = failure_.value_or(reason); }
-  std::optional<std::string> failure() const override { return failure_; }
+  void abort(const std::string& /*reason*/) override { lost_ = true; }
+  std::optional<std::string> failure() const override {
+    return lost_ ? std::optional<std::string>("rank 7 is lost") : std::nullopt;
+  }
 
   // The verdict of a trial is one letter.
   void all_gather(std::span<const std::byte> own, std::span<std::byte> all) override {
@@ -35,14 +37,15 @@ class OnlyRank final : public Communicator {
 
  private:
   int32_t trials_ = 0;
-  std::optional<std::string> failure_;
+  std::atomic<bool> lost_ = false;
 };
 
-class CudaNccl : public ::testing::Test {
+// The parameter is the GPU.
+class Nccl : public ::testing::TestWithParam<int> {
  protected:
   void SetUp() override {
-    if (const auto obstacle = cuda_obstacle()) GTEST_SKIP() << *obstacle;
-    device_.emplace(0, false);
+    if (const auto obstacle = cuda_obstacle(GetParam())) GTEST_SKIP() << *obstacle;
+    device_.emplace(GetParam(), false);
     if (OnlyRank probe; !NcclLink::connect(*device_, probe)) GTEST_SKIP() << "NCCL is not installed";
     collectives_.emplace(*device_, false);
   }
@@ -88,26 +91,28 @@ class CudaNccl : public ::testing::Test {
   std::optional<Collectives> collectives_;
 };
 
-TEST_F(CudaNccl, PeersThatPassTheirTrialWorkBesideIt) {
+INSTANTIATE_TEST_SUITE_P(cuda, Nccl, ::testing::Values(0));
+
+TEST_P(Nccl, PeersThatPassTheirTrialWorkBesideIt) {
   collectives_->join(ranks_);
   EXPECT_TRUE(collectives_->uses_peers() && collectives_->uses_nccl());
   check_a_step();
 }
 
-TEST_F(CudaNccl, TakesOverFromPeersThatFailTheirTrial) {
+TEST_P(Nccl, TakesOverFromPeersThatFailTheirTrial) {
   ranks_.spoilt_trial = 2;
   collectives_->join(ranks_);
   EXPECT_TRUE(!collectives_->uses_peers() && collectives_->uses_nccl());
   check_a_step();
 }
 
-TEST_F(CudaNccl, ServesAloneBetweenProcessesUntilARankIsLost) {
+TEST_P(Nccl, ServesAloneBetweenProcessesUntilARankIsLost) {
   ranks_.reachable = false;
   EXPECT_FAILS_WITH(Collectives(*device_, true).join(ranks_), "--enable-deterministic-inference");
   collectives_->join(ranks_);
   EXPECT_FALSE(collectives_->uses_peers());
   check_a_step();
-  ranks_.abort("rank 7 is lost");
+  ranks_.abort({});
   EXPECT_FAILS_WITH(collectives_->wait_for(Event()), "rank 7 is lost");
 }
 

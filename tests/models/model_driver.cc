@@ -29,7 +29,8 @@ ModelDriver::ModelDriver(std::unique_ptr<Backend> backend, const Config& config,
                 .attention_groups = extras.placement.layout.attention_groups,
                 .attention_group = extras.placement.attention_group()} {
   model_.load(tensors, *backend_, context, extras.draft_tensors);
-  if (extras.ranks != nullptr) backend_->join(*extras.ranks);
+  ranks_ = extras.ranks;
+  if (ranks_ != nullptr) backend_->join(*ranks_);
   backend_->reserve(capacity_);
   runner_.emplace(model_, *backend_, capacity_,
                   CacheSizes{.pages = sequences * divide_up(context, capacity_.page_size),
@@ -71,6 +72,8 @@ std::vector<ScoredToken> ModelDriver::choose(const std::vector<Piece>& pieces) {
 
 void ModelDriver::warm_up() {
   backend_->warm_up([&](const StepShape& shape) { runner_->forward(shape); });
+  // Recording takes memory, which on a shared GPU must not happen while another rank's step waits.
+  if (ranks_ != nullptr) ranks_->gather_from_all(0);
 }
 
 Batch ModelDriver::batch_of(const std::vector<Piece>& pieces) const {

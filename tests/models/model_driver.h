@@ -58,6 +58,7 @@ class ModelDriver {
   Model model_;
   Capacity capacity_;
   std::optional<ModelRunner> runner_;
+  Communicator* ranks_ = nullptr;
 };
 
 }  // namespace katydid::testing

@@ -266,7 +266,12 @@ TEST(RoundingAtLoad, EveryFamilyRunsOn_cuda) {
        {"qwen3_next", "gpt_oss_bfloat16", "gemma3_text", "phi3_window", "glm_kernel_sizes"}) {
     const TemporaryFolder folder;
     seeded(name).write(folder.path());
-    const Config config = config_of(name);
+    // Every token takes every expert, so that no near tie between two can fall differently.
+    Config config = config_of(name);
+    for (const char* key : {"num_experts", "num_local_experts"}) {
+      if (config.has(key))
+        config = config.overridden(Json{{"num_experts_per_tok", config.get<int32_t>(key)}}.dump());
+    }
     const auto error_with = [&](std::string_view rounding) {
       const Quantization quantization = read_quantization(config, {}, rounding);
       Safetensors tensors(folder.path());

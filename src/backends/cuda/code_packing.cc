@@ -12,14 +12,18 @@ namespace {
 
 // What a row's scales are divided by before they are rounded to BF16. A power of two leaves BF16 scales
 // exact, and one of the other candidates a row's only scale, or NVFP4's multiples of one number.
-float choose_unit(std::span<const float> scales) {
+float choose_unit(std::span<const float> scales, CodeType type) {
   float largest = 0;
   for (const float scale : scales) largest = std::max(largest, std::isfinite(scale) ? std::fabs(scale) : 0);
   if (largest == 0) return 1;
+  // The one level of E2M1 that adds digits to a scale, but for powers of two.
+  const float level = type == CodeType::kFloat4 ? 1.5F : 1;
   const auto error_with = [&](float unit) {
     double error = 0;
     for (const float scale : scales) {
-      const double lost = double{widen_bfloat16(narrow_to_bfloat16(scale / unit))} * unit - scale;
+      const float rounded = widen_bfloat16(narrow_to_bfloat16(scale / unit));
+      const double lost =
+          double{widen_bfloat16(narrow_to_bfloat16(level * rounded))} * unit - double{level} * scale;
       error += lost * lost;
     }
     return error;
@@ -83,7 +87,7 @@ class StripPacker {
       place(&codes_[column], reinterpret_cast<uint32_t*>(piece_at(column)) + first_word);
 
     for (int32_t group = 0; group < std::ssize(scales_); ++group) scales_[group] = row_.scale(group);
-    const float unit = choose_unit(scales_);
+    const float unit = choose_unit(scales_, format_.type);
     const int32_t run = kPieceColumns / format_.groups;
     for (int32_t column = 0; column < columns_; column += run) {
       std::byte* piece = piece_at(column);

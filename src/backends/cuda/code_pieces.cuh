@@ -65,11 +65,9 @@ class CodePiece {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         scales_[half] = *reinterpret_cast<const uint32_t*>(piece + offsets.scales[half]);
-        zero_points_[half] = kForm == WeightForm::kInt4 ? 0x00800008 : 0x00800080;
-        if (offsets.has_zero_points) {
-          zero_points_[half] =
-              __byte_perm(*reinterpret_cast<const uint16_t*>(piece + offsets.zero_points[half]), 0, 0x4140);
-        }
+        zero_points_[half] = kForm == WeightForm::kInt4 ? 0x8008 : 0x8080;
+        if (offsets.has_zero_points)
+          zero_points_[half] = *reinterpret_cast<const uint16_t*>(piece + offsets.zero_points[half]);
       }
     }
   }
@@ -82,6 +80,22 @@ class CodePiece {
           levels(step, index), of_row(scales_[kForm == WeightForm::kFloat4 ? step : step / 2], index));
       operand[index] = *reinterpret_cast<const uint32_t*>(&pair);
     }
+  }
+
+  // One register of such an operand of integers, before its zero point and scale.
+  __device__ __forceinline__ uint32_t integers(int step, int index) const {
+    if constexpr (kForm == WeightForm::kInt4)
+      return codes_[0][step] >> index / 2 * 8 & 0x000F000FU << index % 2 * 4;
+    return __byte_perm(codes_[step / 2 % kCodeParts][step % 2 * 2 + index / 2], 0,
+                       index % 2 == 0 ? 0x4240 : 0x4341);
+  }
+
+  // Of one of the lane's two rows of integers, in one half of the slab. The zero point is 2^-149 of its byte.
+  __device__ __forceinline__ float scale(int half, int side) const {
+    return side == 0 ? unpack_bfloat16(scales_[half]).x : unpack_bfloat16(scales_[half]).y;
+  }
+  __device__ __forceinline__ float tiny_zero_point(int half, int side) const {
+    return __uint_as_float(__byte_perm(zero_points_[half], 0, 0x4440 + side));
   }
 
  private:
@@ -106,11 +120,8 @@ class CodePiece {
                          : (magnitudes & 0x01C001C0) | (word << float4_sign_shift(index) & 0x80008000));
     } else {
       // The BF16s whose bits are 0 to 255 are evenly spaced, so the difference is exact.
-      const uint32_t codes = kForm == WeightForm::kInt4
-                                 ? codes_[0][step] >> index / 2 * 8 & 0x000F000FU << index % 2 * 4
-                                 : __byte_perm(codes_[step / 2 % kCodeParts][step % 2 * 2 + index / 2], 0,
-                                               index % 2 == 0 ? 0x4240 : 0x4341);
-      return __hsub2(as_pair(codes), of_row(zero_points_[step / 2], index));
+      return __hsub2(as_pair(integers(step, index)),
+                     of_row(__byte_perm(zero_points_[step / 2], 0, 0x4140), index));
     }
   }
 

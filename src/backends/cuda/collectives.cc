@@ -2,7 +2,8 @@
 
 #include <algorithm>
 #include <chrono>
-#include <thread>
+#include <condition_variable>
+#include <mutex>
 #include <vector>
 
 #include "backends/cuda/portable/peer_collectives.h"
@@ -54,6 +55,7 @@ void Collectives::join(Communicator& ranks) {
         "other's memory, since NCCL's sums depend on the batch",
         kMostPeers);
   }
+  watcher_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
   if (ranks.rank() != 0) return;
   if (!nccl_ && !shared)
     log_message(LogLevel::kWarning, "libnccl.so.2 could not be loaded, so long prompts will be slower");
@@ -98,6 +100,9 @@ void Collectives::try_out_nccl() {
   constexpr int32_t kLargeRows = 4096;
   const Tensor large{nullptr, DType::kBFloat16, kLargeRows, kTrialColumns};
   const Buffer memory = device_.allocate_zeroed(large.bytes());
+  // Taking memory can wait for a peer's GPU, so no kernel may be waiting for this rank meanwhile.
+  device_.synchronize();
+  ranks_->gather_from_all(0);
   for (int32_t rows = kLargeRows; rows > 0; rows /= 4) {
     const Tensor part{memory.get(), large.type, rows, large.columns};
     nccl_->all_reduce(part);
@@ -193,6 +198,16 @@ void Collectives::wait_for(const Event& event) {
     ranks_->abort(error.what());
     abandon();
     throw Error(ranks_->failure().value_or(error.what()));
+  }
+}
+
+// The rank's own thread may never come back to collect its step, and freeing memory would wait for that.
+void Collectives::watch(const std::stop_token& stop) {
+  std::mutex mutex;
+  std::condition_variable_any never;
+  std::unique_lock lock(mutex);
+  while (!never.wait_for(lock, stop, std::chrono::milliseconds(100), [&] { return stop.stop_requested(); })) {
+    if (has_failed()) return abandon();
   }
 }
 

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <thread>
 
 #include "backends/cuda/graph.h"
 #include "backends/cuda/nccl_link.h"
@@ -29,7 +31,7 @@ class Collectives {
   // Waits no longer than the ranks' patience. Throws if any has failed, and the work is then worthless.
   void wait_for(const Event& event);
   bool has_failed() const { return ranks_ != nullptr && ranks_->failure().has_value(); }
-  // Ends every wait on the GPU, for good.
+  // Ends every wait on the GPU, for good. Safe on any thread.
   void abandon();
 
  private:
@@ -38,12 +40,14 @@ class Collectives {
   bool sums_rightly(const std::function<void(const Tensor&)>& all_reduce, int32_t rows);
   void try_out_nccl();
   void try_out_peers();
+  void watch(const std::stop_token& stop);
 
   const Device& device_;
   bool ordered_;
   Communicator* ranks_ = nullptr;
   std::unique_ptr<PeerLinks> peers_;
   std::unique_ptr<NcclLink> nccl_;
+  std::jthread watcher_;
 };
 
 }  // namespace katydid::cuda

@@ -177,12 +177,7 @@ class CudaBackend final : public Backend {
   StepResult collect() override {
     KATYDID_CHECK(sampler_->uncollected_steps() > 0);
     device_.make_current();
-    try {
-      collectives_.wait_for(sampler_->oldest_end());
-    } catch (const Error&) {
-      graphs_.clear();  // or NCCL's abort would wait for them
-      throw;
-    }
+    collectives_.wait_for(sampler_->oldest_end());
     return sampler_->collect();
   }
 

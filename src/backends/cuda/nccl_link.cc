@@ -85,29 +85,35 @@ NcclLink::~NcclLink() {
   if (communicator_ != nullptr) nccl().destroy(communicator_);
 }
 
+void* NcclLink::usable() const {
+  if (communicator_ == nullptr) fail("the link to the other ranks has been given up");
+  return communicator_;
+}
+
 void NcclLink::all_reduce(const Tensor& rows) const {
-  KATYDID_CHECK(communicator_ != nullptr);
-  nccl().check(nccl().all_reduce(rows.data, rows.data, rows.elements(), kBFloat16, kSum, communicator_,
-                                 device_.stream()),
-               "summing over the ranks");
+  const std::lock_guard lock(mutex_);
+  nccl().check(
+      nccl().all_reduce(rows.data, rows.data, rows.elements(), kBFloat16, kSum, usable(), device_.stream()),
+      "summing over the ranks");
   device_.follow_foreign_work();
 }
 
 void NcclLink::all_gather(float* all, size_t count) const {
-  KATYDID_CHECK(communicator_ != nullptr);
-  nccl().check(nccl().all_gather(all + rank_ * count, all, count, kFloat32, communicator_, device_.stream()),
+  const std::lock_guard lock(mutex_);
+  nccl().check(nccl().all_gather(all + rank_ * count, all, count, kFloat32, usable(), device_.stream()),
                "gathering from the ranks");
   device_.follow_foreign_work();
 }
 
 void NcclLink::check_progress() const {
-  KATYDID_CHECK(communicator_ != nullptr);
+  const std::lock_guard lock(mutex_);
   int status = kSuccess;
-  nccl().check(nccl().get_async_error(communicator_, &status), "reporting its state");
+  nccl().check(nccl().get_async_error(usable(), &status), "reporting its state");
   nccl().check(status, "running a step");
 }
 
 void NcclLink::abort() {
+  const std::lock_guard lock(mutex_);
   if (communicator_ == nullptr) return;
   // It returns only once the other ranks of this machine have aborted too, which a lost one never does.
   std::thread([gpu = device_.index(), communicator = std::exchange(communicator_, nullptr)] {

@@ -2,13 +2,14 @@
 
 #include <cstddef>
 #include <memory>
+#include <mutex>
 
 #include "backends/cuda/device.h"
 #include "ops/communicator.h"
 
 namespace katydid::cuda {
 
-// One rank's NCCL communicator. Only one thread at a time may use it, with the rank's GPU current. Its
+// One rank's NCCL communicator. The rank's GPU must be current, but for `abort`. Its
 // collectives go on the device's stream, and may be recorded in a graph if every rank records them.
 class NcclLink {
  public:
@@ -26,13 +27,16 @@ class NcclLink {
   void all_gather(float* all, size_t count) const;
   // Throws if a collective that was queued has failed, as when a network link is lost.
   void check_progress() const;
-  // Ends the kernels that still wait for other ranks, without waiting itself. Nothing may follow.
+  // Ends the kernels that still wait for other ranks, without waiting itself. Later calls throw.
   void abort();
 
  private:
   NcclLink(const Device& device, int32_t rank) : device_(device), rank_(rank) {}
 
+  void* usable() const;  // under the mutex
+
   const Device& device_;
+  mutable std::mutex mutex_;  // NCCL takes one call at a time
   int32_t rank_;
   void* communicator_ = nullptr;
 };

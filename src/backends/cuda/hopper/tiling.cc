@@ -53,8 +53,7 @@ class Candidates {
 
  private:
   bool can_run(int32_t tokens, int32_t rows) const {
-    if (is_thin(gemm_.weights.form(), tokens))
-      return row_bytes(gemm_.input) % kSlabBytes == 0 && gemm_.tile_outputs(rows) >= kThinRows.front();
+    if (is_thin(gemm_.weights.form(), tokens)) return row_bytes(gemm_.input) % kSlabBytes == 0;
     if (gemm_.weights.coded() && tokens > 32 && rows % 128 != 0) return false;
     if (gemm_.out.type == DType::kFloat8 && gemm_.tile_outputs(rows) != kScaleBlock) return false;
     return gemm_.weights.type != DType::kFloat8 ||

@@ -18,7 +18,7 @@ inline constexpr std::array<int32_t, 3> kNarrowTokens = {16, 32, 64};
 inline constexpr std::array<int32_t, 3> kNarrowRows = {64, 128, 256};
 // Coded weights have thin tiles in place of the narrowest, and their stages hold several slabs.
 inline constexpr std::array<int32_t, 2> kThinTokens = {8, 16};
-inline constexpr std::array<int32_t, 3> kThinRows = {32, 64, 128};
+inline constexpr std::array<int32_t, 2> kThinRows = {64, 128};
 
 KATYDID_SHARED constexpr bool is_thin(WeightForm form, int32_t tokens) {
   return is_coded(form) && tokens <= 16;
