@@ -86,8 +86,10 @@ std::vector<Seat> choose_seats(const EngineOptions& options, int32_t first, int3
 
 std::unique_ptr<Backend> open_device(const EngineOptions& options, const Seat& seat) {
   if (!seat.on_gpu) return make_cpu_backend({.threads = seat.threads});
-  if (const std::optional<std::string> obstacle = cuda_obstacle(seat.gpu_index))
-    fail("cannot use --device cuda (GPU {}): {}", seat.gpu_index, *obstacle);
+  if (const std::optional<std::string> obstacle = cuda_obstacle(seat.gpu_index)) {
+    fail("cannot use --device cuda (GPU {}): {}{}", seat.gpu_index, *obstacle,
+         seat.gpu_index == options.gpu_index ? "" : "; each rank of --tp-size and --dp-size needs a GPU");
+  }
   CudaOptions cuda{
       .device_index = seat.gpu_index, .deterministic = options.deterministic, .sharers = seat.sharers};
   cuda.max_graph_batch = options.max_graph_batch.value_or(cuda.max_graph_batch);
