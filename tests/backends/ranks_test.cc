@@ -266,7 +266,8 @@ TEST_P(Shares, RunsOfExpertsAddUpToTheWholeMixture) {
       for (size_t i = 0; i < sum.values.size(); ++i) sum.values[i] += share.values[i];
     }
     EXPECT_TRUE(
-        agrees(sum, run(*reference_, rows, 0, kExperts), {.of_row_peak = 3 * activation_roundoff() + 1e-5}));
+        agrees(sum, run(*reference_, rows, 0, kExperts),
+               {.of_row_peak = multiplies_in_bfloat16(*backend_) ? 3 * roundoff(DType::kBFloat16) : 1e-5}));
   }
 }
 

@@ -10,34 +10,29 @@
 namespace katydid::cuda {
 namespace {
 
+// Whether the value has no more binary digits than these, but for the noise of FP32.
+bool has_digits(float value, int32_t digits) {
+  int exponent = 0;
+  const float whole = std::ldexp(std::frexp(value, &exponent), digits);
+  return !std::isfinite(value) || std::fabs(whole - std::round(whole)) < 1e-4F;
+}
+
 // What a row's scales are divided by before they are rounded to BF16. A power of two leaves BF16 scales
 // exact, and one of the other candidates a row's only scale, or NVFP4's multiples of one number.
 float choose_unit(std::span<const float> scales, CodeType type) {
   float largest = 0;
   for (const float scale : scales) largest = std::max(largest, std::isfinite(scale) ? std::fabs(scale) : 0);
   if (largest == 0) return 1;
-  // The one level of E2M1 that adds digits to a scale, but for powers of two.
-  const float level = type == CodeType::kFloat4 ? 1.5F : 1;
-  const auto error_with = [&](float unit) {
-    double error = 0;
-    for (const float scale : scales) {
-      const float rounded = widen_bfloat16(narrow_to_bfloat16(scale / unit));
-      const double lost =
-          double{widen_bfloat16(narrow_to_bfloat16(level * rounded))} * unit - double{level} * scale;
-      error += lost * lost;
-    }
-    return error;
-  };
-  float best = std::ldexp(1.0F, std::ilogb(largest));
-  double least = error_with(best);
-  for (int32_t eighths = 8; eighths < 16 && least > 0; ++eighths) {
-    const float unit = largest / (static_cast<float>(eighths) / 8);
-    if (const double error = error_with(unit); error < least) {
-      least = error;
-      best = unit;
+  // A BF16 has eight digits, of which a product with E2M1 takes two.
+  for (int32_t digits = type == CodeType::kFloat4 ? 6 : 8; digits <= 8; digits += 2) {
+    for (int32_t eighths = 7; eighths < 16; ++eighths) {
+      const float unit =
+          eighths < 8 ? std::ldexp(1.0F, std::ilogb(largest)) : largest / (static_cast<float>(eighths) / 8);
+      if (std::ranges::all_of(scales, [&](float scale) { return has_digits(scale / unit, digits); }))
+        return unit;
     }
   }
-  return best;
+  return largest;
 }
 
 // Adds one slab of a row to the words of its pair of rows. Constants let the loop unroll into plain shifts.

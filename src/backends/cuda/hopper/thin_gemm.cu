@@ -32,7 +32,7 @@ class ThinTile {
 
   __device__ __forceinline__ void multiply(Ring<kForm, kTokens, kRows>& ring, int slabs,
                                            const GemmTile& /*tile*/) {
-    if constexpr (kForm == WeightForm::kFloat4) {
+    if constexpr (!kBare) {
       walk(ring, slabs, [&](const Pieces& pieces, const Tokens& tokens) { add_widened(pieces, tokens); });
     } else if (arguments_.gemm.weights.pieces.groups == 1) {
       walk(ring, slabs, [&](const Pieces& pieces, const Tokens& tokens) { add_integers<1>(pieces, tokens); });
@@ -77,8 +77,10 @@ class ThinTile {
   static constexpr int kTokenBlocks = kTokens / 8;
   static_assert(kDepth * kRows == 4 * kWarpGroups * kWarpRows);
 
-  // Products with integers would otherwise be too small for FP32.
-  static constexpr float kTokenGain = kForm == WeightForm::kFloat4 ? 1 : 0x1p48F;
+  // See add_integers, which with more tokens is the slower way.
+  static constexpr bool kBare = kForm != WeightForm::kFloat4 && kTokens == 8;
+  // Products with bare integers would otherwise be too small for FP32.
+  static constexpr float kTokenGain = kBare ? 0x1p48F : 1;
 
   using Pieces = CodePiece<kForm>[kPieces];
   using Tokens = uint32_t[kTokenBlocks][2][4];  // two registers for each step

@@ -12,6 +12,10 @@ namespace {
 // A block that needs a whole multiprocessor waits for the kernels that it should run beside.
 constexpr double kNoRoomBeside = 4;
 
+// What a step of a few tokens gains from thin blocks that each have a multiprocessor to themselves and fetch
+// their whole tile early. Whole models show 2 to 5 us, and GEMMs timed by themselves nothing.
+constexpr double kWholeTileGain = 3;
+
 // Near the largest, and more when several limits are close, since they never overlap perfectly.
 template <typename... Times>
 double overlapped(Times... times) {
@@ -111,9 +115,13 @@ double estimated_microseconds(const TilingCosts& costs, const Machine& machine, 
   const double memory =
       memory_bytes(gemm) / machine.bytes_per_microsecond * (uneven ? costs.uneven_placement : 1);
   const bool leaves_room = fill <= (occupancy.two_fit ? 1 : 0.5);
+  const bool whole_tile = is_thin(gemm.weights.form(), tiling.tokens) && !gemm.grouped() &&
+                          gemm.input.rows <= 4 && !occupancy.two_fit && occupancy.rounds == 1 &&
+                          tiling.splits == 1 && stages_of_block(gemm, tiling) <= tiling.stages;
   return overlapped(work + finish * costs.finish_after_work,
                     memory + finish * (leaves_room ? costs.finish_after_memory : 1)) +
-         (leaves_room ? 0 : costs.late_start) + (gemm.optional && !occupancy.two_fit ? kNoRoomBeside : 0);
+         (leaves_room ? 0 : costs.late_start) + (gemm.optional && !occupancy.two_fit ? kNoRoomBeside : 0) -
+         (whole_tile ? kWholeTileGain : 0);
 }
 
 Tiling TilingChooser::choose(const Gemm& gemm) {

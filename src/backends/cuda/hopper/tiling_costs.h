@@ -9,10 +9,10 @@ struct TilingCosts {
   double narrow_product = 2.8e-05;  // likewise
   double scaling = 4.1e-06;         // likewise, for FP8
   double weight_row = 0.00117;      // which wgmma reads from shared memory however few the tokens are
-  double coded_product = 1.9e-05;   // for each sum, beside the widening of
-  double coded_row = 0.001;         // each coded row
-  double thin_product = 1e-05;      // the same two for a thin tile
-  double thin_row = 0.0005;
+  double coded_product = 2.44e-05;  // for each sum, beside the widening of
+  double coded_row = 0.00118;       // each coded row
+  double thin_product = 3.94e-05;   // the same two for a thin tile
+  double thin_row = 0.000249;
   double slab_overhead = 0.0497;
   double multiprocessor_rate = 9.32e+04;
   double cache_rate = 7.59e+06;
