@@ -24,6 +24,12 @@ bool matches(const pcre2_code* expression, std::string_view text) {
   return result >= 0;
 }
 
+std::string_view without_outer_dots(std::string_view entry) {
+  if (entry.starts_with('.')) entry.remove_prefix(1);
+  if (entry.ends_with('.')) entry.remove_suffix(1);
+  return entry;
+}
+
 }  // namespace
 
 void ModuleList::add(const Config& config, std::string_view key, Dialect dialect) {
@@ -33,9 +39,12 @@ void ModuleList::add(const Config& config, std::string_view key, Dialect dialect
       add_expression(config, key, std::string_view(entry).substr(kExpressionPrefix.size()));
     } else if (dialect == Dialect::kCompressedTensors && entry == "Linear") {
       everything_ = true;
+    } else if (dialect == Dialect::kAwq && plain) {
+      // A router's name starts those of gate_proj and gate_up_proj, which such lists do not mean.
+      if (!entry.empty()) substrings_.push_back(entry.ends_with("gate") ? entry + "." : entry);
     } else if (dialect == Dialect::kTransformers && plain) {
-      fragments_.insert(entry);
-    } else if (dialect == Dialect::kTransformers) {
+      fragments_.emplace(without_outer_dots(entry));
+    } else if (dialect == Dialect::kTransformers || dialect == Dialect::kAwq) {
       // A shell pattern's leading star is common here, and is no regular expression.
       add_expression(config, key, entry.starts_with('*') ? "." + entry : entry);
     } else if (dialect == Dialect::kModelOpt && !plain) {
@@ -47,7 +56,7 @@ void ModuleList::add(const Config& config, std::string_view key, Dialect dialect
 }
 
 bool ModuleList::contains(const std::string& module) const {
-  return everything_ || names_.contains(module) || has_fragment_of(module) ||
+  return everything_ || names_.contains(module) || has_fragment_of(module) || has_substring_of(module) ||
          std::any_of(shell_patterns_.begin(), shell_patterns_.end(),
                      [&](const auto& pattern) { return fnmatch(pattern.c_str(), module.c_str(), 0) == 0; }) ||
          std::any_of(expressions_.begin(), expressions_.end(),
@@ -61,6 +70,13 @@ void ModuleList::add_expression(const Config& config, std::string_view key, std:
       pcre2_compile(code_units(expression), expression.size(), PCRE2_ANCHORED, &error, &offset, nullptr);
   if (code == nullptr) config.refuse(key, formatted("has {}, which is not a regular expression", expression));
   expressions_.emplace_back(code, pcre2_code_free);
+}
+
+bool ModuleList::has_substring_of(const std::string& module) const {
+  if (substrings_.empty()) return false;
+  const std::string name = module + ".";  // as its tensors' names start
+  return std::ranges::any_of(substrings_,
+                             [&](const std::string& entry) { return name.find(entry) != std::string::npos; });
 }
 
 bool ModuleList::has_fragment_of(std::string_view module) const {

@@ -20,6 +20,7 @@ class ModuleList {
   // Each maker has its own way to read an entry.
   enum class Dialect : uint8_t {
     kTransformers,       // whole components of a name, or a regular expression for its start
+    kAwq,                // any part of a name, or else as for transformers
     kCompressedTensors,  // a name, the class Linear, or "re:" and a regular expression for its start
     kModelOpt,           // a shell pattern
   };
@@ -37,10 +38,12 @@ class ModuleList {
 
  private:
   bool has_fragment_of(std::string_view module) const;
+  bool has_substring_of(const std::string& module) const;
 
   bool everything_ = false;
   std::set<std::string, std::less<>> names_;
   std::set<std::string, std::less<>> fragments_;
+  std::vector<std::string> substrings_;
   std::vector<std::string> shell_patterns_;
   std::vector<std::shared_ptr<pcre2_real_code_8>> expressions_;
 };

@@ -143,7 +143,7 @@ Quantization read_awq(const Config& config) {
   if (!config.get<bool>("zero_point", true)) config.refuse("zero_point", "must be true");
   Quantization quantization = for_every_module(
       kAwq, {.codes = CodeScheme{Packing::kAwq, 4, read_integer_group(config, 128), /*symmetric=*/false}});
-  quantization.skipped.add(config, "modules_to_not_convert", Dialect::kTransformers);
+  quantization.skipped.add(config, "modules_to_not_convert", Dialect::kAwq);
   quantization.skipped.add_name("lm_head");
   return quantization;
 }

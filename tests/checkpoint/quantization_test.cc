@@ -76,6 +76,28 @@ TEST(QuantizationConfig, ReadsEachMakersListOfSkippedModules) {
             "xxx--");
 }
 
+TEST(QuantizationConfig, AwqListsPartsOfNames) {
+  const auto skipped = [](std::string_view method, std::string_view entry) {
+    const Quantization quantization = read_section(
+        formatted(R"("quant_method": "{}", "bits": 4, "modules_to_not_convert": ["{}"])", method, entry));
+    std::string marks;
+    for (const char* module :
+         {"model.layers.1.mlp.gate", "model.layers.1.mlp.gate_proj",
+          "model.layers.10.mlp.shared_experts.gate_up_proj", "model.layers.1.self_attn.kv_a_proj_with_mqa"})
+      marks += quantization.scheme_of(module) != nullptr ? '-' : 'x';
+    return marks;
+  };
+  EXPECT_EQ(skipped("awq", "kv_a_proj"), "---x");
+  EXPECT_EQ(skipped("awq", "shared_expert"), "--x-");
+  for (const char* method : {"awq", "gptq", "fp8"}) {
+    for (const char* router : {"gate", "mlp.gate", "mlp.gate.", ".gate"})
+      EXPECT_EQ(skipped(method, router), "x---") << method << router;
+    EXPECT_EQ(skipped(method, "model.layers.1."), "xx-x") << method;
+    EXPECT_EQ(skipped(method, "model.layers.*.self_attn"), "---x") << method;
+    EXPECT_EQ(skipped(method, ""), "----") << method;
+  }
+}
+
 // As Qwen publishes its hybrid models.
 TEST(QuantizationConfig, GptqLeavesOutWhatItsPatternsDo) {
   const Quantization quantization = read_section(R"("quant_method": "gptq", "bits": 4,
