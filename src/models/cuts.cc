@@ -1,5 +1,6 @@
 #include "models/cuts.h"
 
+#include <algorithm>
 #include <span>
 
 #include "base/tensor.h"
@@ -29,13 +30,8 @@ void check_input_cut(const Matrix& matrix, const Source& source, bool stored_blo
   for (int32_t rank = 0; stored_blocks && rank < source.ranks; ++rank)
     check_blocks(inputs, source.ranks, {rank * size, size});
   if (matrix.float4) require_multiple(size % kFloat4Block == 0, kFloat4Block, "MXFP4");
-  if (!stored_codes) return;
-  if (matrix.reordered)
-    refuse_cut(inputs, source.ranks, "act-order (desc_act or actorder) scatters each group over all of them");
-  const int32_t block = block_of(matrix.codes.type);
-  require_multiple(
-      size % kCodesPerCut == 0 && (matrix.codes.group % block == 0 || matrix.codes.group == size), block,
-      "quantised");
+  if (stored_codes)
+    require_multiple(can_cut_codes(matrix.codes, size), block_of(matrix.codes.type), "quantised");
 }
 
 void check_output_cut(const Matrix& matrix, Source source, bool stored_blocks) {
@@ -53,6 +49,25 @@ void check_output_cut(const Matrix& matrix, Source source, bool stored_blocks) {
 }
 
 }  // namespace
+
+bool cuts_scattered_groups(const Matrix& matrix, const Quantization& quantization) {
+  const Source& source = matrix.sources.front();
+  if (source.ranks == 1 || !cuts_inputs(source.shard) || matrix.experts > 1) return false;
+  const Scheme* scheme = quantization.scheme_of(source.module);
+  return scheme != nullptr && scheme->codes && scheme->codes->reordered;
+}
+
+bool is_widened_for_cut(const Matrix& matrix, const Parameters& parameters) {
+  if (!cuts_scattered_groups(matrix, parameters.quantization)) return false;
+  const Source& second = matrix.sources.front();
+  if (second.shard != Shard::kInput || parameters.matrices.empty()) return true;
+  const Matrix& first = parameters.matrices.back();
+  // Rows that share FP8 scales cannot be parted.
+  return first.float8 || first.never_float8 || std::ranges::any_of(first.sources, [&](const Source& source) {
+           return source.shard != Shard::kOutput || source.rows.size != second.columns->size ||
+                  source.runs.period > 0;
+         });
+}
 
 void check_cuts(const Matrix& matrix, const Quantization& quantization) {
   if (matrix.never_float8) return;

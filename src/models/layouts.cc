@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "base/alternatives.h"
 #include "models/declaration.h"
 
 namespace katydid {
@@ -10,14 +11,6 @@ namespace {
 
 // Sizes up to this are named, and beyond it up to the one that was asked for.
 constexpr int32_t kAdvisedRanks = 16;
-
-// "1, 2 or 4"
-std::string alternatives(const std::set<int32_t>& sizes) {
-  std::string text;
-  for (const int32_t size : sizes)
-    text += formatted("{}{}", text.empty() ? "" : size == *sizes.rbegin() ? " or " : ", ", size);
-  return text;
-}
 
 }  // namespace
 

@@ -341,13 +341,13 @@ Source Loader::linear_source(const LinearPart& part, const Extent& inputs, Shard
 Matrix& Loader::add_matrix(Matrix matrix, Role role) const {
   const Quantization& quantization = parameters_->quantization;
   const Source& first = matrix.sources.front();
-  if (is_partly_coded(matrix, quantization)) role = Role::kWide;
+  if (is_partly_coded(matrix, quantization) || is_widened_for_cut(matrix, *parameters_)) role = Role::kWide;
   matrix.predicts = predicting_;
   matrix.codes = codes_at_load(quantization, role);
   if (const Scheme* scheme = quantization.scheme_of(first.module);
       scheme != nullptr && scheme->codes && (role == Role::kBody || role == Role::kHead)) {
     matrix.codes = code_form_of(*scheme->codes, first.columns->size, first.kept_columns.size);
-    matrix.reordered = scheme->codes->reordered;
+    matrix.reordered = scheme->codes->reordered && !cuts_scattered_groups(matrix, quantization);
   }
   if (role == Role::kWide) {
     matrix.never_float8 = true;

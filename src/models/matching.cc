@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "models/cache_scales.h"
+#include "models/cuts.h"
 
 namespace katydid {
 namespace {
@@ -84,6 +85,9 @@ bool is_zero_bias(const StoredTensor& tensor) {
 
 CodeForm form_of(const Match& match) { return match.codes ? match.codes->form() : CodeForm{}; }
 
+// MXFP8 is stored as FP8, but widened.
+bool stays_float8(const Match& match) { return !match.codes && is_float8(*match.tensor); }
+
 class Matcher {
  public:
   Matcher(const Parameters& parameters, Safetensors& tensors) : parameters_(parameters), tensors_(tensors) {}
@@ -98,6 +102,7 @@ class Matcher {
     for (const Vector& vector : parameters_.vectors) {
       for (const Source& source : vector.sources) matches_.of_source[&source] = match(source);
     }
+    sort_rows_for_cuts();
     for (const Float8Cache& cache : parameters_.float8_caches) {
       matches_.cache_scales[&cache] =
           read_cache_scales(cache.prefix, [this](const std::string& name) { return find(name); });
@@ -252,7 +257,8 @@ class Matcher {
 
   void check_order(const Matrix& matrix, const Match& match, const Match& first) const {
     const StoredTensor& tensor = *match.tensor;
-    if (!matrix.reordered && !match.column_order().empty()) {
+    if (!matrix.reordered && !match.column_order().empty() &&
+        !cuts_scattered_groups(matrix, parameters_.quantization)) {
       fail("{}: the groups of {} are scattered (act-order), but {} does not say so of it", tensor.file,
            tensor.name, parameters_.config_source);
     }
@@ -263,18 +269,43 @@ class Matcher {
 
   void check_alike(const Matrix& matrix) const {
     const Matrix& leader = matrix.same_type_as != nullptr ? *matrix.same_type_as : matrix;
-    const StoredTensor& first = *matches_.of_source.at(&leader.sources.front()).tensor;
+    const Match& first = matches_.of_source.at(&leader.sources.front());
     const Match& own_first = matches_.of_source.at(&matrix.sources.front());
     for (const Source& source : matrix.sources) {
-      const StoredTensor& tensor = *matches_.of_source.at(&source).tensor;
-      if (form_of(matches_.of_source.at(&source)) != form_of(own_first)) {
+      const Match& match = matches_.of_source.at(&source);
+      const StoredTensor& tensor = *match.tensor;
+      if (form_of(match) != form_of(own_first)) {
         fail("{}: {} is not quantised as {} is, but they run in one op", tensor.file, tensor.name,
              own_first.tensor->name);
       }
-      check_order(matrix, matches_.of_source.at(&source), own_first);
-      if (is_float8(tensor) == is_float8(first)) continue;
+      check_order(matrix, match, own_first);
+      if (stays_float8(match) == stays_float8(first)) continue;
       fail("{}: {} is {} and {} is {}, but weights that run in one op must all be FP8, or none", tensor.file,
-           tensor.name, tensor.dtype, first.name, first.dtype);
+           tensor.name, tensor.dtype, first.tensor->name, first.tensor->dtype);
+    }
+  }
+
+  // Has the first matrix of an MLP, and its bias, give outputs in the order in which the second is cut.
+  void sort_rows_for_cuts() {
+    std::map<std::string, std::span<const int32_t>> orders_of_biases;
+    const std::deque<Matrix>& matrices = parameters_.matrices;
+    for (size_t index = 1; index < matrices.size(); ++index) {
+      const Matrix& second = matrices[index];
+      if (second.never_float8 || !cuts_scattered_groups(second, parameters_.quantization)) continue;
+      for (const Source& source : matrices[index - 1].sources) {
+        Match& match = matches_.of_source.at(&source);
+        match.row_order = matches_.of_source.at(&second.sources.front()).column_order();
+        orders_of_biases[source.module + ".bias"] = match.row_order;
+        if (match.row_order.empty() || !stays_float8(match)) continue;
+        fail("{}: {} is FP8, but {} does not say so of it, which several ranks need for act-order",
+             match.tensor->file, match.tensor->name, parameters_.config_source);
+      }
+    }
+    for (const Vector& vector : parameters_.vectors) {
+      for (const Source& source : vector.sources) {
+        if (const auto order = orders_of_biases.find(source.name); order != orders_of_biases.end())
+          matches_.of_source.at(&source).row_order = order->second;
+      }
     }
   }
 
@@ -347,6 +378,18 @@ class Matcher {
 };
 
 }  // namespace
+
+HostMatrix Match::part(const Source& source, Range rows, UnpackedCodes& owner) const {
+  const auto read = [&](Range stored_rows, UnpackedCodes& keeper) {
+    return codes ? codes->unpack(stored_rows, source.kept_columns, keeper)
+                 : slice(whole, stored_rows, source.kept_columns, source.name);
+  };
+  if (row_order.empty()) return read(rows, owner);
+  const int32_t within = rows.first % source.rows.size;
+  UnpackedCodes section;
+  return gather_rows(read({rows.first - within, source.rows.size}, section),
+                     row_order.subspan(within, rows.size), owner);
+}
 
 Matches match_tensors(const Parameters& parameters, Safetensors& tensors) {
   return Matcher(parameters, tensors).match_all();

@@ -14,6 +14,11 @@ struct Match {
   HostMatrix whole;                         // all the source's sections; a vector is one column
   const StoredTensor* exponents = nullptr;  // of MXFP4
   std::optional<StoredCodes> codes;         // in place of `whole`
+  // Where it is not empty, row i of each section is the stored row_order[i]; see is_widened_for_cut.
+  std::span<const int32_t> row_order;
+
+  // Some rows of one section, in the columns that this rank keeps.
+  HostMatrix part(const Source& source, Range rows, UnpackedCodes& owner) const;
 
   std::span<const int32_t> column_order() const {
     return codes ? codes->column_order() : std::span<const int32_t>();

@@ -98,9 +98,7 @@ HostMatrix part_of(const Source& source, Range rows, const Matches* matches, flo
                    UnpackedCodes& unpacked) {
   if (matches == nullptr)
     return slice(dummy_matrix(source, dummy_gain), rows, source.kept_columns, source.name);
-  const Match& match = matches->of_source.at(&source);
-  return match.codes ? match.codes->unpack(rows, source.kept_columns, unpacked)
-                     : slice(match.whole, rows, source.kept_columns, source.name);
+  return matches->of_source.at(&source).part(source, rows, unpacked);
 }
 
 std::vector<HostMatrix> kept_parts(const std::vector<Source>& sources, const Matches* matches,
@@ -119,8 +117,8 @@ HostMatrix wide_part_of(const Source& source, Range rows, const Matches* matches
   const Match* match = matches != nullptr ? &matches->of_source.at(&source) : nullptr;
   if (match != nullptr && match->whole.scales.values != nullptr)
     return widener.widen(match->whole, rows, source.kept_columns);
-  const HostMatrix part = part_of(source, rows, matches, 1, unpacked);
-  return part.codes != CodeType::kNone ? widener.widen_codes(part, match->column_order()) : part;
+  if (match != nullptr && match->codes) return match->codes->widen(rows, source.kept_columns, unpacked);
+  return part_of(source, rows, matches, 1, unpacked);
 }
 
 // The parts of a matrix that is never FP8. Some may point into `widener` or `unpacked`.

@@ -7,6 +7,9 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "base/machine.h"
+#include "base/thread_pool.h"
+#include "ops/host/codes.h"
 
 namespace katydid {
 namespace {
@@ -17,6 +20,11 @@ constexpr std::string_view kFloat8 = "F8_E4M3";
 
 // The place in a word of each of the eight outputs that AWQ packs into it.
 constexpr int32_t kAwqPlaces[] = {0, 4, 1, 5, 2, 6, 3, 7};
+
+// Words are transposed in tiles that read and write whole cache lines.
+constexpr int32_t kBandRows = 128;
+constexpr int32_t kTileWords = 16;
+using Tile = std::array<std::array<uint32_t, kTileWords>, kBandRows>;
 
 uint32_t word_at(const StoredTensor& tensor, int64_t index) {
   uint32_t word = 0;
@@ -41,31 +49,84 @@ int64_t elements_of(const StoredTensor& tensor) {
   return elements;
 }
 
-// Makes [rows, words] from word(row, index), in bands whose lines stay in the cache.
-template <typename Word>
-std::vector<uint8_t> gather_words(int64_t rows, int64_t words, const Word& word) {
-  constexpr int64_t kBandRows = 64;
-  std::vector<uint8_t> out(rows * words * sizeof(uint32_t));
-  for (int64_t first = 0; first < rows; first += kBandRows) {
-    for (int64_t index = 0; index < words; ++index) {
-      for (int64_t row = first; row < std::min(rows, first + kBandRows); ++row) {
-        const uint32_t value = word(row, index);
-        std::memcpy(&out[(row * words + index) * sizeof value], &value, sizeof value);
-      }
+// Calls `work` with each band of the rows, on as many threads as are worth starting for rows of this many
+// elements.
+template <typename Work>
+void in_bands(int32_t rows, int64_t row_elements, const Work& work) {
+  constexpr int64_t kElementsPerThread = 1 << 19;
+  constexpr int32_t kMostThreads = 16;  // every rank of the process has as many
+  static const int32_t kThreads = std::min(usable_cores(), kMostThreads);
+  ThreadPool(static_cast<int32_t>(std::clamp<int64_t>(rows * row_elements / kElementsPerThread, 1, kThreads)))
+      .run(divide_up(rows, kBandRows), [&](int64_t band, int32_t /*thread*/) {
+        const auto first = static_cast<int32_t>(band * kBandRows);
+        work(Range{first, std::min(kBandRows, rows - first)});
+      });
+}
+
+// Makes [rows, words] from fill(rows, words, tile), for ranges that fit a tile.
+template <typename Fill>
+const uint32_t* gather_words(int32_t rows, int32_t words, UnpackedCodes& owner, const Fill& fill) {
+  auto* out = owner.take<uint32_t>(int64_t{rows} * words);
+  in_bands(rows, int64_t{8} * words, [&](Range band) {
+    Tile tile;
+    for (int32_t first = 0; first < words; first += kTileWords) {
+      const int32_t count = std::min(kTileWords, words - first);
+      fill(band, Range{first, count}, tile);
+      for (int64_t row = 0; row < band.size; ++row)
+        std::copy_n(tile[row].data(), count, out + (band.first + row) * words + first);
     }
-  }
+  });
   return out;
 }
 
-std::vector<uint8_t> reorder_columns(const HostMatrix& part, std::span<const int32_t> order) {
-  const int32_t bits = bits_of(part.codes);
-  const int64_t row_bytes = part.row_stride * bits / 8;
-  std::vector<uint8_t> out(part.rows * row_bytes);
-  for (int64_t row = 0; row < part.rows; ++row) {
-    for (int32_t column = 0; column < part.columns; ++column)
-      out[row * row_bytes + column * bits / 8] |= part.code(row, order[column]) << (column * bits % 8);
-  }
-  return out;
+// Nibble j of word i changes places with nibble i of word j.
+void transpose_nibbles(std::array<uint32_t, 8>& words) {
+  const auto exchange = [&](size_t distance, uint32_t low_halves) {
+    for (size_t i = 0; i < words.size(); ++i) {
+      if ((i & distance) != 0) continue;
+      const uint32_t difference = (words[i] >> (4 * distance) ^ words[i + distance]) & low_halves;
+      words[i] ^= difference << (4 * distance);
+      words[i + distance] ^= difference;
+    }
+  };
+  exchange(4, 0x0000FFFF);
+  exchange(2, 0x00FF00FF);
+  exchange(1, 0x0F0F0F0F);
+}
+
+// Gives `part` those columns of `whole`, in that order.
+void pick_columns(const HostMatrix& whole, std::span<const int32_t> columns, HostMatrix& part,
+                  UnpackedCodes& owner) {
+  const int32_t bits = bits_of(whole.codes);
+  const int64_t whole_bytes = whole.row_stride * bits / 8;
+  part.row_stride = round_up(std::ssize(columns), 8);
+  const int64_t part_bytes = part.row_stride * bits / 8;
+  auto* const picked = owner.take<uint8_t>(part.rows * part_bytes);
+  in_bands(part.rows, whole.columns, [&](Range band) {
+    std::vector<uint8_t> spread(whole.row_stride);
+    std::vector<uint8_t> sorted(part.row_stride);
+    // Copies, since a store of a byte could change whatever is reached through a reference.
+    uint8_t* const all = spread.data();
+    uint8_t* const chosen = sorted.data();
+    const std::span<const int32_t> order = columns;
+    const int64_t bytes_in = whole_bytes;
+    const int64_t bytes_out = part_bytes;
+    for (int64_t row = band.first; row < band.first + band.size; ++row) {
+      const uint8_t* codes = static_cast<const uint8_t*>(whole.data) + row * bytes_in;
+      uint8_t* const out = picked + row * bytes_out;
+      if (bits == 8) {
+        std::ranges::transform(order, out, [codes](int32_t column) { return codes[column]; });
+        continue;
+      }
+      for (int64_t i = 0; i < bytes_in; ++i) {
+        all[2 * i] = codes[i] & 15;
+        all[2 * i + 1] = codes[i] >> 4;
+      }
+      std::ranges::transform(order, chosen, [all](int32_t column) { return all[column]; });
+      for (int64_t i = 0; i < bytes_out; ++i) out[i] = chosen[2 * i] | chosen[2 * i + 1] << 4;
+    }
+  });
+  part.data = picked;
 }
 
 // The stored group of each run of `group` columns in a part.
@@ -76,8 +137,13 @@ std::vector<int32_t> groups_within(Range columns, int32_t group, int32_t stored_
   return groups;
 }
 
-const uint8_t* keep(std::vector<uint8_t> bytes, UnpackedCodes& owner) {
-  return owner.bytes.emplace_back(std::move(bytes)).data();
+template <typename Value>
+const Value* gather(const Value* whole, int64_t row_size, std::span<const int32_t> rows,
+                    UnpackedCodes& owner) {
+  auto* out = owner.take<Value>(std::ssize(rows) * row_size);
+  for (int64_t row = 0; row < std::ssize(rows); ++row)
+    std::copy_n(whole + rows[row] * row_size, row_size, out + row * row_size);
+  return out;
 }
 
 }  // namespace
@@ -89,6 +155,35 @@ CodeForm code_form_of(const CodeScheme& scheme, int32_t columns, int32_t kept) {
   const CodeType integers = scheme.bits == 8 ? CodeType::kInt8 : CodeType::kInt4;
   const int32_t group = scheme.group > 0 ? scheme.group : columns;
   return {float4 ? CodeType::kFloat4 : integers, kept == columns ? group : std::gcd(group, kept)};
+}
+
+bool can_cut_codes(const CodeForm& form, int32_t kept) {
+  return kept % 8 == 0 && (form.group % block_of(form.type) == 0 || form.group == kept);
+}
+
+HostMatrix gather_rows(const HostMatrix& whole, std::span<const int32_t> rows, UnpackedCodes& owner) {
+  HostMatrix part = whole;
+  part.rows = static_cast<int32_t>(rows.size());
+  part.mapping = {};
+  const auto* stored = static_cast<const std::byte*>(whole.data);
+  if (whole.codes != CodeType::kNone) {
+    part.data = gather(stored, whole.row_stride * bits_of(whole.codes) / 8, rows, owner);
+    part.scales.values = gather(whole.scales.values, whole.scales.stride, rows, owner);
+    if (whole.zero_points != nullptr)
+      part.zero_points = gather(whole.zero_points, whole.scales.stride, rows, owner);
+    return part;
+  }
+  KATYDID_CHECK(whole.type != DType::kFloat8);
+  const size_t size = size_of(whole.type);
+  auto* next = owner.take<std::byte>(std::ssize(rows) * whole.columns * static_cast<int64_t>(size));
+  part.data = next;
+  part.row_stride = whole.columns;
+  part.column_stride = 1;
+  for (const int64_t row : rows) {
+    for (int64_t column = 0; column < whole.columns; ++column, next += size)
+      std::memcpy(next, stored + (row * whole.row_stride + column * whole.column_stride) * size, size);
+  }
+  return part;
 }
 
 StoredCodes::StoredCodes(const CodeScheme& scheme, const StoredTensor& codes, int32_t rows, int32_t columns)
@@ -200,15 +295,13 @@ void StoredCodes::read_order(const StoredTensor* group_indices) {
   if (scattered) order_ = std::move(order);
 }
 
-std::vector<float> StoredCodes::read_scales(Range rows, std::span<const int32_t> groups) const {
+void StoredCodes::read_scales(Range rows, std::span<const int32_t> groups, float* out) const {
   const bool exponents = scheme_.packing == Packing::kMicroscaledFloat8;
   const DType type = exponents || global_scale_ != nullptr ? DType::kFloat8 : scales_->float_type();
   const float global =
       global_scale_ != nullptr ? load_element(global_scale_->data, global_scale_->float_type(), 0) : 1;
   const int64_t across = this->groups();
   const bool lone = elements_of(*scales_) == 1;
-  std::vector<float> scales;
-  scales.reserve(rows.size * groups.size());
   for (int64_t row = rows.first; row < rows.first + rows.size; ++row) {
     for (const int64_t group : groups) {
       const int64_t index = lone ? 0 : transposed() ? group * rows_ + row : row * across + group;
@@ -216,13 +309,12 @@ std::vector<float> StoredCodes::read_scales(Range rows, std::span<const int32_t>
                               : load_element(scales_->data, type, index);
       scale = scheme_.packing == Packing::kCompressedFloat4 ? scale / global : scale * global;
       if (!std::isfinite(scale)) fail("{}: {} holds a scale of {}", scales_->file, scales_->name, scale);
-      scales.push_back(scale);
+      *out++ = scale;
     }
   }
-  return scales;
 }
 
-std::vector<uint8_t> StoredCodes::read_zero_points(Range rows, std::span<const int32_t> groups) const {
+void StoredCodes::read_zero_points(Range rows, std::span<const int32_t> groups, uint8_t* out) const {
   const int32_t bits = scheme_.bits;
   const int32_t per_word = 32 / bits;
   const uint32_t mask = (1U << bits) - 1;
@@ -230,54 +322,60 @@ std::vector<uint8_t> StoredCodes::read_zero_points(Range rows, std::span<const i
   const uint32_t ones = scheme_.packing == Packing::kGptq ? UINT32_MAX / mask : 0;
   const bool plain = zero_points_->dtype == "I8";
   const int64_t across = this->groups();
-  std::vector<uint8_t> zero_points;
-  zero_points.reserve(rows.size * groups.size());
   for (int64_t row = rows.first; row < rows.first + rows.size; ++row) {
     const int64_t place = scheme_.packing == Packing::kAwq ? kAwqPlaces[row % per_word] : row % per_word;
     for (const int64_t group : groups) {
       if (plain) {
         const int64_t index = zero_points_->bytes == 1 ? 0 : row * across + group;
-        zero_points.push_back((byte_at(*zero_points_, index) + mask / 2 + 1) & mask);
+        *out++ = (byte_at(*zero_points_, index) + mask / 2 + 1) & mask;
         continue;
       }
       const int64_t word =
           transposed() ? group * words_for(rows_) + row / per_word : row / per_word * across + group;
-      zero_points.push_back((word_at(*zero_points_, word) + ones) >> (place * bits) & mask);
+      *out++ = (word_at(*zero_points_, word) + ones) >> (place * bits) & mask;
     }
   }
-  return zero_points;
 }
 
 void StoredCodes::read_codes(Range rows, Range columns, HostMatrix& part, UnpackedCodes& owner) const {
   const int32_t per_word = 32 / scheme_.bits;
-  const int64_t words = words_for(columns.size);
-  part.row_stride = words * per_word;
+  const int32_t words = words_for(columns.size);
+  const int64_t first_word = columns.first / per_word;
+  part.row_stride = int64_t{words} * per_word;
   if (scheme_.packing == Packing::kAwq) {
     const int64_t stride = words_for(rows_);
-    const auto word = [&](int64_t own_row, int64_t index) {
-      const int64_t row = rows.first + own_row;
-      uint32_t codes = 0;
-      for (int64_t i = 0; i < 8; ++i) {
-        const uint32_t outputs = word_at(*codes_, (columns.first + 8 * index + i) * stride + row / 8);
-        codes |= (outputs >> (4 * kAwqPlaces[row % 8]) & 15) << (4 * i);
+    part.data = gather_words(rows.size, words, owner, [&](Range band, Range run, Tile& tile) {
+      const int64_t first = rows.first + band.first;
+      for (int64_t index = 0; index < run.size; ++index) {
+        const int64_t column = 8 * (first_word + run.first + index);
+        for (int64_t row = first / 8 * 8; row < first + band.size; row += 8) {
+          std::array<uint32_t, 8> square{};
+          for (int64_t i = 0; i < 8; ++i) square[i] = word_at(*codes_, (column + i) * stride + row / 8);
+          transpose_nibbles(square);
+          for (int64_t i = 0; i < 8; ++i) {
+            const int64_t place = row + i - first;
+            if (place >= 0 && place < band.size) tile[place][index] = square[kAwqPlaces[i]];
+          }
+        }
       }
-      return codes;
-    };
-    part.data = keep(gather_words(rows.size, words, word), owner);
+    });
   } else if (transposed()) {
-    const int64_t first = int64_t{columns.first} / per_word * rows_ + rows.first;
-    const auto word = [&](int64_t row, int64_t index) {
-      return word_at(*codes_, first + index * rows_ + row);
-    };
-    part.data = keep(gather_words(rows.size, words, word), owner);
+    part.data = gather_words(rows.size, words, owner, [&](Range band, Range run, Tile& tile) {
+      for (int64_t index = 0; index < run.size; ++index) {
+        const int64_t first = (first_word + run.first + index) * rows_ + rows.first + band.first;
+        for (int64_t row = 0; row < band.size; ++row) tile[row][index] = word_at(*codes_, first + row);
+      }
+    });
   } else if (codes_->dtype == "I8") {
-    std::vector<uint8_t> codes(rows.size * part.row_stride);
-    for (int64_t row = 0; row < rows.size; ++row) {
-      const std::byte* levels = codes_->data + (rows.first + row) * columns_ + columns.first;
-      std::transform(levels, levels + columns.size, &codes[row * part.row_stride],
-                     [](std::byte level) { return static_cast<uint8_t>(level ^ std::byte{0x80}); });
-    }
-    part.data = keep(std::move(codes), owner);
+    auto* codes = owner.take<std::byte>(rows.size * part.row_stride);
+    in_bands(rows.size, columns.size, [&](Range band) {
+      for (int64_t row = band.first; row < band.first + band.size; ++row) {
+        const std::byte* levels = codes_->data + (rows.first + row) * columns_ + columns.first;
+        std::transform(levels, levels + columns.size, codes + row * part.row_stride,
+                       [](std::byte level) { return level ^ std::byte{0x80}; });
+      }
+    });
+    part.data = codes;
   } else {
     part.row_stride = codes_->dtype == kWords ? words_for(columns_) * per_word : columns_;
     part.data = codes_->data + (rows.first * part.row_stride + columns.first) * scheme_.bits / 8;
@@ -291,51 +389,73 @@ HostMatrix StoredCodes::widen_microscaled(Range rows, Range columns, UnpackedCod
   for (size_t bits = 0; bits < values.size(); ++bits) values[bits] = widen_float8(static_cast<uint8_t>(bits));
   const int32_t run = std::gcd(group(), columns.size);
   const std::vector<int32_t> groups = groups_within(columns, run, group());
-  std::vector<uint8_t> out(sizeof(uint16_t) * rows.size * columns.size);
-  uint8_t* next = out.data();
-  for (int32_t row = rows.first; row < rows.first + rows.size; ++row) {
-    int64_t index = int64_t{row} * columns_ + columns.first;
-    for (const float scale : read_scales({row, 1}, groups)) {
-      for (const int64_t end = index + run; index < end; ++index, next += sizeof(uint16_t)) {
-        const uint16_t wide = narrow_to_bfloat16(values[byte_at(*codes_, index)] * scale);
-        std::memcpy(next, &wide, sizeof wide);
+  auto* out = owner.take<uint16_t>(int64_t{rows.size} * columns.size);
+  in_bands(rows.size, columns.size, [&](Range band) {
+    std::vector<float> scales(groups.size());
+    uint16_t* next = out + int64_t{band.first} * columns.size;
+    for (int32_t row = rows.first + band.first; row < rows.first + band.first + band.size; ++row) {
+      int64_t index = int64_t{row} * columns_ + columns.first;
+      read_scales({row, 1}, groups, scales.data());
+      for (const float scale : scales) {
+        for (const int64_t end = index + run; index < end; ++index)
+          *next++ = narrow_to_bfloat16(values[byte_at(*codes_, index)] * scale);
       }
     }
-  }
-  return {.data = keep(std::move(out), owner),
-          .rows = rows.size,
-          .columns = columns.size,
-          .row_stride = columns.size};
+  });
+  return {.data = out, .rows = rows.size, .columns = columns.size, .row_stride = columns.size};
 }
 
 HostMatrix StoredCodes::unpack(Range rows, Range columns, UnpackedCodes& owner) const {
   if (scheme_.packing == Packing::kMicroscaledFloat8) return widen_microscaled(rows, columns, owner);
   const CodeForm form = code_form_of(scheme_, columns_, columns.size);
   // The config may have said that this module is not quantised, and so let such a cut pass.
-  if (columns.size < columns_ && (!order_.empty() || columns.size % kCodesPerCut != 0 ||
-                                  (form.group % block_of(form.type) != 0 && form.group != columns.size))) {
+  if (columns.size < columns_ && !can_cut_codes(form, columns.size))
     fail("{}: {} cannot be divided into parts of {} inputs", codes_->file, codes_->name, columns.size);
-  }
   const std::vector<int32_t> groups = groups_within(columns, form.group, group());
+  const int64_t count = rows.size * std::ssize(groups);
+  auto* scales = owner.take<float>(count);
+  auto* zero_points = zero_points_ != nullptr ? owner.take<uint8_t>(count) : nullptr;
+  in_bands(rows.size, columns.size, [&](Range band) {
+    const Range stored{rows.first + band.first, band.size};
+    read_scales(stored, groups, scales + band.first * groups.size());
+    if (zero_points != nullptr) read_zero_points(stored, groups, zero_points + band.first * groups.size());
+  });
+  // GPTQ stores them even where it is symmetric, and they would cost memory and time.
+  const bool needless = zero_points != nullptr && scheme_.symmetric &&
+                        std::count(zero_points, zero_points + count, 1 << (scheme_.bits - 1)) == count;
   HostMatrix part{.type = global_scale_ != nullptr ? DType::kFloat32 : scales_->float_type(),
                   .rows = rows.size,
                   .columns = columns.size,
-                  .scales = {owner.scales.emplace_back(read_scales(rows, groups)).data(), 1, form.group,
-                             std::ssize(groups)},
-                  .codes = form.type};
-  if (zero_points_ != nullptr) {
-    std::vector<uint8_t> zero_points = read_zero_points(rows, groups);
-    // GPTQ stores them even where it is symmetric, and they would cost memory and time.
-    const bool needless = scheme_.symmetric &&
-                          std::ranges::count(zero_points, 1 << (scheme_.bits - 1)) == std::ssize(zero_points);
-    if (!needless) part.zero_points = keep(std::move(zero_points), owner);
+                  .scales = {scales, 1, form.group, std::ssize(groups)},
+                  .codes = form.type,
+                  .zero_points = needless ? nullptr : zero_points};
+  if (order_.empty()) {
+    read_codes(rows, columns, part, owner);
+    return part;
   }
-  read_codes(rows, columns, part, owner);
-  if (!order_.empty()) {
-    part.data = keep(reorder_columns(part, order_), owner);
-    part.mapping = {};
-  }
+  UnpackedCodes unsorted;
+  HostMatrix whole{.columns = columns_, .codes = form.type};
+  read_codes(rows, {0, columns_}, whole, unsorted);
+  pick_columns(whole, column_order().subspan(columns.first, columns.size), part, owner);
   return part;
+}
+
+HostMatrix StoredCodes::widen(Range rows, Range columns, UnpackedCodes& owner) const {
+  if (scheme_.packing == Packing::kMicroscaledFloat8) return widen_microscaled(rows, columns, owner);
+  UnpackedCodes narrow;
+  const HostMatrix whole = unpack(rows, {0, columns_}, narrow);
+  std::vector<int32_t> places(columns_);
+  for (int32_t place = 0; place < columns_; ++place) places[order_.empty() ? place : order_[place]] = place;
+  auto* out = owner.take<uint16_t>(int64_t{rows.size} * columns.size);
+  in_bands(rows.size, columns_, [&](Range band) {
+    CodedRow coded(form(), columns_);
+    for (int64_t row = band.first; row < band.first + band.size; ++row) {
+      coded.read(whole, row);
+      for (int32_t column = 0; column < columns.size; ++column)
+        out[row * columns.size + column] = narrow_to_bfloat16(coded.element(places[columns.first + column]));
+    }
+  });
+  return {.data = out, .rows = rows.size, .columns = columns.size, .row_stride = columns.size};
 }
 
 void StoredCodes::release() const {

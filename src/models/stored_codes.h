@@ -1,8 +1,9 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
-#include <deque>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -16,18 +17,30 @@
 
 namespace katydid {
 
-// Codes are cut only at multiples of this many columns, which is between words.
-inline constexpr int32_t kCodesPerCut = 8;
-
 // The form that `kept` of a weight's columns take in a backend: where a cut falls inside a group, each group
 // becomes several with the same scale. MXFP8 has none, for it is widened to BF16.
 CodeForm code_form_of(const CodeScheme& scheme, int32_t columns, int32_t kept);
 
+// Whether a cut to `kept` columns, which have that form, falls between words and leaves groups that a backend
+// can take.
+bool can_cut_codes(const CodeForm& form, int32_t kept);
+
 // Owns what unpacked matrices point to.
-struct UnpackedCodes {
-  std::deque<std::vector<uint8_t>> bytes;
-  std::deque<std::vector<float>> scales;
+class UnpackedCodes {
+ public:
+  // Not cleared, so that the threads which fill it also share the cost of its pages.
+  template <typename Value>
+  Value* take(int64_t count) {
+    blocks_.push_back(std::make_unique_for_overwrite<std::byte[]>(count * sizeof(Value)));
+    return reinterpret_cast<Value*>(blocks_.back().get());
+  }
+
+ private:
+  std::vector<std::unique_ptr<std::byte[]>> blocks_;
 };
+
+// A copy of these rows of a matrix that is coded, or else has 16 bits or more.
+HostMatrix gather_rows(const HostMatrix& whole, std::span<const int32_t> rows, UnpackedCodes& owner);
 
 // The tensors in which a quantiser has packed one linear module's weight.
 class StoredCodes {
@@ -45,9 +58,11 @@ class StoredCodes {
   // Where groups are scattered over the columns (act-order), the columns sorted by group. Otherwise empty.
   std::span<const int32_t> column_order() const { return order_; }
 
-  // A part, with the values that the maker's own code gives, and in column_order. Reads no other part. Fails
-  // if a scale is not finite.
+  // A part, with the values that the maker's own code gives. Its columns are places in column_order, and only
+  // with such an order is any other part read. Fails if a scale is not finite.
   HostMatrix unpack(Range rows, Range columns, UnpackedCodes& owner) const;
+  // The same rounded to BF16, for any run of the columns in their own order.
+  HostMatrix widen(Range rows, Range columns, UnpackedCodes& owner) const;
   void release() const;
 
  private:
@@ -61,9 +76,9 @@ class StoredCodes {
 
   void find_others(const Finder& finder);
   void read_order(const StoredTensor* group_indices);
-  // Each gives [rows, groups].
-  std::vector<float> read_scales(Range rows, std::span<const int32_t> groups) const;
-  std::vector<uint8_t> read_zero_points(Range rows, std::span<const int32_t> groups) const;
+  // Each writes [rows, groups].
+  void read_scales(Range rows, std::span<const int32_t> groups, float* out) const;
+  void read_zero_points(Range rows, std::span<const int32_t> groups, uint8_t* out) const;
   // Sets the part's `data` and `row_stride`.
   void read_codes(Range rows, Range columns, HostMatrix& part, UnpackedCodes& owner) const;
   HostMatrix widen_microscaled(Range rows, Range columns, UnpackedCodes& owner) const;

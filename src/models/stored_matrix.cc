@@ -85,15 +85,4 @@ HostMatrix Widener::widen(const HostMatrix& whole, Range rows, Range columns) {
   return {.data = copy, .rows = rows.size, .columns = columns.size, .row_stride = columns.size};
 }
 
-HostMatrix Widener::widen_codes(const HostMatrix& coded, std::span<const int32_t> order) {
-  uint16_t* const copy = copies_.emplace_back(int64_t{coded.rows} * coded.columns).data();
-  for (int64_t row = 0; row < coded.rows; ++row) {
-    for (int32_t column = 0; column < coded.columns; ++column) {
-      copy[row * coded.columns + (order.empty() ? column : order[column])] =
-          narrow_to_bfloat16(coded.element(row, column));
-    }
-  }
-  return {.data = copy, .rows = coded.rows, .columns = coded.columns, .row_stride = coded.columns};
-}
-
 }  // namespace katydid

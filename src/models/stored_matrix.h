@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -43,13 +42,11 @@ class StoredMatrices {
   std::vector<float> scales_;
 };
 
-// Makes BF16 copies of parts of stored FP8 or coded matrices, which last as long as it does.
+// Makes BF16 copies of parts of stored FP8 matrices, which last as long as it does.
 class Widener {
  public:
   // Unlike a slice, the part may start and end inside blocks of scales.
   HostMatrix widen(const HostMatrix& whole, Range rows, Range columns);
-  // Column j goes to `order[j]`, if there is an order.
-  HostMatrix widen_codes(const HostMatrix& coded, std::span<const int32_t> order);
 
  private:
   std::vector<std::vector<uint16_t>> copies_;

@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "backends/cpu/cpu_backend.h"
@@ -11,6 +12,7 @@
 #include "ops/reference/reference_backend.h"
 #include "tests/models/model_driver.h"
 #include "tests/models/random_checkpoint.h"
+#include "tests/models/relative_error.h"
 #include "tests/models/seeded_models.h"
 #include "tests/support/errors.h"
 #include "tests/support/files.h"
@@ -79,15 +81,19 @@ struct Checkpoint {
         .logits({{.tokens = tokens}});
   }
 
-  std::vector<float> module_values() const {
-    Safetensors tensors(folder.path());
+  StoredCodes module_in(Safetensors& tensors) const {
     const auto finder = [&](std::string_view tensor) {
       const std::string name = formatted("{}.{}", kModule, tensor);
       return tensors.contains(name) ? &tensors.read(name) : nullptr;
     };
-    UnpackedCodes owner;
     const CodeScheme scheme = read_quantization(config).schemes.at(0).codes.value();
-    const StoredCodes codes = StoredCodes::find(scheme, finder, kRows, kColumns).value();
+    return StoredCodes::find(scheme, finder, kRows, kColumns).value();
+  }
+
+  std::vector<float> module_values() const {
+    Safetensors tensors(folder.path());
+    UnpackedCodes owner;
+    const StoredCodes codes = module_in(tensors);
     const HostMatrix matrix = codes.unpack({0, kRows}, {0, kColumns}, owner);
     const std::span<const int32_t> order = codes.column_order();
     std::vector<float> values(size_t{kRows} * kColumns);
@@ -99,21 +105,12 @@ struct Checkpoint {
   }
 };
 
-double relative_error(const std::vector<float>& actual, const std::vector<float>& expected) {
-  double errors = 0;
-  double squares = 0;
-  for (size_t i = 0; i < expected.size(); ++i) {
-    errors += std::pow(actual.at(i) - expected[i], 2);
-    squares += std::pow(expected[i], 2);
-  }
-  return std::sqrt(errors / squares);
-}
-
 using PackedCheckpoint = ::testing::TestWithParam<const char*>;
 
 INSTANTIATE_TEST_SUITE_P(, PackedCheckpoint,
-                         ::testing::Values("gptq_4", "gptq_8_by_row", "gptq_4_act_order", "gptq_8_act_order",
-                                           "awq", "compressed_w4a16_act_order", "compressed_w4a16",
+                         ::testing::Values("gptq_4", "gptq_4_symmetric", "gptq_8_symmetric", "gptq_v2",
+                                           "gptq_8_by_row", "gptq_4_act_order", "gptq_8_act_order", "awq",
+                                           "compressed_w4a16_act_order", "compressed_w4a16",
                                            "compressed_w4a16_asymmetric", "compressed_w8a16",
                                            "compressed_w8a8", "compressed_nvfp4", "compressed_mxfp8",
                                            "modelopt_nvfp4", "modelopt_mxfp8"),
@@ -128,6 +125,14 @@ TEST_P(PackedCheckpoint, HasItsMakersValues) {
       product += values[row * kColumns + column] * std::sin(column + 1.0);
     EXPECT_NEAR(product, packed["products_with_sines"][row].get<double>(), 1e-7) << row;
   }
+}
+
+TEST_P(PackedCheckpoint, KeepsZeroPointsOnlyIfItIsNotSymmetric) {
+  const Checkpoint packed(read_case(GetParam()));
+  Safetensors tensors(packed.folder.path());
+  UnpackedCodes owner;
+  EXPECT_EQ(packed.module_in(tensors).unpack({0, kRows}, {0, kColumns}, owner).zero_points == nullptr,
+            read_quantization(packed.config).schemes.at(0).codes.value().symmetric);
 }
 
 TEST_P(PackedCheckpoint, RunsAsThoseValuesWould) {
@@ -158,6 +163,48 @@ TEST_P(PackedCheckpoint, RunsOn_cuda) {
 TEST_P(PackedCheckpoint, DummiesStandInForIt) {
   const std::vector<float> logits = logits_with(Checkpoint(read_case(GetParam())).config, nullptr);
   EXPECT_LT(relative_error(logits, logits_with(Config::from_text(kConfig), nullptr)), 0.3);
+}
+
+// Large enough for threads, with parts that start and end inside bands, tiles and AWQ's words.
+TEST(PackedCheckpoints, EveryPartOfALargeWeightHasTheSameValuesAsItsRowsAlone) {
+  constexpr Range kPartRows{3, 1000};
+  constexpr Range kPartColumns{1120, 1120};
+  const Config wide = Config::from_text(kConfig).overridden(
+      R"({"hidden_size": 1008, "intermediate_size": 2240, "head_dim": 16})");
+  for (const std::string_view name :
+       {"gptq_4", "gptq_4_act_order", "gptq_8_act_order", "awq", "compressed_w8a8", "modelopt_mxfp8"}) {
+    const Config config =
+        wide.overridden(Json{{"quantization_config", read_case(name)["quantization_config"]}}.dump());
+    const TemporaryFolder folder;
+    write_random_checkpoint(config, folder.path());
+    Safetensors tensors(folder.path());
+    const auto finder = [&](std::string_view tensor) {
+      const std::string full_name = formatted("{}.{}", kModule, tensor);
+      return tensors.contains(full_name) ? &tensors.read(full_name) : nullptr;
+    };
+    const StoredCodes codes =
+        StoredCodes::find(read_quantization(config).schemes.at(0).codes.value(), finder, 1008, 2240).value();
+    UnpackedCodes owner;
+    const HostMatrix part = codes.unpack(kPartRows, kPartColumns, owner);
+    for (int32_t row = 0; row < part.rows; row += 9) {
+      const HostMatrix alone = codes.unpack({kPartRows.first + row, 1}, {0, 2240}, owner);
+      for (int32_t column = 0; column < part.columns; ++column)
+        ASSERT_EQ(part.element(row, column), alone.element(0, kPartColumns.first + column)) << name;
+    }
+  }
+}
+
+// The indexer's query is FP8 only together with the attention's, and MXFP8 does not stay FP8.
+TEST(PackedCheckpoints, Mxfp8MayLeaveOutAnIndexer) {
+  const Config config =
+      config_of("fp8_deepseek_v32_kernel_sizes", R"({"quantization_config": null})")
+          .overridden(
+              R"({"quantization_config": {"quant_algo": "MXFP8", "ignore": ["lm_head", "*indexer*"]}})");
+  const TemporaryFolder folder;
+  write_random_checkpoint(config, folder.path());
+  Safetensors tensors(folder.path());
+  ASSERT_EQ(tensors.read("model.layers.0.self_attn.q_b_proj.weight").dtype, "F8_E4M3");
+  EXPECT_TRUE(std::isfinite(logits_with(config, &tensors).at(0)));
 }
 
 TEST(PackedCheckpoints, FaultsAreNamed) {
@@ -199,7 +246,8 @@ TEST(PackedCheckpoints, ActOrderIsRefusedWhereItCannotBeServed) {
   for (const std::string& name : tensors.names()) {
     const StoredTensor& tensor = tensors.read(name);
     std::string bytes(reinterpret_cast<const char*>(tensor.data), tensor.bytes);
-    if (name.ends_with("0.self_attn.k_proj.g_idx")) std::swap(bytes[0], bytes[4]);
+    if (name.ends_with("0.self_attn.k_proj.g_idx"))
+      std::rotate(bytes.begin(), bytes.begin() + 4, bytes.end());
     writer.add_raw(name, tensor.dtype, tensor.shape, bytes);
   }
   const Checkpoint altered(writer);

@@ -1,5 +1,6 @@
 #include "tests/models/random_checkpoint.h"
 
+#include <algorithm>
 #include <cmath>
 #include <set>
 
@@ -16,6 +17,11 @@ int64_t elements_of(const Shape& shape) {
   int64_t elements = 1;
   for (const int64_t size : shape) elements *= size;
   return elements;
+}
+
+int32_t layer_of(const std::string& name) {
+  const size_t digit = name.find_first_of("0123456789");
+  return digit != std::string::npos ? name[digit] - '0' : 0;
 }
 
 class RandomTensors {
@@ -50,19 +56,23 @@ class RandomTensors {
     writer_.add(name, type, shape, values);
   }
 
-  // Each byte has the bits of `fixed`, and random ones where `free` has.
+  // Each byte is `fixed` plus random bits where `free` has them.
   void add_bytes(const std::string& name, std::string_view type, const Shape& shape, uint8_t free = 0xFF,
                  uint8_t fixed = 0) {
     if (!names_.insert(name).second) return;
     std::string bytes(elements_of(shape) * (type == "I32" ? 4 : 1), 0);
-    for (char& byte : bytes) byte = static_cast<char>((random_bits(seed_, ++draws_) & free) | fixed);
+    for (char& byte : bytes) byte = static_cast<char>((random_bits(seed_, ++draws_) & free) + fixed);
     writer_.add_raw(name, type, shape, bytes);
   }
 
-  void add_order(const std::string& name, int32_t columns, int32_t groups) {
+  // Modules that take the same input have the same order, as they do when the input decides it.
+  void add_order(const std::string& name, int32_t columns, int32_t group) {
     if (!names_.insert(name).second) return;
     std::vector<int32_t> indices(columns);
-    for (int32_t column = 0; column < columns; ++column) indices[column] = column % groups;
+    for (int32_t column = 0; column < columns; ++column) {
+      indices[column] = column / group;
+      std::swap(indices[column], indices[random_bits(seed_ + layer_of(name), column) % (column + 1)]);
+    }
     writer_.add_raw(name, "I32", {columns},
                     {reinterpret_cast<const char*>(indices.data()), 4 * indices.size()});
   }
@@ -76,10 +86,10 @@ class RandomTensors {
     if (packing == Packing::kGptq || packing == Packing::kAwq) {
       add_bytes(module + "qweight", "I32",
                 packing == Packing::kAwq ? Shape{columns, rows / per_word} : Shape{columns / per_word, rows});
-      add_bytes(module + "qzeros", "I32", {groups, rows / per_word}, scheme.bits == 4 ? 0x11 : 0x01,
-                scheme.bits == 4 ? 0x66 : 0x7E);
+      add_bytes(module + "qzeros", "I32", {groups, rows / per_word}, scheme.bits == 4 ? 0x33 : 0x3F,
+                scheme.bits == 4 ? 0x55 : 0x60);
       add_floats(module + "scales", DType::kFloat16, {groups, rows}, step, step / 2);
-      if (scheme.reordered) add_order(module + "g_idx", columns, groups);
+      if (scheme.reordered) add_order(module + "g_idx", columns, scheme.group);
     } else if (packing == Packing::kCompressedIntegers) {
       if (scheme.bits == 8) {
         add_bytes(module + "weight", "I8", {rows, columns});
@@ -88,7 +98,8 @@ class RandomTensors {
       }
       add_floats(module + "weight_scale", DType::kBFloat16, {rows, groups}, step, step / 2);
       if (!scheme.symmetric)
-        add_bytes(module + "weight_zero_point", "I32", {rows / per_word, groups}, 0x11, 0x66);
+        add_bytes(module + "weight_zero_point", "I32", {rows / per_word, groups}, 0x33, 0x66);
+      if (scheme.reordered) add_order(module + "weight_g_idx", columns, scheme.group);
     } else if (packing == Packing::kMicroscaledFloat8) {
       add_floats(module + "weight", DType::kFloat8, {rows, columns}, 0, 8 * amplitude);
       add_bytes(module + "weight_scale", "U8", {rows, groups}, 0x01, 124);

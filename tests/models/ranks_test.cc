@@ -10,6 +10,7 @@
 #include "base/format.h"
 #include "base/json.h"
 #include "checkpoint/safetensors.h"
+#include "models/declaration.h"
 #include "models/drafts/draft_source.h"
 #include "models/layouts.h"
 #include "models/parameters.h"
@@ -17,6 +18,7 @@
 #include "tests/backends/backends.h"
 #include "tests/models/model_driver.h"
 #include "tests/models/random_checkpoint.h"
+#include "tests/models/relative_error.h"
 #include "tests/models/seeded_models.h"
 #include "tests/support/errors.h"
 #include "tests/support/files.h"
@@ -117,16 +119,6 @@ std::vector<float> converse(ModelDriver& driver) {
   return all;
 }
 
-double relative_error(const std::vector<float>& actual, const std::vector<float>& expected) {
-  double errors = 0;
-  double squares = 0;
-  for (size_t i = 0; i < expected.size(); ++i) {
-    errors += (actual.at(i) - expected[i]) * (actual[i] - expected[i]);
-    squares += expected[i] * expected[i];
-  }
-  return std::sqrt(errors / squares);
-}
-
 // Returns how many layouts there are.
 size_t expect_every_layout_agrees(const Subject& subject, double bound = kSumsBound,
                                   const Script& script = converse) {
@@ -186,29 +178,88 @@ size_t expect_random_checkpoint_agrees(const Config& config, double bound = kSum
   return expect_every_layout_agrees({config, folder.path()}, bound);
 }
 
+struct PackedFormatCase {
+  std::string settings;
+  double bound = 0;
+};
+
 // A quarter of the dense MLP is a group and a half, and a head is half a group.
+std::vector<PackedFormatCase> packed_formats() {
+  return {
+      {R"("quant_method": "gptq", "bits": 4, "group_size": 64)", kCodesBound},
+      {R"("quant_method": "gptq", "bits": 8, "group_size": -1)", kSumsBound},
+      {R"("quant_method": "gptq", "bits": 8, "group_size": 64)", kSumsBound},
+      {R"("quant_method": "awq", "group_size": 64)", kCodesBound},
+      {R"("quant_algo": "NVFP4", "ignore": ["lm_head"])", kCodesBound},
+      {R"("quant_algo": "MXFP8", "ignore": ["lm_head"])", kSumsBound},
+      {compressed(R"("num_bits": 4, "strategy": "group", "group_size": 64, "symmetric": false)"),
+       kCodesBound},
+      {compressed(R"("num_bits": 8, "strategy": "channel")"), kSumsBound},
+      {compressed(R"("num_bits": 4, "type": "float", "group_size": 16)"), kCodesBound},
+  };
+}
+
 TEST(Ranks, AgreeOnPackedCheckpoints) {
-  for (const std::string& settings : std::vector<std::string>{
-           R"("quant_method": "gptq", "bits": 4, "group_size": 64)",
-           R"("quant_method": "gptq", "bits": 8, "group_size": -1)",
-           R"("quant_method": "awq", "group_size": 64)",
-           R"("quant_algo": "NVFP4", "ignore": ["lm_head"])",
-           R"("quant_algo": "MXFP8", "ignore": ["lm_head"])",
-           compressed(R"("num_bits": 4, "strategy": "group", "group_size": 64, "symmetric": false)"),
-           compressed(R"("num_bits": 8, "strategy": "channel")"),
-           compressed(R"("num_bits": 4, "type": "float", "group_size": 16)"),
-       }) {
+  for (const auto& [settings, bound] : packed_formats()) {
     SCOPED_TRACE(settings);
-    EXPECT_EQ(expect_random_checkpoint_agrees(quantised(Config::from_text(kMixture), settings), kCodesBound),
+    EXPECT_EQ(expect_random_checkpoint_agrees(quantised(Config::from_text(kMixture), settings), bound),
               kExpertLayouts);
+  }
+}
+
+constexpr std::string_view kDense =
+    R"({"architectures": ["LlamaForCausalLM"], "hidden_size": 128, "vocab_size": 500, "num_hidden_layers": 2,
+        "num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 384, "mlp_bias": true})";
+constexpr std::string_view kActOrder =
+    R"("quant_method": "gptq", "group_size": 64, "desc_act": true, "bits": )";
+
+// On the reference, since the CPU rounds the inputs of o_proj only while that has codes.
+TEST(Ranks, AgreeOnActOrder) {
+  // Several ranks round o_proj to BF16, which moves a weight by up to this.
+  constexpr double kWidenedBound = 1.0 / 256;
+  const Config dense = Config::from_text(kDense);
+  const std::string bytes = formatted("{}8", kActOrder);
+  const std::vector<std::pair<Config, double>> cases{
+      {quantised(dense, formatted("{}4", kActOrder)), kWidenedBound},
+      {quantised(dense,
+                 compressed(R"("num_bits": 4, "strategy": "group", "group_size": 64, "actorder": "group")")),
+       kWidenedBound},
+      {quantised(dense, bytes), kWidenedBound},
+      {quantised(dense, bytes + R"(, "dynamic": {"-:.*attn": {}})"), kSumsBound},
+      {quantised(dense, bytes + R"(, "dynamic": {"-:.*(attn|gate|up).*": {}})"), kSumsBound},
+      {quantised(dense, bytes + R"(, "dynamic": {"-:.*(attn|gate).*": {}})"), kWidenedBound},
+      {quantised(dense.overridden(R"({"architectures": ["Phi3ForCausalLM"], "pad_token_id": 0})"), bytes),
+       kWidenedBound},
+  };
+  const BackendChoice reference{.name = "reference"};
+  for (size_t index = 0; index < cases.size(); ++index) {
+    const auto& [config, bound] = cases[index];
+    const TemporaryFolder folder;
+    write_random_checkpoint(config, folder.path());
+    const Subject subject{config, folder.path()};
+    const std::vector<float> expected = run_ranks(reference, subject, {}, converse);
+    for (const Layout& layout : {Layout{2}, Layout{4, 1, 2}})
+      EXPECT_LT(relative_error(run_ranks(reference, subject, layout, converse), expected), bound) << index;
+  }
+}
+
+TEST(Ranks, KeepTheCodesOfAnMlpInActOrder) {
+  const Config config = quantised(Config::from_text(kDense), formatted("{}4", kActOrder));
+  const Declaration model = declare_model(config, read_quantization(config), {}, nullptr, {{2}});
+  for (const Matrix& matrix : model.parameters->matrices) {
+    const std::string& module = matrix.sources.front().module;
+    if (matrix.spans_vocabulary()) continue;
+    EXPECT_EQ(matrix.codes.present(), !module.ends_with("o_proj")) << module;
+    EXPECT_EQ(matrix.reordered, !matrix.feeds_residual) << module;
   }
 }
 
 // As AWQ checkpoints of DeepSeek are: q_a_proj has codes, and the module that runs with it has not.
 TEST(Ranks, AgreeWhereOnlyPartOfAWeightIsPacked) {
-  const Config config = quantised(
-      config_of("deepseek_v3_yarn", R"({"intermediate_size": 128, "v_head_dim": 32})"),
-      R"("quant_method": "awq", "group_size": 32, "modules_to_not_convert": ["self_attn.kv_a_proj_with_mqa"])");
+  const Config config =
+      quantised(config_of("deepseek_v3_yarn", R"({"intermediate_size": 128, "v_head_dim": 32})"),
+                R"("quant_method": "awq", "group_size": 32, "modules_to_not_convert": ["kv_a_proj"])");
+  ASSERT_EQ(read_quantization(config).scheme_of("model.layers.0.self_attn.kv_a_proj_with_mqa"), nullptr);
   EXPECT_EQ(expect_random_checkpoint_agrees(config, kCodesBound), kExpertLayouts);
 }
 
@@ -401,6 +452,25 @@ TEST_P(RanksOnDevice, AgreeWithTransformers) {
   }
 }
 
+// Several ranks may lose twice what one loses. Every expert is chosen, so that no near tie can outweigh that.
+TEST_P(RanksOnDevice, AgreeWithTheReferenceOnPackedCheckpoints) {
+  const Config mixture = Config::from_text(kMixture).overridden(R"({"num_experts_per_tok": 4})");
+  std::vector<std::pair<Config, Layout>> cases{
+      {quantised(Config::from_text(kDense), formatted("{}4", kActOrder)), {2}}};
+  for (const PackedFormatCase& format : packed_formats())
+    cases.emplace_back(quantised(mixture, format.settings),
+                       cases.size() % 2 == 0 ? Layout{2} : Layout{4, 2, 2});
+  for (size_t index = 0; index < cases.size(); ++index) {
+    const auto& [config, layout] = cases[index];
+    const TemporaryFolder folder;
+    write_random_checkpoint(config, folder.path());
+    const Subject subject{config, folder.path()};
+    const std::vector<float> expected = run_ranks({.name = "reference"}, subject, {}, converse);
+    const double alone = relative_error(run_ranks(GetParam(), subject, {}, converse), expected);
+    EXPECT_LT(relative_error(run_ranks(GetParam(), subject, layout, converse), expected), 2 * alone) << index;
+  }
+}
+
 TEST(Layouts, RanksDivideTheWeightsAndTheCache) {
   const Config config =
       Config::from_text(R"({"architectures": ["DeepseekV32ForCausalLM"], "num_hidden_layers": 5})");
@@ -446,9 +516,6 @@ TEST(Layouts, AreRefusedAlikeOnEveryRankWithTheSizesThatWork) {
   expect_refusal(config_of("gpt_oss_mxfp4"), {2}, "MXFP4 weights need a multiple of 32 on each, and not 48");
   expect_refusal(quantised(mixture.overridden(R"({"intermediate_size": 320})"), R"("quant_method": "awq")"),
                  {4}, "quantised weights need a multiple of 32 on each, and not 80");
-  expect_refusal(
-      quantised(config_of("llama_defaults"), R"("quant_method": "gptq", "bits": 4, "desc_act": true)"), {2},
-      "act-order (desc_act or actorder) scatters each group over all of them. By itself, --tp-size can be 1");
 }
 
 }  // namespace

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import MagicMock
 
 import torch
 
@@ -49,7 +50,9 @@ def random_weight() -> torch.Tensor:
     return torch.randn(ROWS, COLUMNS) * sizes.repeat_interleave(16, dim=1)
 
 
-def affine_linear(bits: int, group: int) -> tuple[torch.nn.Linear, torch.Tensor, torch.Tensor]:
+def affine_linear(
+    bits: int, group: int, symmetric: bool = False
+) -> tuple[torch.nn.Linear, torch.Tensor, torch.Tensor]:
     """A module whose weights lie on a grid, with the grid's scales and zero points as [rows, groups].
 
     The packers need a multiple of 32 rows, of which the first are kept.
@@ -58,28 +61,56 @@ def affine_linear(bits: int, group: int) -> tuple[torch.nn.Linear, torch.Tensor,
     torch.manual_seed(0)
     scales = (torch.empty(rows, COLUMNS // group).uniform_(0.1, 0.3) / 2**bits).half().float()
     zeros = torch.randint(1, 2**bits, scales.shape).float()
+    if symmetric:
+        zeros.fill_(2 ** (bits - 1))
     codes = torch.randint(0, 2**bits, (rows, COLUMNS))
     linear = torch.nn.Linear(COLUMNS, rows, bias=False)
     linear.weight.data = (codes - zeros.repeat_interleave(group, 1)) * scales.repeat_interleave(group, 1)
     return linear, scales, zeros
 
 
-def gptq(bits: int, group: int, act_order: bool = False) -> Packed:
-    maker = import_alone("auto_gptq.nn_modules.qlinear.qlinear_cuda")
-    linear, scales, zeros = affine_linear(bits, COLUMNS if group < 0 else group)
-    module = maker.QuantLinear(bits, group, COLUMNS, 2 * ROWS, False)
-    order = torch.randperm(COLUMNS) if act_order else torch.arange(COLUMNS)
-    linear.weight.data = linear.weight.data[:, order]
-    module.pack(linear, scales, zeros, module.g_idx[order])
-    tensors = {
+def first_gptq_rows(module: Any, bits: int) -> dict[str, torch.Tensor]:
+    return {
         "qweight": module.qweight[:, :ROWS],
         "qzeros": module.qzeros[:, : ROWS * bits // 32],
         "scales": module.scales.half()[:, :ROWS],
         "g_idx": module.g_idx,
     }
+
+
+def gptq(bits: int, group: int, act_order: bool = False, symmetric: bool = False) -> Packed:
+    maker = import_alone("auto_gptq.nn_modules.qlinear.qlinear_cuda")
+    linear, scales, zeros = affine_linear(bits, COLUMNS if group < 0 else group, symmetric)
+    module = maker.QuantLinear(bits, group, COLUMNS, 2 * ROWS, False)
+    order = torch.randperm(COLUMNS) if act_order else torch.arange(COLUMNS)
+    linear.weight.data = linear.weight.data[:, order]
+    module.pack(linear, scales, zeros, module.g_idx[order])
+    tensors = first_gptq_rows(module, bits)
     module.scales = module.scales.float()
-    config = {"quant_method": "gptq", "bits": bits, "group_size": group, "desc_act": act_order, "sym": False}
-    return config, tensors, module(torch.eye(COLUMNS)).T[:ROWS]
+    config = {"quant_method": "gptq", "bits": bits, "group_size": group, "desc_act": act_order}
+    return config | {"sym": symmetric}, tensors, module(torch.eye(COLUMNS)).T[:ROWS]
+
+
+def gptq_v2() -> Packed:
+    """GPTQModel's two methods run on a bare module, since its constructors need many more packages."""
+    utilities = [f"utils.{name}" for name in ("backend", "env", "logger", "planar_packing", "safe")]
+    for name in ["adapter.adapter", "models._const", "quantization", *utilities]:
+        sys.modules[f"gptqmodel.{name}"] = MagicMock()
+    maker = import_alone("gptqmodel.nn_modules.qlinear").PackableQuantLinear
+    module = maker.__new__(maker)
+    torch.nn.Module.__init__(module)
+    vars(module).update(bits=4, maxq=15, pack_factor=8, pack_dtype_bits=32, planar=False, in_features=COLUMNS)
+    vars(module).update(pack_np_dtype="int32", pack_np_math_dtype="uint32", dequant_dtype=torch.int8)
+    shifts = torch.arange(0, 32, 4, dtype=torch.int32)
+    vars(module).update(wf_unsqueeze_zero=shifts[None, None, :], wf_unsqueeze_neg_one=shifts[None, :, None])
+    module._init_wf_unsqueeze_buffers = lambda: None
+    linear, scales, zeros = affine_linear(4, 32)
+    zeros[0] = 0  # which is what the first format cannot hold
+    module.pack_original(linear, scales, zeros, torch.arange(COLUMNS, dtype=torch.int32) // 32)
+    tensors = first_gptq_rows(module, 4)
+    module.scales = module.scales.float()
+    config = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False}
+    return config | {"checkpoint_format": "gptq_v2"}, tensors, module.dequantize_weight().T[:ROWS]
 
 
 def awq() -> Packed:
@@ -160,6 +191,9 @@ def modelopt(algorithm: str) -> Packed:
 
 CASES: dict[str, Callable[[], Packed]] = {
     "gptq_4": partial(gptq, 4, 32),
+    "gptq_4_symmetric": partial(gptq, 4, 64, symmetric=True),
+    "gptq_8_symmetric": partial(gptq, 8, 32, symmetric=True),
+    "gptq_v2": gptq_v2,
     "gptq_8_by_row": partial(gptq, 8, -1),
     "gptq_4_act_order": partial(gptq, 4, 32, act_order=True),
     "gptq_8_act_order": partial(gptq, 8, 64, act_order=True),

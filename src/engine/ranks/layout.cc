@@ -1,5 +1,6 @@
 #include "engine/ranks/layout.h"
 
+#include "base/alternatives.h"
 #include "base/error.h"
 
 namespace katydid {
@@ -10,11 +11,11 @@ constexpr int32_t kMostRanks = 1024;
 // "1, 2 or 4": the numbers up to `most` that suit.
 template <typename Suits>
 std::string choices(int32_t most, const Suits& suits) {
-  std::string list;
+  std::set<int32_t> numbers;
   for (int32_t number = 1; number <= most; ++number) {
-    if (suits(number)) list += formatted("{}{}", list.empty() ? "" : number == most ? " or " : ", ", number);
+    if (suits(number)) numbers.insert(number);
   }
-  return list;
+  return alternatives(numbers);
 }
 
 void check_size(const char* flag, int32_t size) {
