@@ -24,8 +24,19 @@ EngineOptions with_dummy_weights(EngineOptions options) {
   return options;
 }
 
+// A real start finds this out as it links the ranks.
+void check_ordered_sums(const EngineOptions& options, const KnownGpu& gpu) {
+  if (!options.deterministic || options.tp_size == 1) return;
+  if (options.tp_size > kGpusPerMachine)
+    fail("--enable-deterministic-inference needs each copy within one machine of {} GPUs", kGpusPerMachine);
+  if (!gpu.peer_access)
+    fail("--enable-deterministic-inference needs ranks that reach each other's memory, as no {} does",
+         gpu.name);
+}
+
 std::unique_ptr<Backend> make_stand_in(const EngineOptions& options, const KnownGpu& gpu,
                                        const ModelFiles& files, bool linked) {
+  if (linked) check_ordered_sums(options, gpu);
   StandInOptions stand_in{.gpu = gpu, .linked = linked && options.tp_size > 1};
   stand_in.cuda.max_graph_batch = options.max_graph_batch.value_or(stand_in.cuda.max_graph_batch);
   const Config config = read_model_config(files.folder, options.json_model_override_args);

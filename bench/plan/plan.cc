@@ -58,9 +58,41 @@ struct Candidate {
   }
 };
 
-// Adds to `refusals` a line for each --tp-size that cannot work at all.
+bool agrees(const Candidate& candidate, const LayoutFlags& flags) {
+  const Layout& layout = candidate.layout;
+  const auto allows = [](const std::optional<int32_t>& given, int32_t size) {
+    return given.value_or(size) == size;
+  };
+  // A switch asks for several groups, unless that cannot be.
+  const bool may_be_alone = flags.tp_size == 1 || layout.ranks * candidate.replicas == 1;
+  if (!allows(flags.tp_size, layout.ranks)) return false;
+  if (flags.expert_parallel && flags.ep_size.value_or(1) == 1) {
+    if (layout.expert_groups != layout.ranks || (layout.ranks == 1 && !may_be_alone)) return false;
+  } else if (!allows(flags.ep_size, layout.expert_groups)) {
+    return false;
+  }
+  if (!flags.dp_attention)
+    return !flags.dp_size || (candidate.replicas == flags.dp_size && layout.attention_groups == 1);
+  return candidate.replicas == 1 && allows(flags.dp_size, layout.attention_groups) &&
+         (layout.attention_groups > 1 || flags.dp_size || may_be_alone);
+}
+
+// Every layout of so many ranks that the flags allow, whatever the model, and the simplest first.
+std::vector<Layout> wanted_layouts(int32_t ranks, int32_t replicas, const LayoutFlags& flags) {
+  std::vector<Layout> layouts;
+  // --dp-size counts either attention groups or replicas.
+  for (int32_t groups = 1; groups <= (replicas == 1 ? ranks : 1); ++groups) {
+    for (int32_t experts = 1; experts <= ranks && ranks % groups == 0; ++experts) {
+      const Layout layout{ranks, experts, groups};
+      if (ranks % experts == 0 && agrees({layout, replicas}, flags)) layouts.push_back(layout);
+    }
+  }
+  return layouts;
+}
+
+// Adds to `refusals` a line for each --tp-size whose simplest layout cannot work.
 std::vector<Candidate> find_candidates(const EngineOptions& engine, const ModelFiles& files, int32_t gpus,
-                                       std::string& refusals) {
+                                       const LayoutFlags& flags, std::string& refusals) {
   const Config config = read_model_config(files.folder, engine.json_model_override_args);
   const Quantization quantization = read_quantization(config, files.folder, engine.quantization);
   const PoolingSettings pooling = read_pooling_settings(files.folder);
@@ -68,26 +100,41 @@ std::vector<Candidate> find_candidates(const EngineOptions& engine, const ModelF
   std::vector<Candidate> candidates;
   for (int32_t ranks = gpus; ranks >= 1; --ranks) {
     if (gpus % ranks != 0) continue;
+    const std::vector<Layout> wanted = wanted_layouts(ranks, gpus / ranks, flags);
+    if (wanted.empty()) continue;
     std::vector<Layout> layouts = search.valid_layouts(ranks);
-    // --dp-size counts either attention groups or replicas.
-    std::erase_if(layouts, [&](const Layout& layout) { return layout.attention_groups > 1 && ranks < gpus; });
-    if (layouts.empty() || layouts.front() != Layout{ranks})
-      refusals +=
-          formatted("--tp-size {} by itself does not suit: {}.\n", ranks, search.obstacle({ranks}).value());
+    std::erase_if(layouts, [&](const Layout& layout) { return std::ranges::count(wanted, layout) == 0; });
+    if (const Layout& simplest = wanted.front(); layouts.empty() || layouts.front() != simplest) {
+      refusals += formatted("{}{} does not suit: {}.\n", flags_of(simplest),
+                            simplest == Layout{ranks} ? " by itself" : "", search.obstacle(simplest).value());
+    }
     for (const Layout& layout : layouts) candidates.push_back({layout, gpus / ranks});
   }
   return candidates;
 }
 
-void estimate(EngineOptions engine, const PlanOptions& options, const KnownGpu& gpu, const ModelFiles& files,
-              Candidate& candidate) {
+EngineOptions with_layout(EngineOptions engine, const Candidate& candidate) {
   const Layout& layout = candidate.layout;
   engine.tp_size = layout.ranks;
   engine.ep_size = layout.expert_groups;
   engine.dp_attention = layout.attention_groups > 1;
   engine.dp_size = layout.attention_groups * candidate.replicas;
+  return engine;
+}
+
+// Each machine's process drives whole copies, or a part of one.
+void check_machines(const Candidate& candidate) {
+  const int32_t ranks = candidate.layout.ranks;
+  if (ranks * candidate.replicas > kGpusPerMachine && ranks % kGpusPerMachine != 0 &&
+      kGpusPerMachine % ranks != 0)
+    fail("machines of {} GPUs cannot share copies of {} ranks evenly", kGpusPerMachine, ranks);
+}
+
+void estimate(const EngineOptions& engine, const PlanOptions& options, const KnownGpu& gpu,
+              const ModelFiles& files, Candidate& candidate) {
   try {
-    RankEstimate rank(engine, gpu, files, /*linked=*/true);
+    check_machines(candidate);
+    RankEstimate rank(with_layout(engine, candidate), gpu, files, /*linked=*/true);
     candidate.plan = rank.plan();
     candidate.info = rank.info();
     candidate.used_bytes = rank.used_bytes();
@@ -183,11 +230,10 @@ std::string quoted_for_shell(const std::string& word) {
   return quoted + "'";
 }
 
-std::string launch_command(const Candidate& best, const PlanOptions& options, int32_t gpus,
-                           bool layout_given) {
+std::string launch_command(const Candidate& best, const PlanOptions& options, int32_t gpus) {
   std::string command = "katydid serve";
   for (const std::string& argument : options.serve_arguments) command += " " + quoted_for_shell(argument);
-  if (gpus > 1 && !layout_given) command += " " + best.flags();
+  if (gpus > 1) command += " " + best.flags();
   if (gpus <= kGpusPerMachine) return command;
   return formatted("mpirun -np {} --hostfile HOSTS --map-by ppr:1:node --bind-to none {}",
                    gpus / kGpusPerMachine, command);
@@ -195,7 +241,9 @@ std::string launch_command(const Candidate& best, const PlanOptions& options, in
 
 }  // namespace
 
-void plan_model(const EngineOptions& engine, const PlanOptions& given) {
+void plan_model(const EngineOptions& asked, const PlanOptions& given) {
+  // With --gpus, the flags need not make a layout by themselves.
+  const EngineOptions engine = given.gpus ? with_layout(asked, {}) : asked;
   if (given.gpu.empty()) fail("name the kind of GPU with --gpu, such as --gpu h200");
   const KnownGpu& gpu = gpu_named(given.gpu);
   if (engine.device == Device::kCpu) fail("plan is for GPUs, and cannot take --device cpu");
@@ -203,32 +251,31 @@ void plan_model(const EngineOptions& engine, const PlanOptions& given) {
   PlanOptions options = given;
   if (options.batches.empty()) options.batches = {1, 16, 128};
   if (options.gpus > kMostGpus) fail("--gpus must be at most {}", kMostGpus);
-  const int32_t asked = all_ranks_of(engine);
-  const int32_t gpus = options.gpus.value_or(asked);
-  if (asked > 1 && asked != gpus)
-    fail("--gpus is {}, but --tp-size and --dp-size make {} ranks", gpus, asked);
+  const int32_t gpus = options.gpus.value_or(all_ranks_of(engine));
   if (gpus > kGpusPerMachine && gpus % kGpusPerMachine != 0)
     fail("--gpus is {}, but beyond {} it must count whole machines of that many", gpus, kGpusPerMachine);
 
   const ModelFiles files = find_config_files(engine);
   std::string refusals;
-  std::vector<Candidate> candidates = asked > 1
-                                          ? std::vector<Candidate>{{layout_of(engine), replicas_of(engine)}}
-                                          : find_candidates(engine, files, gpus, refusals);
-  // Each machine's process drives whole copies, or a part of one.
-  std::erase_if(candidates, [&](const Candidate& candidate) {
-    const int32_t ranks = candidate.layout.ranks;
-    return asked == 1 && gpus > kGpusPerMachine && ranks % kGpusPerMachine != 0 &&
-           kGpusPerMachine % ranks != 0;
-  });
+  std::vector<Candidate> candidates = options.gpus
+                                          ? find_candidates(engine, files, gpus, options.layout, refusals)
+                                          : std::vector<Candidate>{{layout_of(engine), replicas_of(engine)}};
+  std::string reasons = refusals;
+  std::ranges::replace(reasons, '\n', ' ');
+  if (candidates.empty() && refusals.empty())
+    fail(
+        "--gpus is {}, but no layout of so many agrees with --tp-size, --ep-size, --dp-size and their "
+        "switches",
+        gpus);
+  if (candidates.empty())
+    fail("nothing runs on {} x {}. {}", gpus, gpu.name, reasons.substr(0, reasons.size() - 1));
   ThreadPool(std::min(usable_cores(), kMostThreads))
       .run(std::ssize(candidates), [&](int64_t index, int32_t /*thread*/) {
         estimate(engine, options, gpu, files, candidates[index]);
       });
   const Candidate& best = best_of(candidates);
   if (!best.fits()) {
-    std::ranges::replace(refusals, '\n', ' ');
-    fail("nothing runs on {} x {}. {}With {}: {}", gpus, gpu.name, refusals, candidates.front().flags(),
+    fail("nothing runs on {} x {}. {}With {}: {}", gpus, gpu.name, reasons, candidates.front().flags(),
          candidates.front().obstacle);
   }
   if (options.context && *options.context >= best.info.context_length)
@@ -237,7 +284,7 @@ void plan_model(const EngineOptions& engine, const PlanOptions& given) {
   const std::string text = formatted(
       "{} on {} x {} of {:.1f} GiB, with a context of {} tokens\n\n{}\n{}{}\n{}\n", best.info.architecture,
       gpus, gpu.name, gpu.gibibytes, best.info.context_length, table_of(candidates, best, options), refusals,
-      notes_on(best, gpu, gpus), launch_command(best, options, gpus, asked > 1));
+      notes_on(best, gpu, gpus), launch_command(best, options, gpus));
   std::fputs(text.c_str(), stdout);
 }
 

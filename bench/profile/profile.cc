@@ -87,7 +87,12 @@ std::string comparison_with_plan(const LoadedModel& loaded, const MemoryInfo& me
   const MemoryPlan& real = loaded.plan;
   const MemoryPlan& planned = estimate.plan();
   add_bytes("the device's memory", memory.total_bytes, gpu.total_bytes());
-  add_bytes("in use on it", memory.total_bytes - memory.free_bytes, estimate.used_bytes());
+  // The cache takes what the rest leaves, so with it the two would agree whatever the plan got wrong.
+  const auto beside_cache = [](size_t used, const MemoryPlan& plan) {
+    return used - std::min(used, plan.cache_bytes + plan.state_bytes);
+  };
+  add_bytes("in use, but for cache and states", beside_cache(memory.total_bytes - memory.free_bytes, real),
+            beside_cache(estimate.used_bytes(), planned));
   add_bytes("weights", real.weight_bytes, planned.weight_bytes);
   add_bytes("activations", real.activation_bytes, planned.activation_bytes);
   add_bytes("scratch", real.scratch_bytes, planned.scratch_bytes);

@@ -13,6 +13,17 @@ struct PlanFlags {
   bench::PlanOptions plan;
 };
 
+bench::LayoutFlags layout_flags_of(const Command& command, const EngineOptions& engine) {
+  const auto is_given = [&](const char* flag) {
+    return command.arguments_without({flag}) != command.arguments_without({});
+  };
+  return {.tp_size = is_given("--tp-size") ? std::optional(engine.tp_size) : std::nullopt,
+          .ep_size = is_given("--ep-size") ? std::optional(engine.ep_size) : std::nullopt,
+          .dp_size = engine.dp_size,
+          .expert_parallel = is_given("--enable-expert-parallel"),
+          .dp_attention = engine.dp_attention};
+}
+
 }  // namespace
 
 void add_plan(Command parent) {
@@ -28,8 +39,12 @@ void add_plan(Command parent) {
   command.add_count("--context", "Tokens that each of those has cached (default 4096)", plan.context, 0);
   flags->engine.add_to(command);
   command.set_action([flags, command] {
-    flags->plan.serve_arguments = command.arguments_without({"--gpu", "--gpus", "--batch", "--context"});
-    bench::plan_model(flags->engine.options(), flags->plan);
+    const EngineOptions engine = flags->engine.options();
+    flags->plan.layout = layout_flags_of(command, engine);
+    flags->plan.serve_arguments =
+        command.arguments_without({"--gpu", "--gpus", "--batch", "--context", "--tp-size", "--ep-size",
+                                   "--dp-size", "--enable-expert-parallel", "--enable-dp-attention"});
+    bench::plan_model(engine, flags->plan);
   });
 }
 

@@ -1,6 +1,7 @@
 #include <gmock/gmock.h>
 
 #include "backends/cuda/cuda_backend.h"
+#include "backends/cuda/stand_in.h"
 #include "bench/plan/estimate.h"
 #include "bench/profile/op_call.h"
 #include "tests/support/errors.h"
@@ -43,7 +44,69 @@ constexpr const char* kConfigs[] = {
         "quantization_config": {"quant_method": "mxfp4"}})",
     R"({"architectures": ["DeepseekV32ForCausalLM"], "num_hidden_layers": 4, "n_routed_experts": 32,
         "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}})",
+    R"({"architectures": ["LlamaForCausalLM"], "num_hidden_layers": 1,
+        "quantization_config": {"quant_method": "gptq", "bits": 8, "desc_act": true}})",
+    R"({"architectures": ["LlamaForCausalLM"], "num_hidden_layers": 1,
+        "quantization_config": {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN", "ignore": ["lm_head"]}})",
+    R"({"architectures": ["Qwen3NextForCausalLM"], "num_hidden_layers": 4, "num_experts": 16})",
 };
+
+// Of two ranks, with and without attention groups.
+std::vector<EngineOptions> starts_of(const TemporaryFolder& folder) {
+  EngineOptions options{.model = folder.path().string(),
+                        .load_format = LoadFormat::kDummy,
+                        .max_total_tokens = 1 << 16,
+                        .max_running_requests = 256,
+                        .max_graph_batch = 4};
+  options.tp_size = 2;
+  EngineOptions grouped = options;
+  grouped.dp_attention = true;
+  return {options, grouped};
+}
+
+TEST(Plan, AttentionGroupsHoldMoreWeights) {
+  for (const char* config : kConfigs) {
+    const TemporaryFolder folder;
+    folder.write("config.json", config);
+    std::vector<size_t> bytes;
+    for (const EngineOptions& options : starts_of(folder))
+      bytes.push_back(
+          RankEstimate(options, gpu_named("h200"), find_config_files(options), true).plan().weight_bytes);
+    EXPECT_GT(bytes.at(1), bytes.at(0)) << config;
+  }
+}
+
+// Dummy weights have no zero points and are never NVFP4, so a start on them cannot show these.
+void expect_dummies_are_counted_as_stored(Backend& backend) {
+  constexpr int32_t kRows = 50;
+  constexpr int32_t kColumns = 384;
+  const std::vector<uint8_t> bytes(size_t{kRows} * kColumns, 1);
+  const std::vector<float> scales(bytes.size(), 1);
+  for (const CodeForm form : {CodeForm{CodeType::kInt4, 32}, CodeForm{CodeType::kInt4, 128},
+                              CodeForm{CodeType::kInt8, 128}, CodeForm{CodeType::kFloat4, 16}}) {
+    const bool float4 = form.type == CodeType::kFloat4;
+    const HostMatrix dummy{.rows = kRows, .columns = kColumns, .row_stride = kColumns};
+    HostMatrix stored = dummy;
+    stored.data = bytes.data();
+    stored.scales = {scales.data(), 1, form.group, kColumns / form.group};
+    stored.codes = form.type;
+    stored.zero_points = float4 ? nullptr : bytes.data();
+    const auto stand_in =
+        make_cuda_stand_in({.gpu = gpu_named("h200"), .zero_points = !float4, .float4_codes = float4});
+    EXPECT_EQ(
+        stand_in->pack({.parts = {dummy}, .round_to = float4 ? CodeForm{CodeType::kInt4, 32} : form})->bytes,
+        backend.pack({.parts = {stored}})->bytes);
+  }
+}
+
+TEST(Plan, CountsDummyCodesAsItDoesStoredOnes) {
+  expect_dummies_are_counted_as_stored(*make_cuda_stand_in({.gpu = gpu_named("h200")}));
+}
+
+TEST(Plan, CountsDummyCodesAsTheGpuDoesStoredOnes) {
+  if (const std::optional<std::string> obstacle = cuda_obstacle()) GTEST_SKIP() << *obstacle;
+  expect_dummies_are_counted_as_stored(*make_cuda_backend({}));
+}
 
 TEST(Plan, AgreesWithAStartOnTheGpu) {
   if (const std::optional<std::string> obstacle = cuda_obstacle()) GTEST_SKIP() << *obstacle;
@@ -51,24 +114,21 @@ TEST(Plan, AgreesWithAStartOnTheGpu) {
     SCOPED_TRACE(config);
     const TemporaryFolder folder;
     folder.write("config.json", config);
-    EngineOptions options{.model = folder.path().string(),
-                          .load_format = LoadFormat::kDummy,
-                          .max_total_tokens = 1 << 16,
-                          .max_running_requests = 256,
-                          .max_graph_batch = 4};
-    options.tp_size = 2;
-    const LoadedModel real(options, {});
-    const KnownGpu* gpu = gpu_described_as(real.info.device, real.backend->memory().total_bytes);
-    if (gpu == nullptr) GTEST_SKIP() << real.info.device << " is not among the known GPUs";
-    const RankEstimate estimate(options, *gpu, find_config_files(options), /*linked=*/false);
-    const MemoryPlan& planned = estimate.plan();
-    const auto ratio = [&](size_t MemoryPlan::* part) {
-      return static_cast<double>(planned.*part) / static_cast<double>(real.plan.*part);
-    };
-    EXPECT_EQ(planned.capacity.tokens, real.plan.capacity.tokens);
-    EXPECT_EQ(planned.weight_bytes, real.plan.weight_bytes);
-    EXPECT_NEAR(ratio(&MemoryPlan::activation_bytes), 1, 0.03);
-    EXPECT_NEAR(ratio(&MemoryPlan::scratch_bytes), 1, 0.03);
+    for (const EngineOptions& options : starts_of(folder)) {
+      SCOPED_TRACE(options.dp_attention);
+      const LoadedModel real(options, {});
+      const KnownGpu* gpu = gpu_described_as(real.info.device, real.backend->memory().total_bytes);
+      if (gpu == nullptr) GTEST_SKIP() << real.info.device << " is not among the known GPUs";
+      const RankEstimate estimate(options, *gpu, find_config_files(options), /*linked=*/false);
+      const MemoryPlan& planned = estimate.plan();
+      const auto ratio = [&](size_t MemoryPlan::* part) {
+        return static_cast<double>(planned.*part) / static_cast<double>(real.plan.*part);
+      };
+      EXPECT_EQ(planned.capacity.tokens, real.plan.capacity.tokens);
+      EXPECT_EQ(planned.weight_bytes, real.plan.weight_bytes);
+      EXPECT_NEAR(ratio(&MemoryPlan::activation_bytes), 1, 0.03);
+      EXPECT_NEAR(ratio(&MemoryPlan::scratch_bytes), 1, 0.03);
+    }
   }
 }
 

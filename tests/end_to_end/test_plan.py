@@ -84,6 +84,38 @@ def test_attention_groups_multiply_a_latent_cache(plan):
     assert rows[2, 2, 1, 1]["ms"][0] > rows[2, 1, 1, 1]["ms"][0]
 
 
+@pytest.mark.parametrize(
+    ("flags", "layouts"),
+    [
+        ("--enable-dp-attention", [(2, 1, 2, 1), (2, 2, 2, 1)]),
+        ("--enable-expert-parallel", [(2, 2, 1, 1), (2, 2, 2, 1)]),
+        ("--ep 2 --dp 2 --enable-dp-attention", [(2, 2, 2, 1)]),
+        ("--ep-size 2", [(2, 2, 1, 1), (2, 2, 2, 1)]),
+        ("--tp-size 1", [(1, 1, 1, 2)]),
+        ("--dp-size 1", [(2, 1, 1, 1), (2, 2, 1, 1)]),
+        ("--dp-size 2", [(1, 1, 1, 2)]),
+    ],
+)
+def test_layout_flags_narrow_the_search_and_the_command_is_that_of_the_best(plan, flags, layouts):
+    config = {"architectures": ["Qwen3MoeForCausalLM"], "num_hidden_layers": 2, "num_experts": 16}
+    result = plan("--gpu", "h200", "--gpus", "2", *flags.split(), config=config)
+    rows = rows_of(result)
+    assert list(rows) == layouts
+    arguments = command_of(result)[3:]
+    assert arguments.count("--tp-size") == 1
+    again = plan("--gpu", "h200", *arguments, config=config)
+    assert rows_of(again) == {layout: row for layout, row in rows.items() if row["best"]}
+    assert command_of(again) == command_of(result)
+
+
+def test_deterministic_copies_stay_within_machines(plan):
+    rows = rows_of(
+        plan("--gpu", "h200", "--gpus", "16", "--ep-size", "1", "--enable-deterministic-inference")
+    )
+    assert "within one machine" in rows[16, 1, 1, 1]
+    assert isinstance(rows[8, 1, 1, 2], dict)
+
+
 def test_several_machines_get_a_command_for_mpirun(plan):
     result = plan("--gpu", "a100", "--tp-size", "8", "--dp-size", "2")
     assert command_of(result)[:3] == ["mpirun", "-np", "2"]
@@ -97,7 +129,11 @@ def test_several_machines_get_a_command_for_mpirun(plan):
         (["--gpu", "h100"], "nothing runs on 1 x h100"),
         (["--gpu", "h100", "--gpus", "3"], "cannot be divided among 3 ranks"),
         (["--gpu", "h100", "--gpus", "12"], "whole machines"),
-        (["--gpu", "h100", "--gpus", "4", "--tp-size", "2"], "--gpus is 4"),
+        (["--gpu", "h100", "--gpus", "4", "--tp-size", "3"], "--gpus is 4"),
+        (["--gpu", "h100", "--gpus", "4", "--enable-expert-parallel"], "it has no experts"),
+        (["--gpu", "h100", "--tp-size", "3", "--dp-size", "8"], "machines of 8 GPUs"),
+        (["--gpu", "h100", "--tp-size", "16", "--enable-deterministic-inference"], "within one machine"),
+        (["--gpu", "rtx4090", "--tp-size", "8", "--enable-deterministic-inference"], "each other's memory"),
         (["--gpu", "h100", "--tp-size", "4", "--ep-size", "2"], "it has no experts"),
         (["--gpu", "h100", "--tp-size", "4", "--context", "8192"], "--context is 8192"),
         (["--gpu", "h100", "--batch", "0"], "--batch"),

@@ -55,6 +55,8 @@ def test_the_first_of_several_ranks_is_labelled_and_set_beside_the_plan(profile)
     assert re.search(r"^Linear m=5 n=160 k=128 gated +3 ", result.stdout, re.M)
     assert re.search(r"^Linear m=3 n=128 k=128 +3 ", result.stdout, re.M)
     assert re.search(r"^decode 5 at context 511, ms( +[\d.]+){3}$", result.stdout, re.M)
+    planned = re.search(r"^in use, but for cache and states, GiB +[\d.]+ +([\d.]+)", result.stdout, re.M)
+    assert 0.5 < float(planned[1]) < 2
 
 
 def test_a_case_that_does_not_fit_fails_after_the_others(profile):

@@ -1,5 +1,5 @@
 if(NOT KATYDID_CUDA)
-  katydid_library(cuda USES ops SOURCES absent.cc index_plan.cc known_gpus.cc stand_in.cc step_graphs.cc)
+  katydid_library(cuda USES ops SOURCES absent.cc code_packing.cc index_plan.cc known_gpus.cc stand_in.cc step_graphs.cc)
   return()
 endif()
 

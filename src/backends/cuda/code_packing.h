@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <span>
 
-#include "backends/cuda/packed_weight.h"
+#include "backends/cuda/code_pieces.h"
 #include "base/thread_pool.h"
 
 namespace katydid::cuda {

@@ -18,7 +18,8 @@ struct KnownGpu {
   int32_t major = 0;
   int32_t minor = 0;
   int32_t multiprocessors = 0;
-  double hertz = 0;  // at most
+  double hertz = 0;         // at most
+  bool peer_access = true;  // whether several can reach each other's memory
 
   size_t total_bytes() const { return static_cast<size_t>(gibibytes * (1 << 30)); }
   PeakRate peak_rate() const { return peak_rate_of(major, minor, multiprocessors, hertz, true); }

@@ -3,12 +3,12 @@
 #include <algorithm>
 
 #include "backends/cuda/carver.h"
+#include "backends/cuda/code_packing.h"
 #include "backends/cuda/index_plan.h"
 #include "backends/cuda/low_rank_layout.h"
 #include "backends/cuda/step_graphs.h"
 #include "base/error.h"
 #include "ops/group_batch.h"
-#include "ops/host/codes.h"
 
 namespace katydid {
 namespace cuda {
@@ -27,26 +27,31 @@ constexpr size_t kGraphBytes = 8 * kMebibyte;
 constexpr size_t kIndexWaveBytes = 256 * kMebibyte;
 constexpr size_t kPlanBytesPerToken = 128;
 
-// As PackedMatrices lays them out: in slabs of 128 bytes, or of 64 codes.
+// That of the checkpoint's weight, for which a dummy may stand.
+PieceFormat stored_piece_format(const HostWeight& weight, const StandInOptions& options) {
+  if (weight.round_to.type == CodeType::kInt4 && options.float4_codes) {
+    return piece_format(
+        {.parts = {weight.parts.front()}, .round_to = {CodeType::kFloat4, block_of(CodeType::kFloat4)}});
+  }
+  PieceFormat format = piece_format(weight);
+  format.zero_points |= options.zero_points && weight.round_to.present();
+  return format;
+}
+
+// As PackedMatrices lays them out: in slabs of 128 bytes, or of pieces.
 size_t packed_bytes(const HostWeight& weight, const StandInOptions& options) {
   const size_t matrices = size_t{1} * weight.experts * (weight.gated ? 2 : 1);
   const size_t rows = weight.rows() / (weight.gated ? 2 : 1);
-  const size_t slabs = divide_up(weight.columns(), weight.float8() ? 128 : 64);
-  const size_t channel_scales = sizeof(float) * rows;
+  const size_t slabs = divide_up(weight.columns(), weight.float8() ? 128 : kPieceColumns);
+  const size_t channel_scales = sizeof(float) * round_up(matrices * rows, 4);
   if (weight.float8()) {
     const bool by_row = weight.parts.front().scales.block_rows == 1;
-    return matrices *
-           (slabs * (128 * rows + sizeof(float) * divide_up(rows, 16)) + (by_row ? channel_scales : 0));
+    return matrices * slabs * (128 * rows + sizeof(float) * divide_up(rows, 16)) +
+           (by_row ? channel_scales : 0);
   }
-  const CodeForm form = weight.code_form();
-  if (!form.present() && !weight.float4()) return matrices * slabs * 128 * rows;
-  const size_t groups = form.group % 64 == 0 || form.group >= weight.columns() ? 1 : 2;
-  const bool zero_points = options.zero_points || code_layout(weight).zero_points;
-  size_t row_bytes = size_t{8} * bits_of(form.type) + groups * (zero_points ? 3 : 2);
-  if (weight.float4()) row_bytes = 32 + 2;
-  if (form.type == CodeType::kFloat4 || (form.type == CodeType::kInt4 && options.float4_codes))
-    row_bytes = 32 + 8;
-  return matrices * (slabs * row_bytes * round_up(rows, 16) + channel_scales);
+  const PieceFormat pieces = stored_piece_format(weight, options);
+  if (pieces.type == CodeType::kNone) return matrices * slabs * 128 * rows;
+  return matrices * slabs * pieces.row_bytes() * round_up(rows, kPieceRows) + channel_scales;
 }
 
 size_t sampler_bytes(const Capacity& capacity) {
