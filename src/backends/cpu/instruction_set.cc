@@ -34,16 +34,18 @@ bool has_bfloat16() { return has_vnni() && __builtin_cpu_supports("avx512bf16");
 bool has_amx() {
   constexpr int kRequestPermission = 0x1023;
   constexpr int kTileData = 18;
-  static const bool kPermitted = has_bfloat16() && __builtin_cpu_supports("amx-tile") &&
-                                 __builtin_cpu_supports("amx-bf16") && __builtin_cpu_supports("amx-int8") &&
-                                 syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
-  return kPermitted;
+  static const bool permitted = has_bfloat16() && __builtin_cpu_supports("amx-tile") &&
+                                __builtin_cpu_supports("amx-bf16") && __builtin_cpu_supports("amx-int8") &&
+                                syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  return permitted;
 }
 
-Kernels vnni_with(const ProductKernels& pairs, const ProductKernels& codes) {
+Kernels vnni_with(const ProductKernels& pairs, const ProductKernels& codes,
+                  const ProductKernels& exact_pairs = {}) {
   Kernels kernels = avx512_vnni::kKernels;
   kernels.pairs = pairs;
   kernels.codes = codes;
+  kernels.exact_pairs = exact_pairs;
   return kernels;
 }
 #endif
@@ -61,7 +63,7 @@ constexpr Compiled kCompiled[] = {
     {InstructionSet::kAvx512, has_avx512, [] { return avx512::kKernels; }},
     {InstructionSet::kAvx512Vnni, has_vnni, [] { return avx512_vnni::kKernels; }},
     {InstructionSet::kAvx512Bfloat16, has_bfloat16,
-     [] { return vnni_with(avx512_bf16::kPairs, avx512_vnni::kKernels.codes); }},
+     [] { return vnni_with(avx512_bf16::kPairs, avx512_vnni::kKernels.codes, avx512_bf16::kExactPairs); }},
     {InstructionSet::kAmx, has_amx, [] { return vnni_with(avx512_bf16::kAmxPairs, avx512_bf16::kAmxCodes); }},
 #elif defined(__aarch64__)
     {InstructionSet::kNeon, [] { return true; }, [] { return neon::kKernels; }},

@@ -191,6 +191,9 @@ struct Kernels {
   int32_t (*select_at_least)(const float* values, int32_t count, float floor, int32_t* indices);
   // Writes each exp((value - largest) / temperature), and returns their sum.
   double (*exponentiate)(const float* values, int32_t count, float largest, float temperature, float* out);
+
+  // Where `pairs` rounds its inputs, slower kernels that do not.
+  ProductKernels exact_pairs;
 };
 
 // Throws where this build or this processor lacks the instructions.
@@ -211,6 +214,7 @@ extern const Kernels kKernels;
 // These add to those of avx512_vnni.
 namespace avx512_bf16 {
 extern const ProductKernels kPairs;
+extern const ProductKernels kExactPairs;
 extern const ProductKernels kAmxPairs;
 extern const ProductKernels kAmxCodes;
 }  // namespace avx512_bf16

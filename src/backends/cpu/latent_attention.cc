@@ -79,7 +79,8 @@ class Pass {
   // For the whole step.
   void fill_caches() const {
     const Indexer& indexer = op_.indexer;
-    if (indexer.present()) multiply(indexer.input, indexer.key_and_weights, scratch_.index_projections);
+    if (indexer.present())
+      multiply_exactly(indexer.input, indexer.key_and_weights, scratch_.index_projections);
     for_each_row(pool(), op_.projected.rows, int64_t{4} * op_.shape.rank, [&](int32_t row) {
       const LatentToken token = token_at(row - first_row_);
       kernels().cache_latent(token);
@@ -151,6 +152,16 @@ class Pass {
                std::span(groups).first(weight->experts), sources);
   }
 
+  // For the indexer, where a rounded input could change which keys are selected.
+  void multiply_exactly(const Tensor& input, const Weight* weight, const Tensor& out,
+                        const int32_t* sources = nullptr) const {
+    Kernels exact = kernels();
+    if (exact.exact_pairs.multiply != nullptr) exact.pairs = exact.exact_pairs;
+    const RowGroup group{0, 0, out.rows};
+    run_linear({exact, pool(), multiplier_.tiles}, {.input = input, .weight = weight, .out = out},
+               {&group, 1}, sources);
+  }
+
   void project_queries() const {
     if (op_.query_up == nullptr) return;
     const int32_t rank = op_.query_up->columns;
@@ -171,7 +182,7 @@ class Pass {
     for (int32_t token = 0; token < tokens_; ++token) {
       if (selection_of(token) != nullptr) sparse[queries.rows++] = token;
     }
-    multiply(scratch_.normalised, op_.indexer.query, queries, sparse.data());
+    multiply_exactly(scratch_.normalised, op_.indexer.query, queries, sparse.data());
     for (int32_t first = 0; first < queries.rows; first += kWaveTokens) {
       select_wave(std::span(sparse).subspan(first, std::min(kWaveTokens, queries.rows - first)), first,
                   scores);

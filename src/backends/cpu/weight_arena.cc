@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "base/arithmetic.h"
 #include "ops/host/host_memory.h"
@@ -17,11 +18,11 @@ constexpr size_t kRegionBytes = size_t{128} << 20;
 
 std::shared_ptr<void> allocate_huge_pages(size_t bytes) {
   size_t room = bytes + kHugePageBytes;
-  const std::shared_ptr<void> memory = allocate_host_memory(room);
+  std::shared_ptr<void> memory = allocate_host_memory(room);
   void* start = memory.get();
   std::align(kHugePageBytes, bytes, start, room);
   madvise(start, bytes, MADV_HUGEPAGE);  // where this fails, small pages do
-  return {memory, start};
+  return {std::move(memory), start};
 }
 
 std::shared_ptr<void> WeightArena::take(size_t bytes) {

@@ -101,13 +101,13 @@ float choose_scale(std::span<const float> values, CodeType type) {
 
 // widen_float16 for each element would take several times as long as the rounding does.
 const float* every_float16() {
-  static const std::vector<float> kValues = [] {
+  static const std::vector<float> table = [] {
     std::vector<float> values(1 << 16);
     for (size_t bits = 0; bits < values.size(); ++bits)
       values[bits] = widen_float16(static_cast<uint16_t>(bits));
     return values;
   }();
-  return kValues.data();
+  return table.data();
 }
 
 void read_elements(const HostMatrix& part, int64_t row, float* out) {

@@ -6,10 +6,14 @@
 
 namespace katydid::KATYDID_SIMD {
 
-constinit const ProductKernels kPairs = {.max_tile_rows = kMaxTileRows,
-                                         .input_bytes = sizeof(uint16_t),
-                                         .tile_row = tile_paired_row<1>,
-                                         .multiply = multiply_pairs};
+template <int32_t kParts>
+constexpr ProductKernels kDotProducts = {.max_tile_rows = kMaxPairedRows<kParts>,
+                                         .input_bytes = kParts * sizeof(uint16_t),
+                                         .tile_row = tile_paired_row<kParts>,
+                                         .multiply = multiply_pairs<kParts>};
+
+constinit const ProductKernels kPairs = kDotProducts<1>;
+constinit const ProductKernels kExactPairs = kDotProducts<3>;
 
 constinit const ProductKernels kAmxPairs = {.max_tile_rows = 2 * amx::kMaxRows,
                                             .input_bytes = kAmxParts * sizeof(uint16_t),

@@ -97,7 +97,7 @@ inline void add_pair_products(Floats& sum, Words inputs, Words weights) {
   sum = held;
 }
 
-template <int32_t kRows>
+template <int32_t kParts, int32_t kRows>
 [[gnu::noinline]] void multiply_paired_vectors(const PairedPass& pass) {
   Floats sums[kRows][2];
 #pragma GCC unroll 24
@@ -113,14 +113,14 @@ template <int32_t kRows>
     for (int32_t pair = 0; pair < kPairedDepthStep / 2; ++pair, weights += kPairBytes) {
       const auto first = load<Words>(weights);
       const auto second = load<Words>(weights + sizeof(Words));
-#pragma GCC unroll 12
-      for (int32_t row = 0; row < kRows; ++row) {
+#pragma GCC unroll 36
+      for (int32_t row = 0; row < kParts * kRows; ++row) {
         const Words input = broadcast_word(inputs + row * kStepInputBytes + pair * sizeof(uint32_t));
-        add_pair_products(sums[row][0], input, first);
-        add_pair_products(sums[row][1], input, second);
+        add_pair_products(sums[row % kRows][0], input, first);
+        add_pair_products(sums[row % kRows][1], input, second);
       }
     }
-    inputs += kRows * kStepInputBytes;
+    inputs += kParts * kRows * kStepInputBytes;
   } while (++step < pass.steps);
   float* const out = pass.sums;
 #pragma GCC unroll 24
@@ -128,9 +128,14 @@ template <int32_t kRows>
     store(out + i / 2 * kSumsStride + i % 2 * kLanes, sums[i / 2][i % 2]);
 }
 
-inline void multiply_pairs(const LinearTask& task) {
-  multiply_paired<1>(task, 8, [](const PairedPass& pass) {
-    with_constant<kMaxTileRows>(pass.rows, [&]<int32_t kRows> { multiply_paired_vectors<kRows>(pass); });
+template <int32_t kParts>
+inline constexpr int32_t kMaxPairedRows = kMaxTileRows / kParts;
+
+template <int32_t kParts>
+void multiply_pairs(const LinearTask& task) {
+  multiply_paired<kParts>(task, 8, [](const PairedPass& pass) {
+    with_constant<kMaxPairedRows<kParts>>(
+        pass.rows, [&]<int32_t kRows> { multiply_paired_vectors<kParts, kRows>(pass); });
   });
 }
 
