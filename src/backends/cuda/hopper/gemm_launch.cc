@@ -11,9 +11,13 @@ namespace {
 
 // What memory delivers while a successor starts. From 6 to 14 MB does about as well.
 constexpr int64_t kReleaseLeadBytes = 8'000'000;
-// Whole dense BF16 models run 2% faster with this much, which covers a norm's start and the next GEMM's. FP8
-// models and mixtures run up to 3% slower.
-constexpr int64_t kPlainLeadBytes = 24'000'000;
+
+// Whole dense models run 2% faster with more, which covers a norm's start and the next GEMM's, as measured on
+// Llama-3.1-8B. In FP8 and in mixtures it costs up to 3%.
+int64_t release_lead_bytes(const Gemm& gemm, bool thin) {
+  if (gemm.grouped()) return kReleaseLeadBytes;
+  return kReleaseLeadBytes * (gemm.weights.form() == WeightForm::kPlain ? 3 : (thin ? 2 : 1));
+}
 
 ByteGrid grid_of(const Tensor& tensor) { return {tensor.data, row_bytes(tensor), tensor.rows}; }
 
@@ -83,8 +87,7 @@ void run_gemm(const Device& device, const Gemm& gemm, const Tiling& tiling) {
   const auto slabs_in = [&](int64_t bytes) {
     return static_cast<int32_t>((bytes + slab_bytes / 2) / slab_bytes);
   };
-  arguments.release_lead =
-      slabs_in(weights.form() == WeightForm::kPlain && !gemm.grouped() ? kPlainLeadBytes : kReleaseLeadBytes);
+  arguments.release_lead = slabs_in(release_lead_bytes(gemm, thin));
   // A short GEMM would end before a successor that started after its wait was ready.
   const bool is_short = blocks == most_items(gemm, tiling) * cluster &&
                         divide_up(weights.slabs, tiling.splits) <= slabs_in(kReleaseLeadBytes);

@@ -10,6 +10,8 @@ namespace katydid::cuda::hopper {
 namespace {
 
 constexpr int32_t kMostStages = 24;
+// A dense model's step is 3% faster if its thin blocks take this much, and not all the room that they could.
+constexpr uint32_t kThinSharedBytes = 75 * 1024;
 
 // Collects the tilings of one GEMM.
 class Candidates {
@@ -20,10 +22,12 @@ class Candidates {
     if (!can_run(tokens, rows)) return;
     const int32_t tiles = most_items(gemm_, {tokens, rows});
     const int32_t most_residents = narrow_blocks_per_multiprocessor(tokens, rows);
+    const bool dense_thin = is_thin(gemm_.weights.form(), tokens) && !gemm_.grouped();
+    const uint32_t bytes_for_two = dense_thin ? kThinSharedBytes : kSharedBytesForTwo;
     for (int32_t residents = 1; residents <= most_residents; ++residents) {
-      const uint32_t shared_bytes = residents == 2 ? kSharedBytesForTwo : kMostSharedBytes;
+      const uint32_t shared_bytes = residents == 2 ? bytes_for_two : kMostSharedBytes;
       const int32_t places = machine_.multiprocessors() * residents;
-      add_splits(tokens, rows, places, shared_bytes);
+      if (residents == 2 || !dense_thin) add_splits(tokens, rows, places, shared_bytes);
       if (tiles <= places || residents == most_residents) add({tokens, rows}, shared_bytes);
       // The fewest blocks that get through the tiles in as few rounds as all of them would.
       const int32_t blocks = divide_up(tiles, divide_up(tiles, places));
