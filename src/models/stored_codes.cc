@@ -55,8 +55,8 @@ template <typename Work>
 void in_bands(int32_t rows, int64_t row_elements, const Work& work) {
   constexpr int64_t kElementsPerThread = 1 << 19;
   constexpr int32_t kMostThreads = 16;  // every rank of the process has as many
-  static const int32_t kThreads = std::min(usable_cores(), kMostThreads);
-  ThreadPool(static_cast<int32_t>(std::clamp<int64_t>(rows * row_elements / kElementsPerThread, 1, kThreads)))
+  static const int32_t threads = std::min(usable_cores(), kMostThreads);
+  ThreadPool(static_cast<int32_t>(std::clamp<int64_t>(rows * row_elements / kElementsPerThread, 1, threads)))
       .run(divide_up(rows, kBandRows), [&](int64_t band, int32_t /*thread*/) {
         const auto first = static_cast<int32_t>(band * kBandRows);
         work(Range{first, std::min(kBandRows, rows - first)});
