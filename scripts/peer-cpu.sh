@@ -9,4 +9,5 @@ need_packages
 configure "$root/build/release"
 build "$root/build/release" katydid >&2
 need_python "$root/.cache/peer" peer.txt
-PYTHONPATH=$root exec "$root/.cache/peer/bin/python" -m bench.peer.compare "$@"
+# The probe of memory bandwidth brings its own threads.
+OPENBLAS_NUM_THREADS=1 PYTHONPATH=$root exec "$root/.cache/peer/bin/python" -m bench.peer.compare "$@"

@@ -16,7 +16,6 @@ import shutil
 import subprocess
 import sys
 import timeit
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -43,9 +42,12 @@ Row = tuple[str, float, float, bool]
 def memory_bandwidth(threads: int) -> float:
     """In bytes a second. A core may read several rows at once, as BLAS does, faster than it reads one."""
     matrix = np.ones((512, 262160), np.float32)
+    parts = np.array_split(matrix, threads)
     with ThreadPoolExecutor(threads) as pool:
-        one_stream = timeit.repeat(lambda: list(pool.map(np.max, np.array_split(matrix, threads))), number=1)
-    several = timeit.repeat(lambda: matrix @ matrix[0], number=1, repeat=30)
+        one_stream = timeit.repeat(lambda: list(pool.map(np.max, parts)), number=1)
+        several = timeit.repeat(
+            lambda: list(pool.map(lambda part: part @ part[0], parts)), number=1, repeat=30
+        )
     return matrix.nbytes / min(one_stream + several)
 
 
@@ -94,9 +96,10 @@ def compare_speed(options: argparse.Namespace, name: str, folder: Path, bits: in
                     figures["bandwidth", side].append(memory_bandwidth(options.threads))
                 size, unit = re.findall(r"weights ([\d.]+) ([MG])iB", server.log)[0]
                 weight_bytes = float(size) * (1 << 20 if unit == "M" else 1 << 30)
-            elif "AVX2 = 1" not in server.log and platform.machine() == "x86_64":
-                warnings.warn(
-                    f"{command[0]} was built without AVX2, so it is far from its best", stacklevel=1
+            elif "AVX2 = 1" not in server.log and platform.machine() == "x86_64" and not options.slow_peer:
+                raise SystemExit(
+                    f"{command[0]} was built without AVX2, so it is far from its best. "
+                    "docs/performance.md says how to get a fair one; --slow-peer goes on with this."
                 )
         for case in cases:
             yield f"{case}_{name}_{bits}", max(figures[case, "ours"]), max(figures[case, "peer"]), True
@@ -156,6 +159,7 @@ def main() -> None:
         default=["llama-server --flash-attn on", "llama-server --flash-attn off"],
         help="builds and settings of llama-server; by default with flash attention and without",
     )
+    parser.add_argument("--slow-peer", action="store_true", help="accept a peer without AVX2")
     parser.add_argument("--wide-kinds", nargs="+", choices=PEER_KINDS[16], default=PEER_KINDS[16])
     parser.add_argument("--rounds", type=int, choices=range(1, 10), default=3)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))

@@ -14,7 +14,7 @@ struct Destination {
   int64_t sequences = 0;      // that are there already
   int64_t prompt_tokens = 0;  // of theirs, which would be computed first
   int64_t kept_tokens = 0;    // in its cache, running or idle
-  bool full = false;          // the sequence would have to wait for a slot
+  bool full = false;          // the sequence would have to wait for a slot or for pages
 };
 
 // Their indices, best first. A cached prefix is worth some imbalance, and the more the longer it is.

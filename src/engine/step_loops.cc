@@ -54,12 +54,14 @@ void StepLoops::add(std::shared_ptr<const Job> job) {
   for (size_t index = 0; index < loops_.size(); ++index) {
     const Statistics now = loops_[index]->statistics();
     // A prompt that is scored is computed whole.
+    const int64_t cached = request.prompt_logprobs ? 0 : prefixes_[index].cached_tokens(keys);
+    const int64_t needed = now.used_tokens + now.queued_tokens + job->prompt_length() - cached;
     destinations.push_back(
-        {.cached_tokens = request.prompt_logprobs ? 0 : prefixes_[index].cached_tokens(keys),
+        {.cached_tokens = cached,
          .sequences = now.running + now.queued,
          .prompt_tokens = now.queued_tokens,
          .kept_tokens = now.used_tokens + now.evictable_tokens,
-         .full = now.running + now.queued >= plan.capacity.slots});
+         .full = now.running + now.queued >= plan.capacity.slots || needed > now.total_tokens});
   }
   const int32_t chosen = order_of_preference(destinations).front();
   prefixes_[chosen].note(keys);

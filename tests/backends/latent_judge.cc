@@ -90,6 +90,7 @@ class Judge {
         op_(layer),
         cache_type_(latent_cache_type(backend)),
         narrow_(multiplies_in_bfloat16(backend)),
+        narrow_keys_(backend.activation_type() == DType::kBFloat16),
         pool_(usable_cores()) {
     // The reference's stages only read these.
     const auto view = [](const Matrix& matrix) {
@@ -207,7 +208,7 @@ class Judge {
     const IndexVector actual = key_in(slots_before(row).back());
     // The Hadamard matrix spreads earlier roundings over all channels. In FP32 they are no larger than the
     // spacing of FP8's subnormals.
-    const double spread = narrow_ ? 4 * kBFloat16 : 256 * kSingle;
+    const double spread = narrow_keys_ ? 4 * kBFloat16 : 256 * kSingle;
     const double peak = peak_of(expected);
     const float least = IndexScale(static_cast<float>(peak * (1 - spread - kBFloat16))).scale;
     const float most = IndexScale(static_cast<float>(peak * (1 + spread + kBFloat16))).scale;
@@ -357,7 +358,8 @@ class Judge {
   const LatentOutcome& outcome_;
   LatentAttention op_;
   DType cache_type_;
-  bool narrow_;  // activations are BF16, at least in products
+  bool narrow_;       // activations are BF16, at least in products
+  bool narrow_keys_;  // even in the indexer's
   ThreadPool pool_;
 };
 

@@ -1,4 +1,4 @@
-"""Several processes under a real mpirun. tests/engine/ranks_test.cc covers the ranks of one process."""
+"""Servers of several ranks, mostly under a real mpirun. tests/engine has more on the ranks of one process."""
 
 import contextlib
 import functools
@@ -181,6 +181,44 @@ def test_so_do_two_machines(serve, one_rank, machines, family, layout):
         job.shut_down()
 
 
+def test_one_process_needs_no_launcher(binary, models, one_rank):
+    flags = ["--tp", 4, "--ep", 2, "--dp", 2, "--enable-dp-attention", "--speculative-algorithm", "NGRAM"]
+    with serving(binary, models["experts"], *COMMON, *flags, "--watchdog-timeout", PATIENCE) as server:
+        assert_agrees(server, one_rank("experts"))
+
+
+def test_one_process_ends_when_a_step_does_not(binary, models):
+    flags = ["--tp", 2, "--watchdog-timeout", 0.3, "--chunked-prefill-size", 30000]
+    with serving(binary, models["dense"], *COMMON, *flags, status=1) as server:
+        response = server.request("/generate", request(1, 30000))
+        assert response.status >= 500, response.text
+        assert server.process.wait(PATIENCE) == 1
+
+
+@pytest.mark.parametrize("flags", ["--tp 2 --enable-dp-attention", "--dp 2"])
+def test_a_retraction_and_a_flush_reach_every_process(serve, one_rank, flags):
+    with launching([serve(flags, "hybrid")] * 2) as job:
+        server = job.server()
+        long = request(0, 30, temperature=0, max_new_tokens=30000)
+        connections = [server.send("/generate", long | {"cache_salt": salt}) for salt in "ab"]
+        wait_until(lambda: server.metric("num_running_reqs") == 2)
+        server.json("/pause_generation", {"mode": "retract"})
+        assert server.request("/flush_cache").status == 200
+        generated = server.metric("generation_tokens_total")
+        server.json("/continue_generation", {})
+        wait_until(lambda: server.metric("generation_tokens_total") > generated + 400)
+        server.request("/abort_request", {"abort_all": True})
+        replies = []
+        for connection in connections:
+            with contextlib.closing(connection):
+                replies.append(json.load(connection.getresponse()))
+        assert [reply["meta_info"]["num_retractions"] for reply in replies] == [1, 1]
+        shorter, longer = sorted((reply["output_ids"] for reply in replies), key=len)
+        assert longer[: len(shorter)] == shorter
+        assert longer[:20] == one_rank("hybrid")[0]["output_ids"]
+        job.shut_down()
+
+
 def test_the_layout_is_reported_and_idle_processes_sleep(serve):
     def processor_seconds(pid):
         fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
@@ -237,8 +275,10 @@ def test_a_lost_follower_ends_the_job(serve, processes, flags, number, busy):
         server = job.server()
         with endless_stream(server) if busy else contextlib.nullcontext() as stream:
             job.signal(last, number)
+            lost_at = time.monotonic()
             assert_fails_openly(job, server, stream, f"process {last} on ")
         assert [job.status(index) for index in range(last)] == [1] * last
+        assert time.monotonic() - lost_at < 2 * WATCHDOG  # half of which allows for a crowded machine
         if number == signal.SIGSTOP:
             job.signal(last, signal.SIGCONT)
         assert job.status(last) != 0

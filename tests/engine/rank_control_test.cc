@@ -206,6 +206,22 @@ TEST_F(RankControlTest, OneReplicasFailureEndsTheRequestsOfAll) {
   release.set_value();
 }
 
+TEST_F(RankControlTest, AReplicaWithoutRoomIsPassedOver) {
+  options_.tp_size = 1;
+  options_.dp_size = 2;
+  options_.max_total_tokens = 128;
+  Engine engine(options_);
+  EngineSeam::set_pause(engine, Pause::kInPlace);
+  ASSERT_TRUE(eventually([&] { return EngineSeam::pause_settled(engine); }));
+  std::vector<Submission> burst;
+  burst.reserve(4);
+  for (const int32_t length : {100, 10, 10, 50})
+    burst.emplace_back(engine, seeded_request(length, length, 2));
+  EXPECT_EQ(of_each_replica(engine, &Statistics::queued_tokens), (std::vector<int64_t>{100, 70}));
+  EngineSeam::set_pause(engine, Pause::kNone);
+  for (const Submission& submission : burst) submission.whole();
+}
+
 TEST_F(RankControlTest, ReplicasShareABurstAndKeepTheirConversations) {
   options_.tp_size = 1;
   options_.dp_size = 3;

@@ -36,7 +36,8 @@ Neighbours find_neighbours(Processes& processes, int32_t gpus_needed) {
   const char* listed = std::getenv("CUDA_VISIBLE_DEVICES");
   const std::string gpus = listed != nullptr ? listed : "";
   // Slurm may give each task GPUs of its own, and number them all from 0.
-  const bool own_gpus = !gpus.empty() && std::ranges::count(gpus, ',') + 1 == gpus_needed;
+  const bool own_gpus = std::getenv("SLURM_STEP_GPUS") != nullptr && !gpus.empty() &&
+                        std::ranges::count(gpus, ',') + 1 == gpus_needed;
   const std::string cores = allowed_cores();
   std::vector<Message> all = processes.gather(make_message(cores, gpus));
   Neighbours neighbours;
