@@ -24,13 +24,15 @@ if(SKBUILD_SABI_COMPONENT AND NOT TARGET Python::SABIModule)
 endif()
 find_package(nanobind 3.1 CONFIG REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS native/*.cc)
+file(GLOB sources CONFIGURE_DEPENDS native/*.cc native/ops/*.cc)
 nanobind_add_module(katydid_python STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP ${sources})
 set(package ${CMAKE_CURRENT_BINARY_DIR}/katydid)
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/native/exports.map)
 set_target_properties(katydid_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package}
                                                 LINK_DEPENDS ${exports})
 target_link_libraries(katydid_python PRIVATE katydid_cli)
+# xgrammar's source brings DLPack's header.
+target_include_directories(katydid_python SYSTEM PRIVATE $<TARGET_PROPERTY:xgrammar,INTERFACE_INCLUDE_DIRECTORIES>)
 target_link_options(katydid_python PRIVATE LINKER:--version-script=${exports})
 
 if(SKBUILD)

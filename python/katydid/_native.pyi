@@ -1,7 +1,20 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 version: str
 PHASE_NUMBER: int
+
+# ops.py gives their arguments.
+quantize: Callable[..., None]
+gemm: Callable[..., None]
+grouped_gemm: Callable[..., None]
+masked_gemm: Callable[..., None]
+fused_moe: Callable[..., None]
+paged_attention: Callable[..., None]
+mla: Callable[..., None]
+sparse_mla: Callable[..., None]
+index_scores: Callable[..., None]
+top_k: Callable[..., None]
+sample: Callable[..., None]
 
 def run_program(arguments: Sequence[bytes], /) -> int: ...
 def start(arguments: dict[str, bool | list[bytes]], /) -> tuple[Host, int | None]: ...

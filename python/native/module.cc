@@ -17,6 +17,7 @@
 #include "cli/program.h"
 #include "cli/serving_flags.h"
 #include "python/native/host.h"
+#include "python/native/ops/functions.h"
 #include "python/native/routes.h"
 
 namespace katydid::python {
@@ -94,6 +95,7 @@ void define(nb::module_& module) {
   module.attr("PHASE_NUMBER") = Host::kPhaseNumber;
   module.def("run_program", run_program);
   module.def("start", start);
+  define_ops(module);
 
   nb::class_<Call>(module, "Call").def("take", take_messages);
 

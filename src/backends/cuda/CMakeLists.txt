@@ -1,11 +1,12 @@
 if(NOT KATYDID_CUDA)
-  katydid_library(cuda USES ops SOURCES absent.cc code_packing.cc index_plan.cc known_gpus.cc stand_in.cc step_graphs.cc)
+  katydid_library(cuda USES ops SOURCES absent.cc code_packing.cc index_plan.cc known_gpus.cc stand_in.cc step_graphs.cc
+                                        library/absent.cc library/argument.cc)
   return()
 endif()
 
 find_package(CUDAToolkit 12.3 REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cc *.cu portable/*.cu)
+file(GLOB sources CONFIGURE_DEPENDS *.cc *.cu portable/*.cu library/*.cc library/*.cu)
 list(FILTER sources EXCLUDE REGEX "absent\\.cc$")
 katydid_library(cuda USES ops SOURCES ${sources})
 set(targets katydid_cuda)

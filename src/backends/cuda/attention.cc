@@ -43,7 +43,8 @@ void AttentionRunner::run(const Attention& op, const StepPlan& plan) const {
   Attention attention = op;
   if (quantize_after) attention.out = op.qkv;
   if (plan.one_token_each && !deterministic_) {
-    portable::attend_decodes(device_, attention, plan, /*prepare=*/true, memory_.workspace);
+    portable::attend_decodes(device_, attention, PagedCache::of(op, plan.page_shift), plan, /*prepare=*/true,
+                             memory_.workspace);
   } else {
     portable::rotate_and_store(device_, attention, plan);
     attend(attention, plan);
@@ -53,22 +54,25 @@ void AttentionRunner::run(const Attention& op, const StepPlan& plan) const {
 }
 
 void AttentionRunner::attend(const Attention& op, const StepPlan& plan) const {
+  const PagedCache cache = PagedCache::of(op, plan.page_shift);
   if (deterministic_) {
-    attend_tiles(op, plan, plan.decodes);
+    attend_tiles(device_, op, cache, plan, plan.decodes, memory_.workspace, memory_.tickets);
   } else {
-    portable::attend_decodes(device_, op, plan, /*prepare=*/false, memory_.workspace);
+    portable::attend_decodes(device_, op, cache, plan, /*prepare=*/false, memory_.workspace);
   }
-  attend_tiles(op, plan, plan.prefills);
+  attend_tiles(device_, op, cache, plan, plan.prefills, memory_.workspace, memory_.tickets);
 }
 
-void AttentionRunner::attend_tiles(const Attention& op, const StepPlan& plan, const WorkList& list) const {
+void attend_tiles(const Device& device, const Attention& op, const PagedCache& cache, const StepPlan& plan,
+                  const WorkList& list, [[maybe_unused]] portable::AttentionWorkspace workspace,
+                  [[maybe_unused]] uint32_t* tickets) {
   if constexpr (KATYDID_HOPPER) {
-    if (device_.hopper() && hopper::can_attend(op.shape, plan)) {
-      hopper::attend_tiles(device_, op, plan, list, memory_.workspace, memory_.tickets);
+    if (device.hopper() && hopper::can_attend(op.shape, plan)) {
+      hopper::attend_tiles(device, op, cache, plan, list, workspace, tickets);
       return;
     }
   }
-  portable::attend_tiles(device_, op, plan, list);
+  portable::attend_tiles(device, op, cache, plan, list);
 }
 
 }  // namespace katydid::cuda

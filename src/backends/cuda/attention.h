@@ -5,6 +5,11 @@
 
 namespace katydid::cuda {
 
+// The last step of Attention for a list of tiles, on the best kernel that the device has. `tickets` is a
+// counter that is zero between launches.
+void attend_tiles(const Device& device, const Attention& op, const PagedCache& cache, const StepPlan& plan,
+                  const WorkList& list, portable::AttentionWorkspace workspace, uint32_t* tickets);
+
 // Runs Attention on the best kernels that the device has.
 class AttentionRunner {
  public:
@@ -26,8 +31,6 @@ class AttentionRunner {
     portable::AttentionWorkspace workspace;
     uint32_t* tickets = nullptr;
   };
-
-  void attend_tiles(const Attention& op, const StepPlan& plan, const WorkList& list) const;
 
   const Device& device_;
   bool deterministic_;

@@ -9,17 +9,6 @@
 namespace katydid::cuda {
 namespace {
 
-// Up to this many new tokens, a sequence's attention runs as so many decodes.
-constexpr int32_t kMostTokensToDecode = 8;
-constexpr int32_t kDecodeBlocksPerMultiprocessor = 3;
-// Smaller shares of the keys, and more of them, cost more to merge than they save.
-constexpr int64_t kFewestDecodeKeys = 128;
-constexpr int64_t kMostDecodeSplits = 64;
-constexpr int64_t kFewestPrefillKeys = 512;
-constexpr int64_t kMostPrefillSplits = 8;
-// What stays in L2 while every multiprocessor reads it.
-constexpr int64_t kCachedBytes = 20 << 20;
-
 int64_t keys_of(const AttentionWork& work) { return work.position + work.tokens; }
 
 int64_t keys_of(std::span<const AttentionWork> works) {

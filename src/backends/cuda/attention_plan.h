@@ -11,6 +11,17 @@ namespace katydid::cuda {
 // A prefill tile has a row for each of its tokens and each query head of one key head.
 inline constexpr int32_t kPrefillTileRows = 128;
 
+// Up to this many new tokens, a sequence's attention runs as so many decodes.
+inline constexpr int32_t kMostTokensToDecode = 8;
+inline constexpr int32_t kDecodeBlocksPerMultiprocessor = 3;
+// Smaller shares of the keys, and more of them, cost more to merge than they save.
+inline constexpr int64_t kFewestDecodeKeys = 128;
+inline constexpr int64_t kMostDecodeSplits = 64;
+inline constexpr int64_t kFewestPrefillKeys = 512;
+inline constexpr int64_t kMostPrefillSplits = 8;
+// What stays in L2 while every multiprocessor reads it.
+inline constexpr int64_t kCachedBytes = 20 << 20;
+
 // What may differ between the steps that share one list of launches.
 enum class StepForm : uint8_t {
   kExact,   // nothing: the step is not a graph

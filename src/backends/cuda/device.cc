@@ -66,9 +66,20 @@ Buffer allocate_pinned(size_t bytes) {
 }
 
 Device::Device(int32_t index, bool portable_only, bool overlap_launches, int32_t sharers) : index_(index) {
+  survey(portable_only, overlap_launches, sharers);
+  check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "creating a stream");
+  // Blocks of two kernels can share a multiprocessor only if both split its memory the same way.
+  check(cudaDeviceSetCacheConfig(cudaFuncCachePreferShared), "configuring shared memory");
+}
+
+Device::Device(int32_t index, Guest /*guest*/) : index_(index), guest_(true) {
+  survey(/*portable_only=*/false, /*overlap_launches=*/true, /*sharers=*/1);
+}
+
+void Device::survey(bool portable_only, bool overlap_launches, int32_t sharers) {
   make_current();
   cudaDeviceProp properties{};
-  check(cudaGetDeviceProperties(&properties, index), "reading the GPU's properties");
+  check(cudaGetDeviceProperties(&properties, index_), "reading the GPU's properties");
   name_ = properties.name;
   multiprocessors_ = properties.multiProcessorCount / sharers;
   if (sharers > 1 && multiprocessors_ < kFewestMultiprocessors)
@@ -78,12 +89,11 @@ Device::Device(int32_t index, bool portable_only, bool overlap_launches, int32_t
   // predecessors.
   hopper_ = KATYDID_HOPPER && properties.major == 9 && properties.minor == 0 && !portable_only;
   dependent_launch_ = hopper_ && overlap_launches;
-  check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "creating a stream");
-  // Blocks of two kernels can share a multiprocessor only if both split its memory the same way.
-  check(cudaDeviceSetCacheConfig(cudaFuncCachePreferShared), "configuring shared memory");
 }
 
-Device::~Device() { cudaStreamDestroy(stream_); }
+Device::~Device() {
+  if (!guest_) cudaStreamDestroy(stream_);
+}
 
 void Device::make_current() const { check(cudaSetDevice(index_), "selecting the GPU"); }
 
@@ -118,7 +128,12 @@ void launch_kernel(const Device& device, const void* kernel, const LaunchShape& 
                             .dynamicSmemBytes = shape.shared_bytes,
                             .stream = device.stream(),
                             .attrs = attributes.data()};
-  if (device.overlaps_next_launch()) {
+  const bool overlaps = device.overlaps_next_launch();
+  if (shape.interdependent && device.is_guest()) {
+    cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
+    attribute.id = cudaLaunchAttributeCooperative;
+    attribute.val.cooperative = 1;
+  } else if (overlaps) {
     cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
     attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attribute.val.programmaticStreamSerializationAllowed = 1;

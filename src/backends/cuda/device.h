@@ -25,6 +25,9 @@ Buffer allocate_pinned(size_t bytes);
 class Device {
  public:
   Device(int32_t index, bool portable_only, bool overlap_launches = true, int32_t sharers = 1);
+  // For work on the streams of another program, whose settings it leaves alone.
+  struct Guest {};
+  Device(int32_t index, Guest guest);
   ~Device();
   Device(const Device&) = delete;
   Device& operator=(const Device&) = delete;
@@ -50,12 +53,22 @@ class Device {
   // Another library has queued work, which need not keep our rules for overlapping.
   void follow_foreign_work() const { after_foreign_work_ = true; }
 
+  bool is_guest() const { return guest_; }
+  // Sends a guest's next kernels to this stream, behind whatever its owner has queued.
+  void visit(cudaStream_t stream) {
+    stream_ = stream;
+    follow_foreign_work();
+  }
+
  private:
+  void survey(bool portable_only, bool overlap_launches, int32_t sharers);
+
   int32_t index_;
   std::string name_;
   friend class SideStream;
   mutable cudaStream_t stream_ = nullptr;
   int32_t multiprocessors_ = 0;
+  bool guest_ = false;
   bool hopper_ = false;
   bool dependent_launch_ = false;
   mutable bool after_foreign_work_ = false;
@@ -66,6 +79,9 @@ struct LaunchShape {
   uint32_t threads = 0;
   size_t shared_bytes = 0;
   uint32_t cluster = 1;  // blocks along x
+  // Its blocks wait for each other. A guest may share the GPU with other streams, and so has CUDA start them
+  // all together.
+  bool interdependent = false;
 };
 
 // How many of a kernel's blocks the current GPU can run at once.

@@ -10,7 +10,8 @@
 namespace katydid::cuda {
 
 GemmRunner::GemmRunner(const Device& device, bool repeatable) : device_(device), repeatable_(repeatable) {
-  if (!repeatable) workspace_ = device.allocate_zeroed(portable::kGemmWorkspaceBytes);
+  // A guest's streams could not share one.
+  if (!repeatable && !device.is_guest()) workspace_ = device.allocate_zeroed(portable::kGemmWorkspaceBytes);
   if constexpr (KATYDID_HOPPER) {
     if (device.hopper())
       chooser_ = std::make_shared<hopper::TilingChooser>(hopper::Machine(device), repeatable);

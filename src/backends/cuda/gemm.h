@@ -16,6 +16,14 @@ inline constexpr int32_t kMostSplits = 8;
 // In one GEMM, whose outputs would then take tens of gigabytes.
 inline constexpr int32_t kMostTiles = 1 << 20;
 
+// An FP8 input's scales where they do not follow its elements. That of a row which matrix m multiplies is
+// values[m * matrix_skip + slab * slab_stride + row]. Every slab's run starts on 16 bytes.
+struct SeparateScales {
+  const float* values = nullptr;
+  int32_t slab_stride = 0;
+  int32_t matrix_skip = 0;
+};
+
 // Linear, for one matrix or for groups. The input has the weights' type. The output is BF16 or FP32, or FP8
 // for gated FP8 weights and for heads of whole scale blocks.
 struct Gemm {
@@ -42,6 +50,19 @@ struct Gemm {
 
   // The groups usually have one in so many of their total_rows, as other ranks' experts take the rest.
   int32_t rarity = 1;
+  // The groups may be so much smaller than total_rows that a block for every possible tile would cost more
+  // than the product.
+  bool mostly_empty = false;
+
+  SeparateScales separate_scales;  // optional
+
+  KATYDID_SHARED const float* input_scales(int32_t matrix) const {
+    if (separate_scales.values == nullptr) return input.scales();
+    return separate_scales.values + int64_t{matrix} * separate_scales.matrix_skip;
+  }
+  KATYDID_SHARED int32_t input_scale_stride() const {
+    return separate_scales.values == nullptr ? input.scale_stride() : separate_scales.slab_stride;
+  }
 
   KATYDID_SHARED bool grouped() const { return grouping.groups != nullptr; }
   KATYDID_SHARED bool per_head() const { return input_stride > 0; }

@@ -18,10 +18,8 @@ struct Memory {
 };
 
 Memory lay_out_memory(Carver& carver, const Device& device, const IndexPlanner& planner) {
-  const size_t places = device.multiprocessors();
-  const size_t candidates = places * round_up(planner.shape().top_k, 4);
   return {carver.take<float>(size_t{kIndexTileKeys} * planner.score_tiles()),
-          {carver.take<uint32_t>(places), carver.take<float>(candidates), carver.take<int32_t>(candidates)}};
+          lay_out_top_k(carver, device, planner.shape().top_k)};
 }
 
 PreparedQueries lay_out_queries(Carver& carver, const LatentAttention& op) {
@@ -30,6 +28,19 @@ PreparedQueries lay_out_queries(Carver& carver, const LatentAttention& op) {
 }
 
 }  // namespace
+
+void score_index(const Device& device, const IndexScores& op) {
+  if constexpr (KATYDID_HOPPER) {
+    if (device.hopper() && hopper::can_score_index(op)) return hopper::score_index(device, op);
+  }
+  portable::score_index(device, op);
+}
+
+TopKWorkspace lay_out_top_k(Carver& carver, const Device& device, int32_t top_k) {
+  const size_t places = device.multiprocessors();
+  const size_t candidates = places * round_up(top_k, 4);
+  return {carver.take<uint32_t>(places), carver.take<float>(candidates), carver.take<int32_t>(candidates)};
+}
 
 IndexRunner::IndexRunner(const Device& device, const Capacity& capacity, size_t wave_bytes)
     : device_(device),
@@ -95,15 +106,12 @@ void IndexRunner::score(const LatentAttention& op, const StepPlan& step, void* s
                         const IndexWave& wave) const {
   // The plan's groups fit the capacity's heads.
   KATYDID_CHECK(op.shape == planner_.shape());
-  const IndexScores scores{op.shape, op.indexer.cache, queries_in(op, scratch), step, wave};
-  if constexpr (KATYDID_HOPPER) {
-    if (device_.hopper() && hopper::can_score_index(scores)) return hopper::score_index(device_, scores);
-  }
-  portable::score_index(device_, scores);
+  score_index(device_, {op.shape, op.indexer.cache, queries_in(op, scratch), step, wave});
 }
 
 void IndexRunner::choose(const LatentAttention& op, const StepPlan& step, const IndexWave& wave) const {
-  portable::select_top_k(device_, op, step, wave, workspace_);
+  portable::select_top_k(device_,
+                         {wave, step.pages, step.page_shift, op.shape.top_k, op.selection, workspace_});
 }
 
 }  // namespace katydid::cuda

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <vector>
 
+#include "backends/cuda/carver.h"
 #include "backends/cuda/device.h"
 #include "backends/cuda/index_plan.h"
 #include "backends/cuda/plan_buffer.h"
@@ -11,6 +12,11 @@
 #include "ops/backend.h"
 
 namespace katydid::cuda {
+
+// Runs on the best kernel that the device has.
+void score_index(const Device& device, const IndexScores& op);
+
+TopKWorkspace lay_out_top_k(Carver& carver, const Device& device, int32_t top_k);
 
 // Steps 2 to 5 of Indexer. The two products of its step 1 are the caller's.
 class IndexRunner {

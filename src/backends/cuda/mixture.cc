@@ -47,30 +47,36 @@ size_t MixtureRunner::scratch_bytes(const MixtureOfExperts& op) {
 }
 
 void MixtureRunner::run(const MixtureOfExperts& op, const TokenPlace* places) const {
+  run_mixture(device_, gemm_, op, static_cast<int32_t*>(counts_.get()), places);
+}
+
+void run_mixture(const Device& device, const GemmRunner& gemm, const MixtureOfExperts& op, int32_t* counts,
+                 const TokenPlace* places, const portable::GivenChoices& given) {
   Carver carver(op.scratch);
   auto [dispatch, activated] = lay_out(carver, op);
-  dispatch.counts = static_cast<int32_t*>(counts_.get());
+  dispatch.counts = counts;
   dispatch.places = places;
+  dispatch.given = given;
   const Grouping grouping{dispatch.groups, dispatch.group_count,
                           op.input.rows * op.routing.experts_per_token};
 
-  portable::route_and_group(device_, op, dispatch);
+  portable::route_and_group(device, op, dispatch);
   const int32_t rarity = op.router_logits.columns / op.gate_up->experts;
-  gemm_.run({.input = dispatch.inputs,
-             .weights = PackedWeight::of(*op.gate_up),
-             .bias = op.gate_up_bias,
-             .activation = op.activation,
-             .out = activated,
-             .grouping = grouping,
-             .rarity = rarity});
-  gemm_.run({.input = activated,
-             .weights = PackedWeight::of(*op.down),
-             .bias = op.down_bias,
-             .out = dispatch.outputs,
-             .grouping = grouping,
-             .groups_settled = true,
-             .rarity = rarity});
-  portable::combine_experts(device_, op, dispatch);
+  gemm.run({.input = dispatch.inputs,
+            .weights = PackedWeight::of(*op.gate_up),
+            .bias = op.gate_up_bias,
+            .activation = op.activation,
+            .out = activated,
+            .grouping = grouping,
+            .rarity = rarity});
+  gemm.run({.input = activated,
+            .weights = PackedWeight::of(*op.down),
+            .bias = op.down_bias,
+            .out = dispatch.outputs,
+            .grouping = grouping,
+            .groups_settled = true,
+            .rarity = rarity});
+  portable::combine_experts(device, op, dispatch);
 }
 
 }  // namespace katydid::cuda

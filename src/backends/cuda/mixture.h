@@ -4,6 +4,7 @@
 
 #include "backends/cuda/device.h"
 #include "backends/cuda/gemm.h"
+#include "backends/cuda/portable/routing.h"
 #include "backends/cuda/step_plan.h"
 #include "ops/expert_ops.h"
 
@@ -11,6 +12,11 @@ namespace katydid::cuda {
 
 // Runs MixtureOfExperts without the host seeing any routing: tokens are copied into groups by expert, two
 // grouped GEMMs follow, and each token then sums its own rows.
+// `counts`, `places` and `given` are those of portable::Dispatch.
+void run_mixture(const Device& device, const GemmRunner& gemm, const MixtureOfExperts& op, int32_t* counts,
+                 const TokenPlace* places, const portable::GivenChoices& given = {});
+
+// Keeps the counts for it.
 class MixtureRunner {
  public:
   MixtureRunner(const Device& device, const GemmRunner& gemm);

@@ -49,6 +49,9 @@ struct PackedMatrices {
   DType type = DType::kBFloat16;  // in which they are multiplied
   PieceFormat pieces;
   bool gated = false;
+  // They are not packed after all, but a checkpoint's BF16 or FP8 [matrix][row][slab][kSlabBytes], with a
+  // block scale for every kScaleBlock rows.
+  bool row_major = false;
   int32_t matrices = 0;
   int32_t rows = 0;  // of one matrix, and so the outputs
   int32_t slabs = 0;
@@ -69,11 +72,14 @@ struct PackedMatrices {
   size_t element_bytes() const { return size_t{1} * matrices * slabs * stored_rows() * row_bytes(); }
 
   KATYDID_SHARED std::byte* slab_row(int32_t matrix, int32_t slab, int32_t row) const {
-    return data + ((int64_t{matrix} * slabs + slab) * stored_rows() + row) * row_bytes();
+    const int32_t place = slab * (row_major ? 1 : stored_rows()) + row * (row_major ? slabs : 1);
+    return data + (int64_t{matrix} * slabs * stored_rows() + place) * row_bytes();
   }
 
   KATYDID_SHARED float* scales_of_row(int32_t matrix, int32_t row) const {
-    return block_scales + (int64_t{matrix} * divide_up(rows, kScaleRows) + row / kScaleRows) * slabs;
+    static_assert(kScaleBlock == 1 << 7 && kScaleRows == 1 << 4);
+    const int32_t shift = row_major ? 7 : 4;
+    return block_scales + (int64_t{matrix} * (((rows - 1) >> shift) + 1) + (row >> shift)) * slabs;
   }
 };
 

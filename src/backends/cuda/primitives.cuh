@@ -249,15 +249,20 @@ __device__ __forceinline__ void store_floats(Element* destination, const Floats<
   }
 }
 
-// The scale of the block that kScaleBlock / kCount neighbouring lanes hold between them. The whole warp calls
-// it.
+// The largest magnitude in the block that kScaleBlock / kCount neighbouring lanes hold between them. The
+// whole warp calls it.
 template <int kCount>
-__device__ __forceinline__ BlockScale scale_of_block(const Floats<kCount>& values, int valid) {
+__device__ __forceinline__ float largest_of_block(const Floats<kCount>& values, int valid) {
   float largest = 0;
 #pragma unroll
   for (int index = 0; index < kCount; ++index)
     largest = LargestMagnitude{}(largest, index < valid ? values[index] : 0);
-  return BlockScale(warp_reduce(largest, LargestMagnitude{}, kScaleBlock / kCount));
+  return warp_reduce(largest, LargestMagnitude{}, kScaleBlock / kCount);
+}
+
+template <int kCount>
+__device__ __forceinline__ BlockScale scale_of_block(const Floats<kCount>& values, int valid) {
+  return BlockScale(largest_of_block(values, valid));
 }
 
 // Stores kCount columns of a row in the tensor's own format, leaving out those past its edge. For FP8 the

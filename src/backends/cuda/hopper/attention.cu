@@ -247,7 +247,8 @@ __global__ __launch_bounds__(128 * (Memory::kWarpGroups + 1),
   const int warp = warp_index();
   if (warp == kLoader && elect_one()) {
     prefetch_map(arguments.queries);
-    prefetch_map(arguments.cache);
+    prefetch_map(arguments.keys);
+    prefetch_map(arguments.values);
   }
   if (warp == 0) memory.initialize();
   if constexpr (Memory::kWarpGroups == 1) {
@@ -273,22 +274,29 @@ __global__ __launch_bounds__(128 * (Memory::kWarpGroups + 1),
   }
 }
 
-// A plane starts at every row of the cache and is one box high. So the box at row n of plane `row - n` holds
-// the rows from `row` on, but with zeros for the last n.
-CUtensorMap make_cache_map(const PagedCache& cache, int32_t box_keys) {
-  return make_tensor_map({.data = cache.data,
-                          .row_bytes = cache.row_bytes,
-                          .rows = box_keys,
-                          .planes = INT32_MAX,
-                          .plane_stride = 1},
-                         128, box_keys);
+// A plane starts wherever a key may, and is one box of tokens high. So the box at row n of the plane n tokens
+// before a key holds the tokens from that key on, but with zeros for the last n. Values that lie among the
+// keys share their map, and so always have planes before them.
+void map_cache(const PagedCache& cache, AttentionArguments& arguments) {
+  const int32_t unit = cache.common_stride();
+  const int32_t box_keys = 1 << arguments.box_shift;
+  const auto map_from = [&](const std::byte* start) {
+    return make_strided_map({start, cache.row_bytes, box_keys, INT32_MAX}, cache.token_stride, unit,
+                            box_keys);
+  };
+  const bool among_keys =
+      cache.value_offset >= 0 && cache.value_offset < cache.page_stride && cache.value_offset % unit == 0;
+  arguments.keys = map_from(cache.data);
+  arguments.values = among_keys ? arguments.keys : map_from(cache.data + cache.value_offset);
+  arguments.planes = {cache.page_stride / unit, cache.head_stride / unit, cache.token_stride / unit,
+                      among_keys ? static_cast<int32_t>(cache.value_offset / unit) : 0};
 }
 
 template <typename Memory>
-void launch_attention(const Device& device, AttentionArguments& arguments) {
+void launch_attention(const Device& device, const PagedCache& cache, AttentionArguments& arguments) {
   const Attention& op = arguments.op;
   arguments.box_shift = std::min(arguments.plan.page_shift, std::countr_zero(uint32_t{Memory::kKeys}));
-  arguments.cache = make_cache_map(PagedCache(op, arguments.plan.page_shift), 1 << arguments.box_shift);
+  map_cache(cache, arguments);
   arguments.queries =
       make_tensor_map({op.qkv.data, op.shape.head_size * 2, op.qkv.columns / op.shape.head_size, op.qkv.rows},
                       128, arguments.group, arguments.list.tile_tokens);
@@ -298,20 +306,20 @@ void launch_attention(const Device& device, AttentionArguments& arguments) {
 }
 
 template <int kChannels>
-void launch_for_channels(const Device& device, AttentionArguments& arguments) {
+void launch_for_channels(const Device& device, const PagedCache& cache, AttentionArguments& arguments) {
   const bool low = arguments.list.tile_tokens * arguments.group <= 64;
   if (arguments.op.shape.float8_cache) {
-    return low ? launch_attention<AttentionMemory<kChannels, true, 1>>(device, arguments)
-               : launch_attention<AttentionMemory<kChannels, true, 2>>(device, arguments);
+    return low ? launch_attention<AttentionMemory<kChannels, true, 1>>(device, cache, arguments)
+               : launch_attention<AttentionMemory<kChannels, true, 2>>(device, cache, arguments);
   }
-  return low ? launch_attention<AttentionMemory<kChannels, false, 1>>(device, arguments)
-             : launch_attention<AttentionMemory<kChannels, false, 2>>(device, arguments);
+  return low ? launch_attention<AttentionMemory<kChannels, false, 1>>(device, cache, arguments)
+             : launch_attention<AttentionMemory<kChannels, false, 2>>(device, cache, arguments);
 }
 
 }  // namespace
 
-void attend_tiles(const Device& device, const Attention& op, const StepPlan& plan, const WorkList& list,
-                  portable::AttentionWorkspace workspace, uint32_t* tickets) {
+void attend_tiles(const Device& device, const Attention& op, const PagedCache& cache, const StepPlan& plan,
+                  const WorkList& list, portable::AttentionWorkspace workspace, uint32_t* tickets) {
   if (list.room == 0) return;
   const int32_t group = op.shape.query_heads / op.shape.key_value_heads;
   AttentionArguments arguments{.op = op,
@@ -322,9 +330,9 @@ void attend_tiles(const Device& device, const Attention& op, const StepPlan& pla
                                .group = group,
                                .group_reciprocal = divide_up(1 << 16, group)};
   const int32_t channels = padded_head_size(op.shape.head_size);
-  if (channels == 64) return launch_for_channels<64>(device, arguments);
-  if (channels == 128) return launch_for_channels<128>(device, arguments);
-  return launch_for_channels<256>(device, arguments);
+  if (channels == 64) return launch_for_channels<64>(device, cache, arguments);
+  if (channels == 128) return launch_for_channels<128>(device, cache, arguments);
+  return launch_for_channels<256>(device, cache, arguments);
 }
 
 }  // namespace katydid::cuda::hopper

@@ -23,7 +23,7 @@ inline bool can_attend(const AttentionShape& shape, const StepPlan& plan) {
 
 // As portable::attend_tiles, but it follows the list's splits. A token's result depends on nothing else about
 // the list. `tickets` is a counter that is zero between launches.
-void attend_tiles(const Device& device, const Attention& op, const StepPlan& plan, const WorkList& list,
-                  portable::AttentionWorkspace workspace, uint32_t* tickets);
+void attend_tiles(const Device& device, const Attention& op, const PagedCache& cache, const StepPlan& plan,
+                  const WorkList& list, portable::AttentionWorkspace workspace, uint32_t* tickets);
 
 }  // namespace katydid::cuda::hopper

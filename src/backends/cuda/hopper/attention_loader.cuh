@@ -22,7 +22,8 @@ class AttentionLoader {
 
   // Each value that comes from far memory is asked for one wait before it is needed.
   __device__ __forceinline__ void run() {
-    const PagedCache cache(arguments_.op, arguments_.plan.page_shift);
+    const CachePlanes& planes = arguments_.planes;
+    const int page_shift = arguments_.plan.page_shift;
     int item = blockIdx.x;
     AttentionWork work = work_of(item);
     Box values{.keys = -1};
@@ -36,29 +37,28 @@ class AttentionLoader {
         continue;
       }
       const int32_t* pages = arguments_.plan.pages + tile.work.first_page;
-      const auto page_of = [&](int key) {
-        return key < tile.end ? pages[key >> cache.page_shift] : kFreedPage;
-      };
+      const auto page_of = [&](int key) { return key < tile.end ? pages[key >> page_shift] : kFreedPage; };
       int key = tile.first_key + (lane_index() << arguments_.box_shift) % Memory::kKeys;
       int page = page_of(key);
       load_queries(tile);
 #pragma unroll 1
       for (int left = tile.blocks; left > 0; --left) {
         const int ticket = left == 1 ? take_ticket() : 0;
-        const Box keys{static_cast<int>(cache.row_of(max(page, 0), tile.key_head, key)),
+        const Box keys{max(page, 0) * planes.page + tile.key_head * planes.head +
+                           (key & ((1 << page_shift) - 1)) * planes.token,
                        page == kFreedPage ? 0 : min(tile.end - key, 1 << arguments_.box_shift)};
         key += Memory::kKeys;
         page = page_of(key);
-        load_block(keys);
+        load_block(arguments_.keys, keys);
         if (left == 1) {
           item = gridDim.x + uniform(ticket);
           work = work_of(item);
         }
-        if (values.keys >= 0) load_block(values);
-        values = {keys.first_row + cache.value_rows(), keys.keys};
+        if (values.keys >= 0) load_block(arguments_.values, values);
+        values = {keys.plane + planes.first_value, keys.keys};
       }
     }
-    if (values.keys >= 0) load_block(values);
+    if (values.keys >= 0) load_block(arguments_.values, values);
     load_queries({});
     if constexpr (Memory::kFloat8) {
       const auto slot = keys_.next_empty();
@@ -70,7 +70,7 @@ class AttentionLoader {
  private:
   // A lane's part of a block, within one page.
   struct Box {
-    int first_row;
+    int plane;
     int keys;  // the rest become zeros: their weights are zero, but zero times a stray NaN would not be
   };
 
@@ -124,7 +124,7 @@ class AttentionLoader {
     __syncwarp();
   }
 
-  __device__ __forceinline__ void load_block(Box box) {
+  __device__ __forceinline__ void load_block(const CUtensorMap& map, Box box) {
     const auto slot = keys_.next_empty();
     ++loaded_blocks_;
     if (lane_index() == 0) slot.full.arrive_expecting(Memory::kCachedSlabs * Memory::kKeySlabBytes);
@@ -132,12 +132,14 @@ class AttentionLoader {
     const int first_key = lane_index() << arguments_.box_shift;
     if (first_key < Memory::kKeys) {
       const uint64_t policy = cache_policy(Memory::kWarpGroups == 1 ? Reuse::kOnce : Reuse::kAgain);
-      // The cache's very first box comes whole, which does no harm as it holds keys.
-      const int zeros = min((1 << arguments_.box_shift) - box.keys, box.first_row);
+      int zeros = (1 << arguments_.box_shift) - box.keys;
+      // A map's very first box comes whole or not at all. That does no harm if it holds keys.
+      if (box.keys > 0 && zeros * arguments_.planes.token > box.plane) zeros = 0;
+      const int plane = max(0, box.plane - zeros * arguments_.planes.token);
 #pragma unroll
       for (int slab = 0; slab < Memory::kCachedSlabs; ++slab) {
-        load_box(slot.data + slab * Memory::kKeySlabBytes + first_key * 128, arguments_.cache,
-                 {slab * 128, zeros, box.first_row - zeros}, slot.full, policy);
+        load_box(slot.data + slab * Memory::kKeySlabBytes + first_key * 128, map, {slab * 128, zeros, plane},
+                 slot.full, policy);
       }
     }
     __syncwarp();

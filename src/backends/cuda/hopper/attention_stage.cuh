@@ -8,9 +8,19 @@
 
 namespace katydid::cuda::hopper {
 
+// A cache's distances in the planes of its tensor maps; see map_cache.
+struct CachePlanes {
+  int page;
+  int head;
+  int token;
+  int first_value;
+};
+
 struct AttentionArguments {
   CUtensorMap queries;  // [token][head][byte]
-  CUtensorMap cache;    // see make_cache_map
+  CUtensorMap keys;
+  CUtensorMap values;
+  CachePlanes planes;
   Attention op;
   StepPlan plan;
   WorkList list;
@@ -18,7 +28,7 @@ struct AttentionArguments {
   uint32_t* tickets;
   int group;             // query heads to a key head
   int group_reciprocal;  // 2^16 / group, rounded up
-  int box_shift;         // log2 of the keys in a box of `cache`
+  int box_shift;         // log2 of the keys in a box of `keys`
 
   __device__ __forceinline__ int token_of(int tile_row) const { return tile_row * group_reciprocal >> 16; }
 };

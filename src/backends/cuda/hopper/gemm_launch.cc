@@ -67,9 +67,12 @@ void run_gemm(const Device& device, const Gemm& gemm, const Tiling& tiling) {
       .streams_weights = streams_weights(gemm, tiling)};
   if (thin) arguments.thin_channel_scales = std::exchange(arguments.gemm.weights.channel_scales, nullptr);
   if (!weights.coded()) {
-    arguments.weights =
-        make_tensor_map({weights.data, kSlabBytes, weights.rows, int64_t{weights.matrices} * weights.slabs},
-                        kSlabBytes, tiling.rows / (weights_in_halves ? 2 : 1));
+    arguments.slab_bytes = weights.row_major ? kSlabBytes : 0;
+    arguments.slab_planes = weights.row_major ? 0 : 1;
+    arguments.matrix_planes = weights.row_major ? 1 : weights.slabs;
+    const ByteGrid grid{weights.data, int64_t{kSlabBytes} * weights.slabs / arguments.matrix_planes,
+                        weights.rows, int64_t{weights.matrices} * arguments.matrix_planes};
+    arguments.weights = make_tensor_map(grid, kSlabBytes, tiling.rows / (weights_in_halves ? 2 : 1));
   }
   if (arguments.direct && !weights.coded()) {
     const auto tile_bytes = static_cast<int32_t>(gemm.tile_outputs(tiling.rows) * size_of(gemm.out.type));
@@ -78,7 +81,8 @@ void run_gemm(const Device& device, const Gemm& gemm, const Tiling& tiling) {
 
   const GemmKernel kernel = kernel_for(weights, tiling);
   KATYDID_CHECK(kernel.function != nullptr && tiling.splits <= std::min(kMostSplits, weights.slabs));
-  KATYDID_CHECK(most_items(gemm, tiling) < kMostTiles);
+  // The limit is one group's, and the caller keeps to it where the bound for all is far too high.
+  KATYDID_CHECK(gemm.mostly_empty || most_items(gemm, tiling) < kMostTiles);
   const int32_t cluster = tiling.cluster();
   const int32_t blocks =
       tiling.persistent_blocks > 0 ? tiling.persistent_blocks : most_items(gemm, tiling) * cluster;

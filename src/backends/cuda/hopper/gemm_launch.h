@@ -21,6 +21,10 @@ struct GemmArguments {
   int32_t release_lead;  // in slabs before a block's last
   // A thin tile applies these itself, so they are taken out of `gemm`.
   const float* thin_channel_scales;
+  // How far the next slab and the next matrix lie in `weights`.
+  int32_t slab_bytes;
+  int32_t slab_planes;
+  int32_t matrix_planes;
 };
 
 struct GemmKernel {

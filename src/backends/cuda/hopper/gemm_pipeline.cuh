@@ -177,8 +177,10 @@ __device__ __forceinline__ void load_weights(const GemmArguments& arguments, std
       __syncwarp();
       if (!elect_one()) continue;
       stage.full().arrive_expecting(2 * kHalfBytes);
-      const int3 first_half = {0, tile.first_output, tile.matrix * gemm.weights.slabs + slab};
-      const int3 second_half = {0, second.row, second.matrix * gemm.weights.slabs + slab};
+      const int byte = slab * arguments.slab_bytes;
+      const int plane = slab * arguments.slab_planes;
+      const int3 first_half = {byte, tile.first_output, tile.matrix * arguments.matrix_planes + plane};
+      const int3 second_half = {byte, second.row, second.matrix * arguments.matrix_planes + plane};
       if (work.sharing == Sharing::kWeights) {
         load_box_for_pair(stage.weights + work.rank * kHalfBytes, arguments.weights,
                           work.rank == 0 ? first_half : second_half, stage.full(), policy);
@@ -236,7 +238,6 @@ template <WeightForm kForm, int kTokens, int kRows>
 __device__ __forceinline__ void load_tokens(const GemmArguments& arguments, std::byte* shared) {
   constexpr bool kFloat8 = kForm == WeightForm::kBlockScaled;
   constexpr int kStageColumnBytes = stage_slabs(kForm, kTokens, kRows) * kSlabBytes;
-  const Tensor& input = arguments.gemm.input;
   Ring<kForm, kTokens, kRows> ring(arguments, shared);
   BlockWork<kTokens, kRows> work(arguments);
   const uint64_t policy = cache_policy(Reuse::kAgain);
@@ -255,8 +256,9 @@ __device__ __forceinline__ void load_tokens(const GemmArguments& arguments, std:
     while (rows < tile.tokens) rows += box_rows;
     const uint32_t scale_bytes = kFloat8 ? round_up(max(tile.tokens, 0), 4) * sizeof(float) : 0;
     const uint32_t bytes = rows * kStageColumnBytes + scale_bytes;
-    const int scale_stride = input.scale_stride();
-    const float* scales = input.scales() + work.first_slab * scale_stride + tile.first_token;
+    const int scale_stride = arguments.gemm.input_scale_stride();
+    const float* scales =
+        arguments.gemm.input_scales(tile.matrix) + work.first_slab * scale_stride + tile.first_token;
     const int first_byte = arguments.gemm.first_input_byte(tile.matrix);
     const int end_byte = first_byte + work.end_slab * kSlabBytes;
     // The successor takes a while to start, and its first weights should arrive as this kernel's last ones

@@ -177,7 +177,7 @@ __device__ __forceinline__ void score_tiles(const IndexWave& wave, ScoreSpan spa
     const int tokens = span.tokens - sharer * Shape::kTokens;
     int tile = span.first_tile + skipped;
     float* scores = score_row(wave, span, sharer * Shape::kTokens) + tile * kIndexTileKeys + key;
-    const int row_floats = span.row_tiles() * kIndexTileKeys;
+    const int row_floats = wave.row_floats(span);
     const uint32_t queries = shared_address(shared.queries[number % 2][sharer]);
     shared.slots[number % 2].full().wait(number / 2 % 2);
     float2 weights[Shape::kColumns / 8];

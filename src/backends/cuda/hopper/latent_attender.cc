@@ -10,24 +10,24 @@
 namespace katydid::cuda::hopper {
 namespace {
 
-constexpr int32_t kMostHeads = 256;
-
 size_t plan_bytes(const Device& device, const Capacity& capacity) {
   const auto lanes = static_cast<size_t>(device.multiprocessors());
   return (lanes + 1) * sizeof(int32_t) + (capacity.tokens + lanes) * sizeof(LatentWork) +
          PlanBuffer::kAlignment;
 }
 
-LatentPartials lay_out(Carver& carver, const Device& device) {
+size_t workspace_bytes(const Device& device) {
+  Carver carver;
+  lay_out_partials(carver, device);
+  return carver.used();
+}
+
+}  // namespace
+
+LatentPartials lay_out_partials(Carver& carver, const Device& device) {
   const size_t tiles = size_t{2} * device.multiprocessors();
   return {carver.take<uint32_t>(tiles), carver.take<float>(tiles * kMostTileHeads),
           carver.take<uint16_t>(tiles * kMostTileHeads * kMaxLatentRank)};
-}
-
-size_t workspace_bytes(const Device& device) {
-  Carver carver;
-  lay_out(carver, device);
-  return carver.used();
 }
 
 // Each tile reads the keys again. But a few tokens cannot fill the GPU anyway, and smaller tiles start and
@@ -40,12 +40,10 @@ int32_t choose_tile_heads(int32_t heads, int32_t token_rows) {
   return tile;
 }
 
-}  // namespace
-
 bool LatentAttender::supports(const Device& device, const Capacity& capacity) {
   const LatentShape shape = capacity.latent_shape.value_or(LatentShape{});
   return device.hopper() && shape.rank == kMaxLatentRank && shape.rotary_size == kMaxLatentRotarySize &&
-         shape.heads <= kMostHeads;
+         shape.heads <= kMostLatentHeads;
 }
 
 size_t LatentAttender::device_bytes(const Device& device, const Capacity& capacity) {
@@ -80,7 +78,7 @@ void LatentAttender::run(const LatentHeads& heads, const StepPlan& plan) const {
                            .pages = plan.pages,
                            .page_shift = plan.page_shift,
                            .reads_keys_once = plan.one_token_each,
-                           .partials = lay_out(carver, device_)},
+                           .partials = lay_out_partials(carver, device_)},
                           tile_heads_, device_.multiprocessors() / head_tiles * head_tiles);
 }
 

@@ -128,7 +128,11 @@ void launch_tile(const Device& device, const LatentArguments& arguments, int32_t
   launch(
       device,
       arguments.heads.shape.float8_cache ? attention_kernel<kHeads, true> : attention_kernel<kHeads, false>,
-      {dim3(blocks), kThreads<kHeads>, kSharedBytes}, arguments);
+      {.grid = dim3(blocks),
+       .threads = kThreads<kHeads>,
+       .shared_bytes = kSharedBytes,
+       .interdependent = true},
+      arguments);
 }
 
 }  // namespace

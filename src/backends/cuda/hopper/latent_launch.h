@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backends/cuda/carver.h"
 #include "backends/cuda/device.h"
 #include "backends/cuda/hopper/latent_plan.h"
 #include "backends/cuda/latent_heads.h"
@@ -8,6 +9,7 @@ namespace katydid::cuda::hopper {
 
 // A block attends for a tile of 8, 16, 32 or this many heads.
 inline constexpr int32_t kMostTileHeads = 64;
+inline constexpr int32_t kMostLatentHeads = 256;
 
 // Where the runs of split tokens meet. Each array starts with [partial][tile of heads].
 struct LatentPartials {
@@ -15,6 +17,9 @@ struct LatentPartials {
   float* log_sums = nullptr;     // [head]: log2 of the sum of the weights
   uint16_t* sums = nullptr;      // [head][rank], BF16, already divided by that sum
 };
+
+LatentPartials lay_out_partials(Carver& carver, const Device& device);
+int32_t choose_tile_heads(int32_t heads, int32_t token_rows);
 
 struct LatentArguments {
   LatentHeads heads;
@@ -25,6 +30,7 @@ struct LatentArguments {
   int32_t page_shift;
   bool reads_keys_once;
   LatentPartials partials;
+  int32_t absorbed_stride = kMaxLatentRank;  // from one head to the next
 };
 
 // Blocks wait for each other, so there may be no more than there are multiprocessors.

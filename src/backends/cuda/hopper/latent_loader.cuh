@@ -178,7 +178,7 @@ class Loader {
       const bool exists = mover.row(pass) < share_.heads;
       const int head = share_.first_head + (exists ? mover.row(pass) : 0);
       const uint16_t* absorbed = heads.absorbed.as<uint16_t>() + int64_t{token_row} * heads.absorbed.columns +
-                                 head * kRank + mover.chunk * 8;
+                                 head * arguments_.absorbed_stride + mover.chunk * 8;
 #pragma unroll
       for (int slab = 0; slab < kLatentSlabs; ++slab)
         copy_async(mover.place(stage, slab, pass), absorbed + slab * 64, exists);

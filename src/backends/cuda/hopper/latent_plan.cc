@@ -6,11 +6,6 @@
 namespace katydid::cuda::hopper {
 namespace {
 
-// In the time of a block of keys: loading a token's queries and storing its sums, and merging a split
-// token's.
-constexpr int32_t kStartCost = 1;
-constexpr int32_t kMergeCost = 2;
-
 // Fills one lane after another up to `budget`, calling place(lane, token, first block, end block). Returns
 // the lanes that this takes, or stops at some number above `most_lanes`.
 template <typename Place>

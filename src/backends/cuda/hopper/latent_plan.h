@@ -10,6 +10,11 @@ namespace katydid::cuda::hopper {
 // Latent attention takes this many keys at a time.
 inline constexpr int32_t kBlockKeys = 64;
 
+// In the time of a block of keys: loading a token's queries and storing its sums, and merging a split
+// token's.
+inline constexpr int32_t kStartCost = 1;
+inline constexpr int32_t kMergeCost = 2;
+
 // One token's attention over a run of the keys that it sees.
 struct alignas(16) LatentWork {
   int32_t token_row = 0;

@@ -56,6 +56,11 @@ CUtensorMap make_tensor_map(const ByteGrid& grid, int32_t box_bytes, int32_t box
                     box_planes);
 }
 
+CUtensorMap make_strided_map(const ByteGrid& grid, int64_t row_distance, int64_t plane_distance,
+                             int32_t box_rows) {
+  return encode_map(grid, {row_distance, plane_distance}, 128, box_rows, 1);
+}
+
 CUtensorMap make_slab_map(const ByteGrid& grid, int32_t box_rows, int32_t box_slabs) {
   constexpr int32_t kBytes = 128;
   KATYDID_CHECK(grid.row_bytes % kBytes == 0);

@@ -20,6 +20,10 @@ struct ByteGrid {
 CUtensorMap make_tensor_map(const ByteGrid& grid, int32_t box_bytes, int32_t box_rows,
                             int32_t box_planes = 1);
 
+// The same for boxes of 128 bytes a row, where rows and planes are any multiples of 16 bytes apart.
+CUtensorMap make_strided_map(const ByteGrid& grid, int64_t row_distance, int64_t plane_distance,
+                             int32_t box_rows);
+
 // Sees one plane as [slab][row][128 bytes], so that a box spans several slabs. Its rows are whole slabs.
 CUtensorMap make_slab_map(const ByteGrid& grid, int32_t box_rows, int32_t box_slabs);
 

@@ -41,6 +41,13 @@ double memory_bytes(const Gemm& gemm) {
   return gemm.products() * (weight_bytes + gemm.typical_group_rows() * token_bytes);
 }
 
+// Of blocks that start only to find no tile.
+double idle_rounds(const Machine& machine, const Gemm& gemm, const Tiling& tiling) {
+  if (!gemm.mostly_empty || tiling.persistent_blocks > 0) return 0;
+  return std::max(0.0, most_items(gemm, tiling) - expected_items(gemm, tiling)) * tiling.cluster() /
+         machine.multiprocessors();
+}
+
 // How a tiling's blocks spread over the GPU.
 struct Occupancy {
   Occupancy(const Machine& machine, const Gemm& gemm, const Tiling& tiling) {
@@ -121,22 +128,23 @@ double estimated_microseconds(const TilingCosts& costs, const Machine& machine, 
   return overlapped(work + finish * costs.finish_after_work,
                     memory + finish * (leaves_room ? costs.finish_after_memory : 1)) +
          (leaves_room ? 0 : costs.late_start) + (gemm.optional && !occupancy.two_fit ? kNoRoomBeside : 0) -
-         (whole_tile ? kWholeTileGain : 0);
+         (whole_tile ? kWholeTileGain : 0) + idle_rounds(machine, gemm, tiling) * costs.block_start;
 }
 
 Tiling TilingChooser::choose(const Gemm& gemm) {
   const PackedMatrices& weights = gemm.weights;
-  const std::array<int32_t, 11> key = {gemm.grouped() ? gemm.grouping.total_rows : gemm.input.rows,
-                                       gemm.grouped() ? gemm.grouping.count : -gemm.products(),
-                                       gemm.input.columns,
-                                       gemm.rarity,
-                                       weights.slabs * weights.row_bytes(),
-                                       weights.rows,
-                                       weights.equal_scale_rows,
-                                       (weights.gated ? 1 : 0) + (gemm.optional ? 2 : 0),
-                                       static_cast<int32_t>(weights.form()),
-                                       static_cast<int32_t>(gemm.out.type),
-                                       static_cast<int32_t>(gemm.activation)};
+  const std::array<int32_t, 11> key = {
+      gemm.grouped() ? gemm.grouping.total_rows : gemm.input.rows,
+      gemm.grouped() ? gemm.grouping.count : -gemm.products(),
+      gemm.input.columns,
+      gemm.rarity,
+      weights.slabs * weights.row_bytes(),
+      weights.rows,
+      weights.equal_scale_rows,
+      (weights.gated ? 1 : 0) + (gemm.optional ? 2 : 0) + (gemm.mostly_empty ? 4 : 0),
+      static_cast<int32_t>(weights.form()),
+      static_cast<int32_t>(gemm.out.type),
+      static_cast<int32_t>(gemm.activation)};
   Tiling& best = chosen_[key];
   if (best.tokens > 0) return best;
   double least = INFINITY;

@@ -16,6 +16,7 @@ constexpr int kStages = 2;
 
 struct Arguments {
   Attention op;
+  PagedCache cache;
   StepPlan plan;
   AttentionWorkspace workspace;
   int row_tiles;   // of each key head
@@ -96,8 +97,7 @@ __device__ __forceinline__ void wait_and_prepare(const Arguments& arguments, con
     if (index >= count) continue;
     part.store<Shape::kFloat8>(heads + (query ? 2 + index : index - share.rows) * Shape::kHeadBytes);
     if (!query && share.first_in_group == 0) {
-      part.store<Shape::kFloat8>(
-          PagedCache(op, arguments.plan.page_shift).at(page, cached_head, share.work.position));
+      part.store<Shape::kFloat8>(arguments.cache.at(page, cached_head, share.work.position));
     }
   }
   __syncthreads();
@@ -184,7 +184,7 @@ __global__ __launch_bounds__(Shape::kThreads, Shape::kResidents) void decode_ker
   // Keys of earlier steps can be fetched while the predecessor is still running.
   const bool preparing = arguments.head_lanes > 0;
   if (!preparing) wait_for_predecessor();
-  const PagedCache cache(op, arguments.plan.page_shift);
+  const PagedCache& cache = arguments.cache;
   const int32_t* pages = arguments.plan.pages + share.work.first_page;
   const int begin = share.begin + warp_index() * kKeys;
   const int cached_end = preparing ? min(share.end, share.work.position) : share.end;
@@ -264,9 +264,12 @@ void launch_for_head_size(const Device& device, const Arguments& arguments) {
 
 }  // namespace
 
-void attend_decodes(const Device& device, const Attention& op, const StepPlan& plan, bool prepare,
-                    AttentionWorkspace workspace) {
-  const Arguments arguments{op, plan, workspace,
+void attend_decodes(const Device& device, const Attention& op, const PagedCache& cache, const StepPlan& plan,
+                    bool prepare, AttentionWorkspace workspace) {
+  const Arguments arguments{op,
+                            cache,
+                            plan,
+                            workspace,
                             divide_up(op.shape.query_heads / op.shape.key_value_heads, kRows),
                             prepare ? HeadPart::lanes(op) : 0};
   (op.shape.float8_cache ? launch_for_head_size<true> : launch_for_head_size<false>)(device, arguments);

@@ -105,7 +105,7 @@ __device__ __forceinline__ void load_tokens(const Gemm& gemm, const GemmTile& ti
   if (Shape::kFloat8 && threadIdx.x < Shape::kTokens) {
     const int token = tile.first_token + min(static_cast<int>(threadIdx.x), tile.tokens - 1);
     copy_float_async(shared_address(stage) + Shape::kScaleOffset + 4 * threadIdx.x,
-                     input.scales() + slab * input.scale_stride() + token);
+                     gemm.input_scales(tile.matrix) + slab * gemm.input_scale_stride() + token);
   }
 }
 
@@ -256,7 +256,8 @@ __global__ __launch_bounds__(Shape::kThreads) void gemm_kernel(const __grid_cons
 template <typename Shape>
 void launch_shape(const Device& device, const Gemm& gemm, void* workspace) {
   const int tiles = gemm.most_token_tiles(Shape::kTokens) * gemm.column_tiles(Shape::kRows);
-  require(tiles < kMostTiles, "a step has too many tokens for one GEMM: lower --chunked-prefill-size");
+  require(gemm.mostly_empty || tiles < kMostTiles,
+          "a step has too many tokens for one GEMM: lower --chunked-prefill-size");
   Arguments arguments{gemm, 1};
   if (workspace != nullptr && tiles <= kMaxSplitTiles) {
     arguments.arrivals = static_cast<uint32_t*>(workspace);

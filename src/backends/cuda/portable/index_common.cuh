@@ -25,7 +25,7 @@ struct IndexCache {
 
 // Where a token of the span's group keeps the score of position 0.
 __device__ __forceinline__ float* score_row(const IndexWave& wave, const ScoreSpan& span, int token) {
-  return wave.scores + int64_t{span.score_tile + token * span.row_tiles()} * kIndexTileKeys;
+  return wave.scores + int64_t{span.score_tile} * wave.score_unit() + int64_t{token} * wave.row_floats(span);
 }
 
 // Of a matrix product's sums, four neighbouring lanes hold parts of an upper and a lower row. Even lanes get

@@ -24,6 +24,13 @@ struct IndexWave {
   const ScoreSpan* spans = nullptr;  // for a block on each multiprocessor
   bool decoding = false;
   float* scores = nullptr;
+  // When positive, the rows of scores are this many floats apart, and a score_tile counts rows.
+  int32_t row_stride = 0;
+
+  KATYDID_SHARED int32_t score_unit() const { return row_stride > 0 ? row_stride : kIndexTileKeys; }
+  KATYDID_SHARED int32_t row_floats(const ScoreSpan& span) const {
+    return row_stride > 0 ? row_stride : span.row_tiles() * kIndexTileKeys;
+  }
 };
 
 // Step 4 of Indexer for one wave.
@@ -42,6 +49,16 @@ struct TopKWorkspace {
   int32_t* slots = nullptr;      // likewise
 };
 
+// Step 5 of Indexer for one wave, whose rows have more than top_k keys.
+struct TopK {
+  IndexWave wave;
+  const int32_t* pages = nullptr;
+  int32_t page_shift = 0;
+  int32_t top_k = 0;
+  int32_t* selection = nullptr;
+  TopKWorkspace workspace;
+};
+
 // The product of Indexer::key_and_weights.
 struct IndexKeys {
   const float* sums = nullptr;  // [part][token_rows][index_size + index_heads], to be added up over the parts
@@ -57,8 +74,7 @@ void prepare_index(const Device& device, const LatentAttention& op, const StepPl
 
 void score_index(const Device& device, const IndexScores& op);
 
-void select_top_k(const Device& device, const LatentAttention& op, const StepPlan& step,
-                  const IndexWave& wave, const TopKWorkspace& workspace);
+void select_top_k(const Device& device, const TopK& op);
 
 }  // namespace portable
 }  // namespace katydid::cuda

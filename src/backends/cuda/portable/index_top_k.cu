@@ -26,13 +26,7 @@ constexpr int kMostTopKToShare = kChunkKeys / kFewestParts - 64;
 
 using Quad = Vector<4, uint32_t>;
 
-struct Arguments {
-  IndexWave wave;
-  const int32_t* pages;
-  int page_shift;
-  int top_k;
-  int32_t* selection;
-  TopKWorkspace workspace;
+struct Arguments : TopK {
   int chunk_quads;  // the room in shared memory
 };
 
@@ -293,7 +287,7 @@ __device__ __forceinline__ void select_row(const Arguments& arguments, const Blo
   const int part_keys = round_up(divide_up(row.keys, parts), 4);
   const int first = part * part_keys;
   int32_t* selection = arguments.selection + int64_t{row.token_row} * top_k;
-  Selection job{arguments.wave.scores + int64_t{row.score_tile} * kIndexTileKeys + first,
+  Selection job{arguments.wave.scores + int64_t{row.score_tile} * arguments.wave.score_unit() + first,
                 min(part_keys, row.keys - first),
                 arguments.pages + row.first_page,
                 arguments.page_shift,
@@ -339,10 +333,10 @@ __global__ __launch_bounds__(kThreads, 2) void top_k_kernel(const __grid_constan
 
 }  // namespace
 
-void select_top_k(const Device& device, const LatentAttention& op, const StepPlan& step,
-                  const IndexWave& wave, const TopKWorkspace& workspace) {
+void select_top_k(const Device& device, const TopK& op) {
+  const IndexWave& wave = op.wave;
   if (wave.row_count == 0) return;
-  const int top_k = op.shape.top_k;
+  const int top_k = op.top_k;
   const int room = top_k <= kMostTopKToShare ? std::max(1, device.multiprocessors() / wave.row_count) : 1;
   const int parts = std::min(wanted_parts(wave.most_keys), room);
   const int chunk_quads = divide_up(std::min(wave.most_keys, kChunkKeys), 4);
@@ -350,8 +344,7 @@ void select_top_k(const Device& device, const LatentAttention& op, const StepPla
       sizeof(Shared) + chunk_quads * sizeof(Quad) + std::min(top_k, kChunkKeys) * sizeof(uint16_t);
   // No more than run at once, so that they all end quickly in a decode step that needs no selection.
   const int blocks = wave.decoding ? std::min(wave.row_count, 2 * device.multiprocessors()) : wave.row_count;
-  launch(device, top_k_kernel, {dim3(blocks, parts), kThreads, shared_bytes},
-         Arguments{wave, step.pages, step.page_shift, top_k, op.selection, workspace, chunk_quads});
+  launch(device, top_k_kernel, {dim3(blocks, parts), kThreads, shared_bytes}, Arguments{op, chunk_quads});
 }
 
 }  // namespace katydid::cuda::portable

@@ -12,6 +12,7 @@ constexpr int kThreads = kRows / 16 * 32;
 
 struct Arguments {
   Attention op;
+  PagedCache cache;
   StepPlan plan;
   WorkList list;
   int row_tiles;  // of each work and key head
@@ -80,7 +81,7 @@ __global__ __launch_bounds__(kThreads) void prefill_kernel(const __grid_constant
   const auto head_of = [&](int row) { return key_head * group + row % group; };
   const int begin = max(0, position_of(first_row) - window + 1) / kKeys * kKeys;
   const int end = position_of(first_row + kRows - 1) + 1;
-  const PagedCache cache(op, arguments.plan.page_shift);
+  const PagedCache& cache = arguments.cache;
   const auto tile_of = [&](int key) { return shared_address(shared) + key / kKeys % 2 * Tile::kBytes; };
   const auto load = [&](int key) {
     Tile::template load<kThreads>(tile_of(key), cache, arguments.plan.pages + work.first_page, key_head, key,
@@ -136,9 +137,10 @@ void launch_for_head_size(const Device& device, const Arguments& arguments) {
 
 }  // namespace
 
-void attend_tiles(const Device& device, const Attention& op, const StepPlan& plan, const WorkList& list) {
+void attend_tiles(const Device& device, const Attention& op, const PagedCache& cache, const StepPlan& plan,
+                  const WorkList& list) {
   const int32_t group = op.shape.query_heads / op.shape.key_value_heads;
-  const Arguments arguments{op, plan, list, divide_up(list.tile_tokens * group, kRows)};
+  const Arguments arguments{op, cache, plan, list, divide_up(list.tile_tokens * group, kRows)};
   (op.shape.float8_cache ? launch_for_head_size<true> : launch_for_head_size<false>)(device, arguments);
 }
 

@@ -9,6 +9,7 @@ constexpr int kThreads = 128;
 
 struct Arguments {
   Attention op;
+  PagedCache cache;
   StepPlan plan;
   int head_lanes;
   int token_blocks;
@@ -28,7 +29,7 @@ __global__ __launch_bounds__(kThreads) void rotate_kernel(const __grid_constant_
   part.prepare(row, head, exists);
   if (!exists || place.page < 0) return;
   void* query = op.qkv.as<BFloat16>() + int64_t{row} * op.qkv.columns + head * shape.head_size;
-  const PagedCache cache(op, arguments.plan.page_shift);
+  const PagedCache& cache = arguments.cache;
   part.store<kFloat8>(
       head < shape.query_heads ? query : cache.at(place.page, head - shape.query_heads, place.position));
 }
@@ -40,7 +41,8 @@ void rotate_and_store(const Device& device, const Attention& op, const StepPlan&
   const int token_blocks =
       divide_up((op.shape.query_heads + 2 * op.shape.key_value_heads) * head_lanes, kThreads);
   launch(device, op.shape.float8_cache ? rotate_kernel<true> : rotate_kernel<false>,
-         {dim3(op.qkv.rows * token_blocks), kThreads}, Arguments{op, plan, head_lanes, token_blocks});
+         {dim3(op.qkv.rows * token_blocks), kThreads},
+         Arguments{op, PagedCache::of(op, plan.page_shift), plan, head_lanes, token_blocks});
 }
 
 }  // namespace katydid::cuda::portable

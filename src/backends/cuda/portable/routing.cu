@@ -18,12 +18,22 @@ struct Arguments {
   int tokens_per_block;  // of the grouping kernel; a power of two
 };
 
+__device__ Choice given_choice(const Dispatch& dispatch, int index) {
+  const Choice choice{.expert = dispatch.given.experts[index * dispatch.given.expert_stride],
+                      .weight = dispatch.given.weights[index]};
+  return choice.expert < 0 || choice.expert >= dispatch.experts ? Choice{} : choice;
+}
+
 // Lanes beyond the token's choices or with another rank's expert, and all lanes for a padding token, get a
 // negative expert.
 template <int kPerLane>
 __device__ Choice route_token(const Arguments& arguments, int token) {
   const Dispatch& dispatch = arguments.dispatch;
   if (token >= arguments.op.input.rows) return {};
+  if (dispatch.given.experts != nullptr) {
+    const int choices = arguments.op.routing.experts_per_token;
+    return lane_index() < choices ? given_choice(dispatch, token * choices + lane_index()) : Choice{};
+  }
   const bool padding = dispatch.places != nullptr && dispatch.places[token].page < 0;
   const Tensor& logits = arguments.op.router_logits;
   Choice choice =
@@ -44,6 +54,23 @@ __global__ __launch_bounds__(kThreads) void route_kernel(const __grid_constant__
   if (token < arguments.op.input.rows && lane_index() < choices) {
     arguments.dispatch.choices[token * choices + lane_index()] = choice;
   }
+}
+
+// What route_kernel does, for given choices. Being one block, it needs no counts cleared beforehand.
+__global__ __launch_bounds__(kMaxExperts) void count_kernel(const __grid_constant__ Arguments arguments) {
+  __shared__ int counts[kMaxExperts];
+  const Dispatch& dispatch = arguments.dispatch;
+  counts[threadIdx.x] = 0;
+  __syncthreads();
+  release_and_wait();
+  const int choices = arguments.op.input.rows * arguments.op.routing.experts_per_token;
+  for (int index = threadIdx.x; index < choices; index += kMaxExperts) {
+    Choice choice = given_choice(dispatch, index);
+    if (choice.expert >= 0) choice.rank = atomicAdd(counts + choice.expert, 1);
+    dispatch.choices[index] = choice;
+  }
+  __syncthreads();
+  dispatch.counts[threadIdx.x] = counts[threadIdx.x];
 }
 
 // Gives each expert its first row, from the counts of this thread's two. The first block also lists the
@@ -209,7 +236,12 @@ void launch_routing(const Device& device, Arguments arguments) {
   const int tokens = arguments.op.input.rows;
   if (tokens <= kWarps) return launch(device, group_kernel<kPerLane>, {dim3(tokens), kThreads}, arguments);
   constexpr int kRouteWarps = 4;
-  launch(device, route_kernel<kPerLane>, {dim3(divide_up(tokens, kRouteWarps)), 32 * kRouteWarps}, arguments);
+  if (arguments.dispatch.given.experts != nullptr) {
+    launch(device, count_kernel, {dim3(1), kMaxExperts}, arguments);
+  } else {
+    launch(device, route_kernel<kPerLane>, {dim3(divide_up(tokens, kRouteWarps)), 32 * kRouteWarps},
+           arguments);
+  }
   // Every block works out the groups' places, so blocks take more tokens once the GPU is full.
   const auto share = static_cast<uint32_t>(divide_up(tokens, 2 * device.multiprocessors()));
   arguments.tokens_per_block = std::min(kWarps, static_cast<int>(std::bit_ceil(share)));

@@ -16,16 +16,24 @@ struct alignas(16) Choice {
   float weight = 0;
 };
 
+// Choices that come ready made, each [token][experts_per_token], in place of the router's logits.
+struct GivenChoices {
+  const int32_t* experts = nullptr;
+  int32_t expert_stride = 1;  // 2 reads the low halves of 64-bit numbers
+  const float* weights = nullptr;
+};
+
 // The way of tokens to their experts and back.
 struct Dispatch {
   int32_t experts = 0;                 // that this rank holds
   const TokenPlace* places = nullptr;  // optional
-  int32_t* counts = nullptr;           // [expert], zero between layers
+  int32_t* counts = nullptr;           // [expert], zero between layers unless the choices are given
   Choice* choices = nullptr;           // [token][experts_per_token]
   RowGroup* groups = nullptr;          // the experts in use, then empty groups
   int32_t group_count = 0;
-  Tensor inputs;   // the tokens' rows by group, in the experts' input type
-  Tensor outputs;  // what the experts made of them
+  Tensor inputs;       // the tokens' rows by group, in the experts' input type
+  Tensor outputs;      // what the experts made of them
+  GivenChoices given;  // optional
 };
 
 // Fills the choices, the groups and the inputs.

@@ -87,6 +87,34 @@ __global__ void copy_kernel(const CopyArguments arguments) {
                 load_chunk(arguments.input, source, chunk_column()));
 }
 
+struct QuantizeArguments {
+  Tensor input;
+  Tensor out;
+  ScaleGrid scales;
+  bool powers_of_two;
+};
+
+__global__ void quantize_kernel(const QuantizeArguments arguments) {
+  const Tensor& out = arguments.out;
+  const int column = chunk_column();
+  const int valid = out.columns - column;
+  float* scale = arguments.scales.at(blockIdx.x, column / kScaleBlock);
+  release_and_wait();
+  Floats<kChunk> values = load_chunk(arguments.input, blockIdx.x, column);
+  const auto store = [&](const auto& block) {
+#pragma unroll
+    for (int index = 0; index < kChunk; ++index) values[index] *= block.multiplier;
+    store_floats(out.as<__nv_fp8_e4m3>() + int64_t{blockIdx.x} * out.columns + column, values, valid);
+    if (valid > 0 && column % kScaleBlock == 0) *scale = block.scale;
+  };
+  const float largest = largest_of_block(values, valid);
+  if (arguments.powers_of_two) {
+    store(IndexScale(largest));
+  } else {
+    store(BlockScale(largest));
+  }
+}
+
 struct CopyRowsArguments {
   CopyRows op;
   const int32_t* listed;  // optional, and otherwise all negative
@@ -182,7 +210,14 @@ void run_gates(const Device& device, const Tensor& gates, const Tensor& out) {
   launch(device, gate_kernel, chunks_of(out), GateArguments{gates, out});
 }
 
+void run_quantize(const Device& device, const Tensor& input, const Tensor& out, const ScaleGrid& scales,
+                  bool powers_of_two) {
+  launch(device, quantize_kernel, chunks_of(out), QuantizeArguments{input, out, scales, powers_of_two});
+}
+
 void run_convert(const Device& device, const Tensor& input, const Tensor& out) {
+  if (out.type == DType::kFloat8)
+    return run_quantize(device, input, out, {.values = out.scales(), .block_stride = out.scale_stride()});
   launch(device, copy_kernel, chunks_of(out), CopyArguments{input, nullptr, out});
 }
 

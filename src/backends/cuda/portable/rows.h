@@ -19,4 +19,22 @@ void run_gates(const Device& device, const Tensor& gates, const Tensor& out);
 // Copies the first columns of a BF16 tensor into another of any type, quantising if that is FP8.
 void run_convert(const Device& device, const Tensor& input, const Tensor& out);
 
+// The scales of FP8 rows that come in equal groups, at any distances.
+struct ScaleGrid {
+  float* values = nullptr;
+  int32_t group_rows = INT32_MAX;
+  int64_t group_stride = 0;
+  int64_t row_stride = 1;
+  int64_t block_stride = 0;
+
+  KATYDID_SHARED float* at(int32_t row, int32_t block) const {
+    const int32_t group = row < group_rows ? 0 : row / group_rows;
+    return values + group * group_stride + (row - group * group_rows) * row_stride + block * block_stride;
+  }
+};
+
+// The same for FP8 whose scales lie elsewhere. With `powers_of_two` they are IndexScale's.
+void run_quantize(const Device& device, const Tensor& input, const Tensor& out, const ScaleGrid& scales,
+                  bool powers_of_two = false);
+
 }  // namespace katydid::cuda::portable

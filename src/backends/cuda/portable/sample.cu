@@ -122,7 +122,7 @@ __device__ float logit_of_rank(const Row& row, int rank) {
   return from_ordered_key(prefix);
 }
 
-__device__ int draw(const Row& row, const SamplingRow& request, Ranked best) {
+__device__ __forceinline__ int draw(const Row& row, const SamplingRow& request, Ranked best) {
   const float largest = score_of(best);
   const float scale = 1.0F / request.temperature;
   const uint64_t key = draw_key(request);
@@ -238,6 +238,27 @@ __global__ __launch_bounds__(kThreads) void sample_kernel(const __grid_constant_
   if (usable && request.penalised()) ++memory.records[int64_t{request.slot} * vocabulary + token];
 }
 
+__global__ __launch_bounds__(kThreads) void draw_kernel(const __grid_constant__ Draws op) {
+  wait_for_predecessor();
+  const int index = static_cast<int>(blockIdx.x);
+  const SamplingRow request{.seed = op.seed.of(index),
+                            .position = op.position.of(index),
+                            .temperature = op.temperature.of(index),
+                            .top_k = op.top_k.of(index),
+                            .top_p = op.top_p.of(index),
+                            .min_p = op.min_p.of(index)};
+  const Row row{op.logits + index * op.row_stride, op.vocabulary};
+  const Ranked best = row.best();
+  int token = -1;
+  if (isfinite(score_of(best))) token = request.temperature > 0 ? draw(row, request, best) : token_of(best);
+  if (threadIdx.x != 0) return;
+  if (op.wide_tokens) {
+    static_cast<int64_t*>(op.tokens)[index] = token;
+  } else {
+    static_cast<int32_t*>(op.tokens)[index] = token;
+  }
+}
+
 struct RecordArguments {
   uint32_t* records;
   const int32_t* tokens;
@@ -263,6 +284,10 @@ void record_tokens(const Device& device, uint32_t* records, const int32_t* token
                    bool prompt) {
   launch(device, record_kernel, {dim3(divide_up(count, 256)), 256},
          RecordArguments{records, tokens, count, prompt});
+}
+
+void run_draws(const Device& device, const Draws& op) {
+  launch(device, draw_kernel, {dim3(op.rows), kThreads}, op);
 }
 
 void run_sample(const Device& device, const Sample& op, const StepPlan& plan, const SamplerMemory& memory,

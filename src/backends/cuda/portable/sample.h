@@ -31,4 +31,32 @@ void record_tokens(const Device& device, uint32_t* records, const int32_t* token
 void run_sample(const Device& device, const Sample& op, const StepPlan& plan, const SamplerMemory& memory,
                 bool masked_rows = false);
 
+// A number for each row of logits, or one for all.
+template <typename Value>
+struct RowSetting {
+  Value common = 0;
+  const Value* values = nullptr;
+  int64_t stride = 1;
+
+  KATYDID_SHARED Value of(int64_t row) const { return values != nullptr ? values[row * stride] : common; }
+};
+
+// Step 4 of Sample alone, with the members of SamplingRow read from the device. A row that fails gets -1.
+struct Draws {
+  const float* logits = nullptr;  // rows start on 16 bytes if the vocabulary is a multiple of 4
+  int64_t row_stride = 0;
+  int32_t rows = 0;
+  int32_t vocabulary = 0;
+  RowSetting<uint64_t> seed;
+  RowSetting<int32_t> position;
+  RowSetting<float> temperature;
+  RowSetting<int32_t> top_k;
+  RowSetting<float> top_p;
+  RowSetting<float> min_p;
+  void* tokens = nullptr;
+  bool wide_tokens = false;  // of 64 bits rather than 32
+};
+
+void run_draws(const Device& device, const Draws& op);
+
 }  // namespace katydid::cuda::portable

@@ -25,7 +25,6 @@ struct KeyTile {
     const int chunk = thread % kChunks;
     const int own_key = thread / kChunks;
     const int wanted = chunk * 16 < cache.row_bytes ? end - first - own_key : 0;
-    const int value_offset = cache.value_rows() * cache.row_bytes;
     const uint64_t policy = cache_policy(reuse);
     const auto copy = [&](int key, const std::byte* source, bool valid) {
       // Were `tile` added last, ptxas 13.0 could keep it in a uniform register, and then writes an illegal
@@ -33,12 +32,19 @@ struct KeyTile {
       const uint32_t destination =
           (tile + swizzled<kRowBytes>(own_key + key, 0) + chunk / 8 * 128) ^ (chunk % 8 * 16);
       copy_async(destination, source, valid, policy);
-      copy_async(destination + kValueOffset, source + value_offset, valid, policy);
+      copy_async(destination + kValueOffset, source + cache.value_offset, valid, policy);
     };
     if (1 << cache.page_shift >= kKeys && cache.row_bytes == kRowBytes) {
-      const std::byte* source = cache.at(pages[first >> cache.page_shift], head, first) + thread * 16;
+      const std::byte* source = cache.at(pages[first >> cache.page_shift], head, first);
+      if (cache.token_stride == kRowBytes) {
 #pragma unroll
-      for (int key = 0; key < kKeys; key += kPassKeys) copy(key, source + key * kRowBytes, key < wanted);
+        for (int key = 0; key < kKeys; key += kPassKeys)
+          copy(key, source + thread * 16 + key * kRowBytes, key < wanted);
+        return;
+      }
+#pragma unroll 2
+      for (int key = 0; key < kKeys; key += kPassKeys)
+        copy(key, source + ((own_key + key) * cache.token_stride + chunk * 16), key < wanted);
       return;
     }
 #pragma unroll 2
