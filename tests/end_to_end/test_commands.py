@@ -38,7 +38,7 @@ def test_version_and_help(katydid):
 
 
 def test_the_documentation_has_every_flag_in_the_help(katydid, repository):
-    documented = (repository / "docs/flags.md").read_text()
+    documented = "".join((repository / "docs" / page).read_text() for page in ("flags.md", "benchmarks.md"))
     for command in (
         "serve",
         "chat",

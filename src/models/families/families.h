@@ -4,7 +4,7 @@
 
 namespace katydid {
 
-// Each declares a family's weights and wires them into a decoder. The table in model.cc names them.
+// Each declares a family's weights and wires them into a decoder. The table in declaration.cc names them.
 
 Decoder build_bert(const Config& config, const Loader& root);
 Decoder build_bert_classifier(const Config& config, const Loader& root);
