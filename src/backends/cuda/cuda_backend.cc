@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "backends/cuda/adapter_planner.h"
 #include "backends/cuda/attention.h"
 #include "backends/cuda/backend_device.h"
 #include "backends/cuda/collectives.h"
@@ -97,7 +98,7 @@ class CudaBackend final : public Backend {
   size_t scratch_bytes(const Capacity& capacity) const override {
     const size_t plans = capacity.attention_groups > 1 ? 2 : 1;
     return AttentionRunner::device_bytes(device_, capacity) +
-           plans * StepPlanner::plan_bytes(device_, capacity) + Sampler::device_bytes(capacity) +
+           plans * StepPlanner::plan_bytes(device_, capacity) + Sampler::device_bytes(capacity) + AdapterPlanner::device_bytes(capacity) +
            (capacity.latent_shape ? LatentRunner::device_bytes(device_, capacity) : 0) + kKernelAllowance +
            kGraphAllowance * graph_shapes(capacity, options_.max_graph_batch).size();
   }
@@ -124,6 +125,8 @@ class CudaBackend final : public Backend {
     if (capacity.attention_groups > 1) group_planner_.emplace(device_, capacity, options_.deterministic);
     attention_.emplace(device_, capacity, options_.deterministic);
     sampler_.emplace(device_, capacity);
+    adapters_.reset();
+    if (capacity.adapter_slots > 0) adapters_.emplace(device_, capacity);
     latent_.reset();
     if (capacity.latent_shape) latent_.emplace(device_, gemm_, capacity);
   }
@@ -202,7 +205,11 @@ class CudaBackend final : public Backend {
     multiply(op, {});
   }
 
-  void run(const AddLowRank& /*op*/) override { fail("a GPU has no kernels for LoRA adapters"); }
+  void run(const AddLowRank& op) override {
+    check_op(op, activation_type());
+    KATYDID_CHECK(adapters_.has_value());
+    adapters_->run(op);
+  }
 
   void run(const GroupedLinear& op) override {
     check_op(op, activation_type());
@@ -267,6 +274,11 @@ class CudaBackend final : public Backend {
 
  private:
   void plan(const Batch& batch, StepShape shape, StepForm form) {
+    plan_tokens(batch, shape, form);
+    if (adapters_) adapters_->plan(batch, plan_.shape);
+  }
+
+  void plan_tokens(const Batch& batch, StepShape shape, StepForm form) {
     if (!group_planner_) {
       group_plan_ = plan_ = planner_->plan(batch, shape, form);
       if (latent_) latent_->plan(batch, shape, form == StepForm::kDrafts);
@@ -299,6 +311,7 @@ class CudaBackend final : public Backend {
   std::optional<Sampler> sampler_;
   std::optional<LatentRunner> latent_;
   std::optional<AttentionRunner> attention_;
+  std::optional<AdapterPlanner> adapters_;
   std::vector<RecordedStep> graphs_;
   StepPlan plan_;
   StepPlan group_plan_;  // the same, but for attention groups
