@@ -52,6 +52,7 @@ class Resolver {
       : model_(request.model),
         revision_(request.revision.empty() ? "main" : request.revision),
         weights_(request.weights),
+        adapter_(request.adapter),
         check_before_weights_(request.check_before_weights),
         settings_(settings),
         cache_(settings.cache, model_) {
@@ -67,7 +68,7 @@ class Resolver {
           "{} is not a folder, HF_HUB_OFFLINE forbids fetching its revision {}, and the cache in {} lacks {}",
           model_, revision_, settings_.cache.string(), missing);
     }
-    const bool whole = has_every_text_file(cached);
+    const bool whole = adapter_ || has_every_text_file(cached);
     if (settings_.offline || (whole && is_commit(revision_))) return cache_.snapshot(cached);
     try {
       return update(list(1, whole ? kWholeCopyTimeout : kDoubtfulCopyTimeout));
@@ -79,8 +80,20 @@ class Resolver {
   }
 
  private:
+  std::vector<std::string> adapter_files() const {
+    std::vector<std::string> files{std::string(kAdapterConfigFile)};
+    if (weights_) files.emplace_back(kAdapterWeightsFile);
+    return files;
+  }
+
   // Of those that no start can do without; empty when there is none.
   std::string first_missing_file(const fs::path& snapshot) const {
+    if (adapter_) {
+      for (const std::string& file : adapter_files()) {
+        if (!is_file(snapshot / file)) return file;
+      }
+      return "";
+    }
     // A repository may hold a tokenizer and nothing else.
     if (!is_file(snapshot / "config.json") && (weights_ || !is_file(snapshot / "tokenizer.json"))) {
       return "config.json";
@@ -114,6 +127,14 @@ class Resolver {
     const auto download = [&](const std::vector<std::string>& files) {
       download_files(settings_, cache_, model_, listing.commit, files);
     };
+    if (adapter_) {
+      for (const std::string& file : adapter_files()) {
+        if (!listed(file)) fail("{} has no {}", model_, file);
+      }
+      download(adapter_files());
+      cache_.note_commit(revision_, listing.commit);
+      return cache_.snapshot(listing.commit);
+    }
     if (weights_ && !listed(kWeightsFile) && !listed(kWeightsIndexFile)) {
       refuse_missing_weights(model_, listing.files);
     }
@@ -150,6 +171,7 @@ class Resolver {
   std::string model_;
   std::string revision_;
   bool weights_;
+  bool adapter_;
   std::function<void(const fs::path&)> check_before_weights_;
   const HubSettings& settings_;
   ModelCache cache_;
@@ -165,7 +187,10 @@ fs::path resolve_checkpoint(const CheckpointRequest& request) {
     }
     return request.model;
   }
-  if (is_file(request.model)) fail("{} is a file; name the folder that holds config.json", request.model);
+  if (is_file(request.model)) {
+    fail("{} is a file; name the folder that holds {}", request.model,
+         request.adapter ? kAdapterConfigFile : "config.json");
+  }
   if (!is_hub_name(request.model)) {
     fail("'{}' is neither a folder nor a hub name of the form owner/model", request.model);
   }

@@ -14,6 +14,7 @@ struct CheckpointRequest {
   // Optional. Is shown the folder once it has the small files and before any weights are fetched, and throws
   // to spare the download of a model that cannot run.
   std::function<void(const std::filesystem::path&)> check_before_weights;
+  bool adapter = false;  // it is a LoRA adapter, of which only the two files are fetched
 };
 
 // The folder that holds a checkpoint's files. A hub model is first brought up to date in the cache that

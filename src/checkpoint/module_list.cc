@@ -20,7 +20,7 @@ bool matches(const pcre2_code* expression, std::string_view text) {
   const std::unique_ptr<pcre2_match_data, void (*)(pcre2_match_data*)> found(
       pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
   const int result = pcre2_match(expression, code_units(text), text.size(), 0, 0, found.get(), nullptr);
-  if (result < PCRE2_ERROR_NOMATCH) fail("a pattern in quantization_config is too costly to try on {}", text);
+  if (result < PCRE2_ERROR_NOMATCH) fail("a pattern of module names is too costly to try on {}", text);
   return result >= 0;
 }
 

@@ -161,6 +161,11 @@ void StoredTensor::expect_shape(const std::vector<int64_t>& expected) const {
 }
 
 Safetensors::Safetensors(const fs::path& folder) {
+  if (std::error_code ignored; fs::is_regular_file(folder, ignored)) {
+    source_ = folder;
+    add_file(source_);
+    return;
+  }
   const std::vector<std::string> files = file_names(folder);
   if (std::binary_search(files.begin(), files.end(), kWeightsFile)) {
     source_ = folder / kWeightsFile;

@@ -38,7 +38,7 @@ struct StoredTensor {
 // A checkpoint's tensors by name. Opening checks every header against its file and reads no tensor data.
 class Safetensors {
  public:
-  // `folder` holds model.safetensors, or model.safetensors.index.json and the shards that it names.
+  // `folder` holds model.safetensors, or an index and the shards that it names. Or it is itself the one file.
   explicit Safetensors(const std::filesystem::path& folder);
   Safetensors(Safetensors&&) noexcept;
   Safetensors& operator=(Safetensors&&) noexcept;

@@ -11,6 +11,9 @@ namespace katydid {
 // As in transformers, the single file wins where a checkpoint has both.
 inline constexpr std::string_view kWeightsFile = "model.safetensors";
 inline constexpr std::string_view kWeightsIndexFile = "model.safetensors.index.json";
+// Of a LoRA adapter.
+inline constexpr std::string_view kAdapterConfigFile = "adapter_config.json";
+inline constexpr std::string_view kAdapterWeightsFile = "adapter_model.safetensors";
 
 // The names of the tensors that an index places in each shard, by the shard's file name.
 std::map<std::string, std::vector<std::string>> read_weights_index(const std::filesystem::path& index);

@@ -19,6 +19,10 @@ class Mixture final : public Sublayer {
 
   DType input_type(const Step& step) const override { return step.activation_type(); }
 
+  std::vector<const Matrix*> adaptable() const override {
+    return parts_.shared ? parts_.shared->network->adaptable() : std::vector<const Matrix*>();
+  }
+
   void forward(Step& step, const Tensor& input, const Tensor& out) const override {
     const Weight gate_up = step.outline(*parts_.experts.gate_up);
     const Weight down = step.outline(*parts_.experts.down);

@@ -50,6 +50,7 @@ class LatentLayer final : public StatefulSublayer {
   // All of `forward` after the first projection, whose output is [token_rows, projected_columns()].
   void attend(Step& step, const Tensor& input, const Tensor& projected, const Tensor& out) const;
   int32_t projected_columns() const { return first_.weight->outputs(); }
+  std::vector<const Matrix*> adaptable() const override { return {first_.weight, out_.weight}; }
 
  private:
   struct IndexerParts {

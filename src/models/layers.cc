@@ -24,6 +24,10 @@ class SelfAttention final : public StatefulSublayer {
     }
   }
 
+  std::vector<const Matrix*> adaptable() const override {
+    return {parts_.qkv.weight, parts_.gates.weight, parts_.out.weight};
+  }
+
  private:
   DType own_input_type(const Step& step) const override { return step.input_type(*parts_.qkv.weight); }
 
@@ -72,6 +76,8 @@ class Mlp final : public Sublayer {
 
   bool takes_any_rows() const override { return true; }
 
+  std::vector<const Matrix*> adaptable() const override { return {up_.weight, down_.weight}; }
+
   void forward(Step& step, const Tensor& input, const Tensor& out) const override {
     const bool can_write_float8 = up_.weight->gated && input_type(step) == DType::kFloat8;
     const Tensor activated =
@@ -87,6 +93,29 @@ class Mlp final : public Sublayer {
   Projection down_;
 };
 
+void multiply(Step& step, const Projection& projection, Tensor input, const Tensor& out,
+              Activation activation) {
+  const Step::Scratch scratch(step);
+  // An input is FP8 only where the checkpoint has overruled the config, and then there is no order.
+  if (projection.weight->reordered && input.type != DType::kFloat8) {
+    const Tensor reordered = step.take(input.rows, input.columns);
+    step.run(CopyRows{.input = input,
+                      .out = reordered,
+                      .columns = static_cast<const int32_t*>(projection.weight->column_order.get())});
+    input = reordered;
+  }
+  if (input.type != DType::kFloat8 && step.outline(*projection.weight).float8_input) {
+    const Tensor quantized = step.take(input.rows, input.columns, DType::kFloat8);
+    step.run(Quantize{.input = input, .out = quantized});
+    input = quantized;
+  }
+  step.run(Linear{.input = input,
+                  .weight = projection.weight->packed.get(),
+                  .bias = address_of(projection.bias),
+                  .activation = activation,
+                  .out = out});
+}
+
 }  // namespace
 
 DType StatefulSublayer::input_type(const Step& step) const {
@@ -99,7 +128,9 @@ void StatefulSublayer::forward(Step& step, const Tensor& input, const Tensor& ou
   const Tensor own_out = step.take(step.attended_rows(), out.columns);
   if (own_input.rows > 0) {
     step.run(CopyRows{.input = input, .out = own_input, .order = RowOrder::kToGroup});
+    step.narrow_to(RowSet::kGroup);
     forward_own(step, own_input, own_out);
+    step.narrow_to(RowSet::kTokens);
   }
   step.run(CopyRows{.input = own_out, .out = out, .order = RowOrder::kFromGroup});
 }
@@ -119,25 +150,17 @@ Tensor add_norm(Step& step, const Hidden& hidden, const Norm& norm, const Tensor
 
 void project(Step& step, const Projection& projection, Tensor input, const Tensor& out,
              Activation activation) {
+  if (projection.weight->low_rank == nullptr) return multiply(step, projection, input, out, activation);
   const Step::Scratch scratch(step);
-  // An input is FP8 only where the checkpoint has overruled the config, and then there is no order.
-  if (projection.weight->reordered && input.type != DType::kFloat8) {
-    const Tensor reordered = step.take(input.rows, input.columns);
-    step.run(CopyRows{.input = input,
-                      .out = reordered,
-                      .columns = static_cast<const int32_t*>(projection.weight->column_order.get())});
-    input = reordered;
-  }
-  if (input.type != step.input_type(*projection.weight)) {
-    const Tensor quantized = step.take(input.rows, input.columns, DType::kFloat8);
-    step.run(Quantize{.input = input, .out = quantized});
-    input = quantized;
-  }
-  step.run(Linear{.input = input,
-                  .weight = projection.weight->packed.get(),
-                  .bias = address_of(projection.bias),
-                  .activation = activation,
-                  .out = out});
+  AddLowRank op = *projection.weight->low_rank;
+  op.input = input;
+  op.sums = op.gated ? step.take(input.rows, op.sums.columns, out.type) : out;
+  op.row_set = step.row_set();
+  op.activation = activation;
+  op.out = out;
+  op.scratch = step.take_scratch(op);
+  multiply(step, projection, input, op.sums, Activation::kNone);
+  step.run(op);
 }
 
 void embed(Step& step, const Matrix& table, Embed op) {
@@ -209,6 +232,7 @@ Tensor Decoder::forward(Step& step, const PassOutputs& outputs) const {
       step.run(GatherLogitRows{.input = stream.pending, .out = kept.pending});
       stream = {kept.residual, kept.pending, stream.pending_gain};
       branch.rows = logit_rows;
+      step.narrow_to(RowSet::kLogits);
     }
     const Step::Scratch scratch(step);
     const Tensor input =
@@ -220,6 +244,7 @@ Tensor Decoder::forward(Step& step, const PassOutputs& outputs) const {
     stream.pending = branch;
     stream.pending_gain = block.output_gain;
   }
+  step.narrow_to(RowSet::kTokens);
   if (logit_rows == 0 && !taps_end) return {};
 
   const Tensor normalised = outputs.taps_output ? outputs.tapped : step.take(token_rows, hidden);

@@ -24,6 +24,8 @@ class Sublayer {
   virtual void forward(Step& step, const Tensor& input, const Tensor& out) const = 0;
   // Whether `forward` can be given any of the step's rows without the others.
   virtual bool takes_any_rows() const { return false; }
+  // The matrices that it uses only through `project`, and that LoRA adapters may change. Some may be null.
+  virtual std::vector<const Matrix*> adaptable() const = 0;
 };
 
 // A sublayer that keeps a cache or a state, and so sees only the rows of this rank's attention group.
@@ -49,7 +51,8 @@ struct Hidden {
 // Returns `out`.
 Tensor add_norm(Step& step, const Hidden& hidden, const Norm& norm, const Tensor& out);
 
-// A Linear, after a Quantize if the weight wants FP8 and the input's producer could not write that.
+// A Linear, after a Quantize if the weight wants FP8 and the input's producer could not write that, and
+// before an AddLowRank if it has room for adapters.
 void project(Step& step, const Projection& projection, Tensor input, const Tensor& out,
              Activation activation = Activation::kNone);
 

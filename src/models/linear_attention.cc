@@ -52,6 +52,10 @@ class LinearAttention final : public StatefulSublayer {
         epsilon_(static_cast<float>(epsilon)),
         state_(module.recurrent_state(shape_)) {}
 
+  std::vector<const Matrix*> adaptable() const override {
+    return {projected_.weight, rates_.weight, out_.weight};
+  }
+
  private:
   // The rates are never FP8.
   DType own_input_type(const Step& step) const override { return step.activation_type(); }

@@ -1,9 +1,11 @@
 #include "models/model.h"
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "base/error.h"
+#include "models/adapters/adapter_slots.h"
 #include "models/declaration.h"
 #include "models/layouts.h"
 #include "models/matching.h"
@@ -48,8 +50,18 @@ Model::Model(const Config& config, const Quantization& quantization, const Pooli
 
 Model::~Model() = default;
 
+void Model::make_room_for_adapters(const AdapterRoom& room) {
+  KATYDID_CHECK(!adapter_slots_ && loaded_context_ == 0);
+  std::vector<const Matrix*> adaptable;
+  for (const Block& block : decoder_->blocks)
+    std::ranges::copy(block.sublayer->adaptable(), std::back_inserter(adaptable));
+  adapter_slots_ = std::make_shared<AdapterSlots>(room, *parameters_, adaptable);
+  facts_.adapter_slots = room.slots;
+}
+
 size_t Model::weight_bytes(int32_t context) const {
-  return parameters_->bytes(context) + (draft_ ? draft_->parameters().bytes(context) : 0);
+  return parameters_->bytes(context) + (draft_ ? draft_->parameters().bytes(context) : 0) +
+         (adapter_slots_ ? adapter_slots_->bytes() : 0);
 }
 
 size_t Model::activation_bytes(const Capacity& capacity, Backend& backend) const {
@@ -94,6 +106,7 @@ void Model::load(Safetensors* tensors, Backend& backend, int32_t context, Safete
     draft_->parameters().load(draft_tensors, backend, context);
   }
   parameters_->load(tensors, backend, context);
+  if (adapter_slots_) adapter_slots_->allocate(backend);
   loaded_context_ = context;
 }
 

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "ops/adapter_ops.h"
 #include "ops/collective_ops.h"
 #include "ops/expert_ops.h"
 #include "ops/latent_ops.h"
@@ -28,6 +29,8 @@ inline void note_settings(std::vector<double>& /*list*/, const Quantize& /*op*/)
 inline void note_settings(std::vector<double>& list, const Linear& op) {
   note(list, op.activation, op.out.columns);
 }
+
+inline void note_settings(std::vector<double>& list, const AddLowRank& op) { note(list, op.activation); }
 
 inline void note_settings(std::vector<double>& list, const MixtureOfExperts& op) {
   const Routing& routing = op.routing;

@@ -329,7 +329,7 @@ void Parameters::fill(const std::optional<Matches>& found, Backend& backend) {
                                    ? wide_parts(matrix, matches, widener, unpacked)
                                    : kept_parts(matrix.sources, matches,
                                                 matrix.feeds_residual ? residual_gain : 1, unpacked),
-                      .gated = matrix.gated,
+                      .gated = matrix.packed_gated(),
                       .experts = matrix.experts,
                       .quantize = matrix.float8 && (!found || quantization.at_load)};
     if (!found || quantization.bits_at_load > 0) weight.round_to = dummy_codes(matrix.codes);

@@ -93,6 +93,8 @@ struct Matrix {
   bool reordered = false;
   Buffer column_order{nullptr, nullptr};
   bool predicts = false;  // it belongs to the prediction layer
+  // Where it has room for adapters: the op that follows its Linear, and that applies any gate in its place.
+  const AddLowRank* low_rank = nullptr;
   std::unique_ptr<Weight> packed;
   PackedFormat packed_format = PackedFormat::kWide;
   CodeLayout packed_codes;
@@ -100,6 +102,7 @@ struct Matrix {
   int32_t rows() const;  // of one expert
   int32_t columns() const;
   int32_t outputs() const { return gated ? rows() / 2 : rows(); }
+  bool packed_gated() const { return gated && low_rank == nullptr; }
   // Whether it has a row for each token, as an embedding or a head does.
   bool spans_vocabulary() const { return sources.front().shard == Shard::kVocabulary; }
 };

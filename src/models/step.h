@@ -48,6 +48,9 @@ class Step {
   const StepShape& shape() const { return shape_; }
   // Those that the sublayers with a cache or a state see.
   int32_t attended_rows() const { return among_attention_groups() ? shape_.group_rows : shape_.token_rows; }
+  // Those that the sublayer being issued is given.
+  RowSet row_set() const { return row_set_; }
+  void narrow_to(RowSet rows) { row_set_ = rows; }
   size_t peak_bytes() const { return peak_bytes_; }
   void* state(int32_t index) const { return dry_run_ ? nullptr : states_[index].get(); }
   DType activation_type() const { return backend_.activation_type(); }
@@ -58,14 +61,15 @@ class Step {
     Weight weight;
     weight.rows = matrix.rows();
     weight.columns = matrix.columns();
-    weight.gated = matrix.gated;
+    weight.gated = matrix.packed_gated();
     weight.experts = matrix.experts;
     weight.float8_input = matrix.float8 && float8_input_;
     return weight;
   }
 
+  // What the op before the matrix had best write. Adapters take the activation type.
   DType input_type(const Matrix& matrix) const {
-    return outline(matrix).float8_input ? DType::kFloat8 : activation_type();
+    return outline(matrix).float8_input && matrix.low_rank == nullptr ? DType::kFloat8 : activation_type();
   }
 
   Tensor take(int32_t rows, int32_t columns) { return take(rows, columns, activation_type()); }
@@ -105,6 +109,7 @@ class Step {
 
   StepShape shape_;
   Placement placement_;
+  RowSet row_set_ = RowSet::kTokens;
   Backend& backend_;
   bool dry_run_ = false;
   bool float8_input_ = false;

@@ -98,7 +98,8 @@ class CudaBackend final : public Backend {
   size_t scratch_bytes(const Capacity& capacity) const override {
     const size_t plans = capacity.attention_groups > 1 ? 2 : 1;
     return AttentionRunner::device_bytes(device_, capacity) +
-           plans * StepPlanner::plan_bytes(device_, capacity) + Sampler::device_bytes(capacity) + AdapterPlanner::device_bytes(capacity) +
+           plans * StepPlanner::plan_bytes(device_, capacity) + Sampler::device_bytes(capacity) +
+           AdapterPlanner::device_bytes(capacity) +
            (capacity.latent_shape ? LatentRunner::device_bytes(device_, capacity) : 0) + kKernelAllowance +
            kGraphAllowance * graph_shapes(capacity, options_.max_graph_batch).size();
   }

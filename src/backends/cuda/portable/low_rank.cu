@@ -43,8 +43,8 @@ __device__ __forceinline__ uint4 load_eight(const BFloat16* source, int valid) {
   return {pair(0), pair(2), pair(4), pair(6)};
 }
 
-// A block takes one piece of the inputs, for one chunk of one part's ranks. The order of a product's inputs is
-// free, so eight neighbours in memory are a lane's operands of two products as they stand.
+// A block takes one piece of the inputs, for one chunk of one part's ranks. The order of a product's inputs
+// is free, so eight neighbours in memory are a lane's operands of two products as they stand.
 template <bool kWhole>
 __global__ __launch_bounds__(kThreads) void shrink(const __grid_constant__ Arguments arguments) {
   constexpr int kWarpInputs = kShrinkPiece / kWarps;
@@ -76,9 +76,10 @@ __global__ __launch_bounds__(kThreads) void shrink(const __grid_constant__ Argum
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int own = group + 8 * half;
-    load_row(factors[half],
-             arguments.factors() + op.first_of_a(slot, part) + (chunk * kRankChunk + own) * op.factor_columns(),
-             own < rank);
+    load_row(
+        factors[half],
+        arguments.factors() + op.first_of_a(slot, part) + (chunk * kRankChunk + own) * op.factor_columns(),
+        own < rank);
   }
   wait_for_predecessor();
   uint4 inputs[2][kSteps];
@@ -131,7 +132,8 @@ class ShrunkTile {
   }
   __device__ int rank_of(int part) const { return __shfl_sync(kWholeWarp, lane_rank_, part); }
   __device__ const BFloat16* factors_of(int rank) const {
-    return arguments_.factors() + arguments_.op.first_of_b(max(slot_, 0)) + rank * arguments_.op.factor_columns();
+    return arguments_.factors() + arguments_.op.first_of_b(max(slot_, 0)) +
+           rank * arguments_.op.factor_columns();
   }
 
   // [kAdapterTileRows, kRankChunk] of A * input, with zeros beyond the rank.
@@ -148,7 +150,8 @@ class ShrunkTile {
       int ranks[kPartsAtOnce];
       int most = 0;
 #pragma unroll
-      for (int index = 0; index < kPartsAtOnce; ++index) most = max(most, ranks[index] = rank_of(part + index));
+      for (int index = 0; index < kPartsAtOnce; ++index)
+        most = max(most, ranks[index] = rank_of(part + index));
       for (int chunk = 0; chunk * kRankChunk < most; ++chunk) {
         float totals[kPartsAtOnce] = {};
         for (int first = 0; first < arguments_.pieces; first += kPiecesAtOnce) {
@@ -156,10 +159,12 @@ class ShrunkTile {
 #pragma unroll
           for (int index = 0; index < kPartsAtOnce; ++index) {
             const bool present = summed_row_ >= 0 && chunk * kRankChunk + place < ranks[index];
-            const float* source = arguments_.shrunk(summed_row_, part + index, chunk) + first * kRankChunk + place;
+            const float* source =
+                arguments_.shrunk(summed_row_, part + index, chunk) + first * kRankChunk + place;
 #pragma unroll
             for (int piece = 0; piece < kPiecesAtOnce; ++piece)
-              loaded[index][piece] = present && first + piece < arguments_.pieces ? source[piece * kRankChunk] : 0;
+              loaded[index][piece] =
+                  present && first + piece < arguments_.pieces ? source[piece * kRankChunk] : 0;
           }
 #pragma unroll
           for (int index = 0; index < kPartsAtOnce; ++index) {
@@ -222,7 +227,8 @@ __device__ __forceinline__ Floats<8> widen_eight(const uint4& words) {
 
 // For BF16 sums whose parts and halves are whole spans.
 template <bool kGated>
-__global__ __launch_bounds__(kThreads, kGated ? 4 : 3) void expand(const __grid_constant__ Arguments arguments) {
+__global__ __launch_bounds__(kThreads,
+                             kGated ? 4 : 3) void expand(const __grid_constant__ Arguments arguments) {
   constexpr int kWarpOutputs = kGated ? kSpan : 2 * kSpan;
   const AddLowRank& op = arguments.op;
   const int rows[2] = {arguments.tiles[blockIdx.y].rows[lane_index() / 4],
@@ -250,15 +256,16 @@ __global__ __launch_bounds__(kThreads, kGated ? 4 : 3) void expand(const __grid_
   for (int span = 0; span < 2; ++span) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      stored[span][half] =
-          load_eight<true>(op.sums.as<BFloat16>() + int64_t{rows[half]} * op.sums.columns + start_of(span) + own,
-                           rows[half] >= 0 && exists(span));
+      stored[span][half] = load_eight<true>(
+          op.sums.as<BFloat16>() + int64_t{rows[half]} * op.sums.columns + start_of(span) + own,
+          rows[half] >= 0 && exists(span));
     }
   }
   if constexpr (kGated) {
     tile.gather<2, 4>(0, op.parts - 1);
   } else {
-    tile.gather<1, 16>(arguments.part_of(block_first), arguments.part_of(block_first + kWarps * kWarpOutputs - 1));
+    tile.gather<1, 16>(arguments.part_of(block_first),
+                       arguments.part_of(block_first + kWarps * kWarpOutputs - 1));
   }
 
   Floats<8> sums[2][2];
@@ -303,7 +310,8 @@ __global__ __launch_bounds__(kThreads) void expand_plainly(const __grid_constant
   const auto sum_of = [&](int column) -> Floats<1> {
     const int part = arguments.part_of(column);
     const int rank = tile.rank_of(part);
-    float sum = present ? static_cast<float>(op.sums.as<Element>()[int64_t{row} * op.sums.columns + column]) : 0;
+    float sum =
+        present ? static_cast<float>(op.sums.as<Element>()[int64_t{row} * op.sums.columns + column]) : 0;
     for (int j = 0; present && j < rank; ++j) {
       const BFloat16 value = tile.values(part, j / kRankChunk)[place * kRankChunk + j % kRankChunk];
       sum = fmaf(static_cast<float>(value), static_cast<float>(tile.factors_of(j)[column]), sum);
@@ -341,7 +349,8 @@ void run_low_rank(const Device& device, const AddLowRank& op, const AdapterTile*
            arguments);
   };
   if (!has_whole_spans(op)) {
-    launch_for(op.sums.type == DType::kFloat32 ? expand_plainly<float> : expand_plainly<BFloat16>, kRankChunk);
+    launch_for(op.sums.type == DType::kFloat32 ? expand_plainly<float> : expand_plainly<BFloat16>,
+               kRankChunk);
   } else if (op.gated) {
     launch_for(expand<true>, kWarps * kSpan);
   } else {
