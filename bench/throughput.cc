@@ -29,7 +29,11 @@ double milliseconds(Clock::duration span) { return std::chrono::duration<double,
 
 class EngineTarget final : public Target {
  public:
-  explicit EngineTarget(Engine engine) : engine_(std::move(engine)) {}
+  explicit EngineTarget(Engine engine) : engine_(std::move(engine)), adapters_(engine_.adapters()) {
+    // An adapter is copied to the device when it is first used.
+    for (const auto& adapter : adapters_)
+      engine_.generate({.prompt = {0}, .sampling = {.max_tokens = 1}, .adapter = adapter});
+  }
 
   std::string device() const override { return engine_.info().device; }
   int32_t vocabulary() const override { return engine_.info().vocabulary_size; }
@@ -37,6 +41,7 @@ class EngineTarget final : public Target {
   void launch(Prompt prompt, int32_t output_tokens, Listener listener) override {
     Request request{.prompt = std::move(prompt),
                     .sampling = {.max_tokens = output_tokens, .temperature = 0, .ignore_eos = true}};
+    if (!adapters_.empty()) request.adapter = adapters_[launches_++ % adapters_.size()];
     engine_.submit(std::move(request), [listener = std::move(listener),
                                         drafts = engine_.info().draft_tokens > 0,
                                         total = int64_t{0}](Event event) mutable {
@@ -52,6 +57,8 @@ class EngineTarget final : public Target {
 
  private:
   Engine engine_;
+  std::vector<std::shared_ptr<const Adapter>> adapters_;  // which requests take in turn
+  size_t launches_ = 0;
 };
 
 // Prompts differ from their first token on, as far as the vocabulary allows, so none has a prefix to reuse.

@@ -8,5 +8,8 @@ need_python "$root/.cache/oracle" oracle.txt
 if [[ ${1:-} == packed ]]; then
   "$root/.cache/oracle/bin/python" -m pip install --quiet --no-deps -r "$root/requirements/packers.txt"
   exec "$root/.cache/oracle/bin/python" "$root/tests/oracle/packed.py" "${@:2}"
+elif [[ ${1:-} == adapters ]]; then
+  "$root/.cache/oracle/bin/python" -m pip install --quiet --no-deps -r "$root/requirements/peft.txt"
+  exec "$root/.cache/oracle/bin/python" "$root/tests/oracle/adapters.py"
 fi
 exec "$root/.cache/oracle/bin/python" "$root/tests/oracle/generate.py" "$@"

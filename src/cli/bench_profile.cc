@@ -1,5 +1,6 @@
 #include <memory>
 
+#include "base/error.h"
 #include "bench/profile/profile.h"
 #include "cli/commands.h"
 #include "cli/engine_flags.h"
@@ -30,7 +31,11 @@ void add_bench_profile(Command parent) {
   command.add_text("--gpu", "NAME", "Compare with `plan` for this GPU (default: the one in use)",
                    profile.gpu);
   flags->engine.add_to(command);
-  command.set_action([flags] { bench::profile_model(flags->engine.options(), flags->profile); });
+  command.set_action([flags] {
+    const EngineOptions options = flags->engine.options();
+    if (options.adapters) fail("bench profile does not run LoRA adapters; use bench throughput");
+    bench::profile_model(options, flags->profile);
+  });
 }
 
 }  // namespace katydid::cli

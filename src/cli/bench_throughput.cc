@@ -4,6 +4,7 @@
 #include <memory>
 #include <random>
 
+#include "base/error.h"
 #include "bench/throughput.h"
 #include "checkpoint/config.h"
 #include "cli/commands.h"
@@ -44,6 +45,7 @@ bench::Throughput measure(const ThroughputFlags& flags) {
                            .concurrency = std::min(flags.concurrency.value_or(prompts), prompts),
                            .seed = options.seed.value_or(0)};
   if (!flags.server.url.empty()) {
+    if (options.adapters) fail("--url takes no LoRA flags; choose an adapter with --served-model-name");
     bench::ServerAddress server = flags.server;
     if (server.model.empty()) server.model = options.model;
     server.vocabulary = served_vocabulary(options.model);

@@ -33,6 +33,7 @@ void chat(const ChatFlags& flags) {
     fail("this model has no chat template; give one with --chat-template, or use katydid generate");
   }
   const SamplingParameters sampling = flags.reply.sampling(engine, flags.engine.options());
+  const std::shared_ptr<const Adapter> adapter = sole_adapter(engine);
   // A bad flag should be told now, not after the first message has been typed.
   engine.validate({.prompt = {0}, .sampling = sampling});
 
@@ -50,8 +51,9 @@ void chat(const ChatFlags& flags) {
     }
     turns.push_back({"user", *line});
     try {
-      const Event reply =
-          print_reply(engine, {.prompt = flags.reply.chat_prompt(engine, turns), .sampling = sampling});
+      const Event reply = print_reply(
+          engine,
+          {.prompt = flags.reply.chat_prompt(engine, turns), .sampling = sampling, .adapter = adapter});
       turns.push_back({"assistant", reply.text});
       if (reply.finish_reason == FinishReason::kLength) {
         std::cerr << (sampling.max_tokens ? "(cut off by --max-tokens)\n"

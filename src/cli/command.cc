@@ -55,7 +55,8 @@ CLI::Option* option_for(CLI::App& app, const Setting& setting) {
     return nullptr;
   }
   if (option == nullptr) fail("{}: there is no flag {}", setting.place, setting.flag);
-  if (setting.values.size() > 1) fail("{}: {} takes one value, not a list", setting.place, setting.flag);
+  if (setting.values.size() > 1 && !option->get_allow_extra_args())
+    fail("{}: {} takes one value, not a list", setting.place, setting.flag);
   if (is_switch(*option) && !setting.truth) {
     fail("{}: {} must be true or false, not \"{}\"", setting.place, setting.flag, setting.values.front());
   }
@@ -63,7 +64,7 @@ CLI::Option* option_for(CLI::App& app, const Setting& setting) {
 }
 
 void give(CLI::Option& option, const Setting& setting) {
-  option.add_result(is_switch(option) ? "true" : setting.values.front());
+  for (const std::string& value : setting.values) option.add_result(is_switch(option) ? "true" : value);
 }
 
 void apply_config_file(CLI::App& app, const std::string& path) {
@@ -139,6 +140,12 @@ void Command::add_value(const std::string& names, const std::string& placeholder
   if (names.starts_with('-')) {
     option->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)->group(help.empty() ? "" : group_);
   }
+}
+
+void Command::add_values(const std::string& names, const std::string& placeholder, const std::string& help,
+                         Reader read) {
+  add_value(names, placeholder, help, std::move(read));
+  app_->get_option(names.substr(0, names.find(',')))->expected(1, -1)->allow_extra_args();
 }
 
 void Command::add_text(const std::string& names, const std::string& placeholder, const std::string& help,

@@ -39,6 +39,9 @@ class Command {
   // `read` is called once for each time that the flag is given.
   void add_value(const std::string& names, const std::string& placeholder, const std::string& help,
                  Reader read);
+  // Takes every argument up to the next flag, and calls `read` for each.
+  void add_values(const std::string& names, const std::string& placeholder, const std::string& help,
+                  Reader read);
   void add_text(const std::string& names, const std::string& placeholder, const std::string& help,
                 std::string& target);
   void add_count(const std::string& names, const std::string& help, std::optional<int32_t>& target,

@@ -40,7 +40,6 @@ void add_restricted_flags(Command command) {
       {"--tokenizer-mode", {"auto", "hf", "slow"}},
       {"--cpu-offload-gb", {"0"}},
       {"--disaggregation-mode", {"null"}},
-      {"--lora-paths,--lora-modules", {}},
   };
   for (const auto& flag : restricted) {
     command.add_value(flag.first, "", "",
@@ -55,7 +54,6 @@ void add_restricted_flags(Command command) {
   };
   command.add_value("--nnodes", "", "", refuse_but("1"));
   command.add_value("--node-rank", "", "", refuse_but("0"));
-  command.add_switch("--enable-lora", "", [] { fail("--enable-lora is not supported"); });
 }
 
 // -1 and auto are how launch scripts ask for no particular limit.
@@ -89,6 +87,7 @@ void EngineFlags::add_to(Command command) {
   add_layout_flags(command);
   add_scheduling_flags(command);
   speculation_.add_to(command);
+  lora_.add_to(command);
   add_restricted_flags(command);
   command.add_ignored_switches(kHarmlessSwitches);
   command.add_ignored_values(kHarmlessValues);
@@ -222,6 +221,7 @@ EngineOptions EngineFlags::options() const {
   if (options.model.empty()) fail("name a model, as the first argument or with --model-path");
   if (experts_on_every_rank_ && options.ep_size == 1) options.ep_size = options.tp_size;
   speculation_.apply(options);
+  lora_.apply(options);
   return options;
 }
 

@@ -6,6 +6,7 @@
 
 #include "cli/command.h"
 #include "cli/launch.h"
+#include "cli/lora_flags.h"
 #include "cli/speculation_flags.h"
 #include "katydid/engine.h"
 
@@ -34,6 +35,7 @@ class EngineFlags {
 
   EngineOptions options_;
   SpeculationFlags speculation_;
+  LoraFlags lora_;
   std::optional<std::string> positional_model_;
   bool experts_on_every_rank_ = false;
   Processes* processes_ = nullptr;  // within `run`

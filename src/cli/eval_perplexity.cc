@@ -66,7 +66,10 @@ std::vector<Window> cut_windows(const Engine& engine, const std::string& text, i
 
 std::future<Event> submit(Engine& engine, const Window& window) {
   const auto whole = std::make_shared<std::promise<Event>>();
-  engine.submit({.prompt = window, .sampling = {.max_tokens = 0}, .prompt_logprobs = 0},
+  engine.submit({.prompt = window,
+                 .sampling = {.max_tokens = 0},
+                 .prompt_logprobs = 0,
+                 .adapter = sole_adapter(engine)},
                 [whole, reply = Event()](Event event) mutable {
                   const bool last = event.last;
                   reply.append(std::move(event));

@@ -36,7 +36,8 @@ void generate(const GenerateFlags& flags) {
   Engine engine = flags.engine.start();
   Request request{
       .prompt = flags.chat ? flags.reply.chat_prompt(engine, {{"user", prompt}}) : engine.tokenize(prompt),
-      .sampling = flags.reply.sampling(engine, flags.engine.options())};
+      .sampling = flags.reply.sampling(engine, flags.engine.options()),
+      .adapter = sole_adapter(engine)};
   const EngineInfo& info = engine.info();
   const int64_t room =
       std::min<int64_t>(info.context_length, info.max_total_tokens) - std::ssize(request.prompt);

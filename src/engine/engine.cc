@@ -64,6 +64,7 @@ struct Engine::Implementation {
   // Returns the request's constraint, compiled, if it has one.
   std::shared_ptr<const Grammar> validate(const Request& request) {
     validate_request(request, served.info);
+    served.adapters.validate(request);
     if (request.second_text && facts().token_types < 2) {
       reject("second_text", "this model has one type of token, and so takes no pair of texts with two");
     }
@@ -134,6 +135,15 @@ std::optional<std::string> EngineSeam::failure(const Engine& engine) {
   return engine.implementation_->loops.failure();
 }
 
+const EngineOptions& EngineSeam::options(const Engine& engine) {
+  return engine.implementation_->served.options();
+}
+
+const AdapterRoom* EngineSeam::adapter_room(const Engine& engine) {
+  const std::optional<AdapterRoom>& room = engine.implementation_->served.ranks.files().adapter_room;
+  return room ? &*room : nullptr;
+}
+
 WeightUpdate EngineSeam::current_weights(const Engine& engine) {
   const std::lock_guard lock(engine.implementation_->weights_mutex);
   return engine.implementation_->weights;
@@ -173,6 +183,7 @@ RequestId Engine::submit(Request request, EventCallback callback) {
   if (!callback) fail("submit needs a callback");
   if (const std::optional<std::string> failure = self.loops.failure()) throw Error(*failure);
 
+  self.served.adapters.salt(request);
   const RequestId id = self.next_id++;
   auto job = std::make_shared<Job>(
       make_job(id, std::move(request), info(), random_bits(self.seed, id), std::move(grammar)));
@@ -292,6 +303,20 @@ void Engine::update_weights(const WeightUpdate& update) {
     self.output.set_weight_version(*self.weights.version);
   });
   log_message(LogLevel::kInfo, "now serving the weights of {}", update.model);
+}
+
+std::shared_ptr<const Adapter> Engine::load_adapter(const AdapterSource& source) {
+  return implementation_->served.adapters.load(source);
+}
+
+void Engine::unload_adapter(std::string_view name) { implementation_->served.adapters.unload(name); }
+
+std::shared_ptr<const Adapter> Engine::adapter(std::string_view name) const {
+  return implementation_->served.adapters.find(name);
+}
+
+std::vector<std::shared_ptr<const Adapter>> Engine::adapters() const {
+  return implementation_->served.adapters.list();
 }
 
 }  // namespace katydid

@@ -9,8 +9,10 @@
 #include "checkpoint/hub.h"
 #include "checkpoint/quantization.h"
 #include "checkpoint/safetensors.h"
+#include "engine/adapters/settings.h"
 #include "engine/ranks/layout.h"
 #include "engine/speculation/settings.h"
+#include "models/adapters/adapter_slots.h"
 
 namespace katydid {
 namespace {
@@ -74,8 +76,9 @@ void check_determinism(const EngineOptions& options, const ModelFacts& facts, co
 
 // A plan that cannot work should not cost the wait for the weights.
 void build_if_it_can_run(const LoadedModel& loaded, const std::filesystem::path& folder,
-                         const DraftSource& draft, std::optional<Model>& model) {
-  build_model(loaded.options, folder, model, &draft, loaded.seat.placement);
+                         const ModelFiles& files, std::optional<Model>& model) {
+  build_model(loaded.options, folder, model, &files.draft, loaded.seat.placement);
+  if (files.adapter_room) model->make_room_for_adapters(*files.adapter_room);
   check_determinism(loaded.options, model->facts(), *loaded.backend);
   const MemoryOffer offer = offer_of(loaded, *model);
   MemorySituation situation = situation_of(loaded, *model, offer);
@@ -119,19 +122,20 @@ LoadedModel::LoadedModel(const EngineOptions& settings, const Seat& place,
 ModelFiles LoadedModel::find_files() const {
   ModelFiles files{.draft_folder = resolve_draft(options, /*weights=*/false)};
   files.draft = read_draft_source(options, files.draft_folder);
+  files.adapter_room = plan_adapter_room(options);
   files.folder = resolve_checkpoint({.model = options.model,
                                      .revision = options.revision,
                                      .weights = options.load_format != LoadFormat::kDummy,
                                      .download_dir = options.download_dir,
                                      .check_before_weights = [&](const std::filesystem::path& small_files) {
                                        std::optional<Model> trial;
-                                       build_if_it_can_run(*this, small_files, files.draft, trial);
+                                       build_if_it_can_run(*this, small_files, files, trial);
                                      }});
   return files;
 }
 
 void LoadedModel::declare(const ModelFiles& files) {
-  build_if_it_can_run(*this, files.folder, files.draft, model);
+  build_if_it_can_run(*this, files.folder, files, model);
   build_model(options, files.folder, outline_);
 }
 
@@ -188,6 +192,10 @@ void LoadedModel::log_plan() const {
               info.architecture, info.device, info.context_length, info.max_running_requests,
               info.chunked_prefill_size);
   log_message(LogLevel::kInfo, "memory: {}", plan.summary());
+  if (const AdapterSlots* slots = model->adapter_slots()) {
+    log_message(LogLevel::kInfo, "of the weights, {} is room for {} adapters of rank up to {}",
+                formatted_bytes(slots->bytes()), slots->room().slots, slots->room().max_rank);
+  }
   if (options.page_size.value_or(info.page_size) != info.page_size)
     log_message(LogLevel::kWarning, "--page-size is raised to {}, the least that suits a GPU",
                 info.page_size);

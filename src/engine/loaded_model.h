@@ -12,6 +12,7 @@
 #include "engine/memory_plan.h"
 #include "engine/ranks/seats.h"
 #include "engine/seam.h"
+#include "models/adapters/adapter_weights.h"
 #include "models/drafts/draft_source.h"
 #include "models/model.h"
 
@@ -22,6 +23,7 @@ struct ModelFiles {
   std::filesystem::path folder;
   std::filesystem::path draft_folder;  // empty unless the draft has a checkpoint of its own
   DraftSource draft;
+  std::optional<AdapterRoom> adapter_room;
 };
 
 // One rank's share of its device's memory, once the weights are in it.

@@ -100,7 +100,8 @@ Capacity outline_capacity(const EngineOptions& options, const ModelFacts& facts,
           .programs = facts.draft ? kDraftProgram + 1 : 1,
           .reduced_size = facts.placement.layout.ranks > 1 ? facts.hidden : 0,
           .attention_groups = facts.placement.layout.attention_groups,
-          .attention_group = facts.placement.attention_group()};
+          .attention_group = facts.placement.attention_group(),
+          .adapter_slots = facts.adapter_slots};
 }
 
 // Sizes the steps. Limits that were left open shrink until their memory leaves most of `room` to the cache.

@@ -33,6 +33,7 @@ Scheduler::Scheduler(const SchedulerOptions& options)
       running_in_(options.capacity.attention_groups),
       free_slots_(options.capacity.slots),
       waiting_(options.policy),
+      adapters_(options.capacity.adapter_slots),
       forecasts_(options.capacity.attention_groups) {
   for (int32_t group = 0; group < options.capacity.attention_groups; ++group)
     caches_.emplace_back(options.cache);
@@ -57,6 +58,7 @@ void Scheduler::cancel(SequenceId id) {
   if (entry == sequences_.end()) return;
   if (entry->second.running()) stop(entry->second);
   waiting_.remove(entry->second);
+  adapters_.withdraw(entry->second);
   sequences_.erase(entry);
 }
 
@@ -266,6 +268,7 @@ void Scheduler::advance(Sequence& sequence, int32_t count) {
 Scheduler::Admission Scheduler::admit(Sequence& sequence) {
   if (holding_ && !sequence.ever_started()) return Admission::kDeferred;
   if (free_slots_.empty() || sequence.awaits_draw()) return Admission::kBlocked;
+  if (!adapters_.admits(sequence)) return Admission::kDeferred;
   sequence.follow_caches(caches_);
   return caches_.size() > 1 ? admit_to_best_group(sequence) : admit_to_its_group(sequence);
 }
@@ -326,6 +329,7 @@ Scheduler::Admission Scheduler::admit_to_its_group(Sequence& sequence) {
     counters_.cached_tokens += cached_tokens;
   }
   waiting_.remove(sequence);
+  sequence.set_adapter_slot(adapters_.take(sequence));
   sequence.start(free_slots_.back(), std::move(table), cached_tokens, now_seconds_, batch_);
   free_slots_.pop_back();
   running_.insert(std::upper_bound(running_.begin(), running_.end(), &sequence, ahead), &sequence);
@@ -364,6 +368,7 @@ bool Scheduler::reserve_growth(const Sequence& sequence, const PrefixMatch& matc
 
 void Scheduler::stop(Sequence& sequence) {
   cache_of(sequence).release(sequence.table(), sequence.space(), sequence.written_tokens());
+  adapters_.release(sequence.adapter_slot());
   free_slots_.push_back(sequence.stop());
   --running_in_[sequence.group()];
   running_.erase(std::lower_bound(running_.begin(), running_.end(), &sequence, ahead));
@@ -446,6 +451,9 @@ Statistics Scheduler::statistics() const {
 void Scheduler::check() const {
   KATYDID_CHECK(std::ssize(running_) + waiting_.size() == std::ssize(sequences_));
   KATYDID_CHECK(std::ssize(running_) + std::ssize(free_slots_) == options_.capacity.slots);
+  KATYDID_CHECK(adapters_.users() == std::ranges::count_if(running_, [](const Sequence* sequence) {
+                  return sequence->adapter_slot() >= 0;
+                }));
   std::vector<std::vector<const PageTable*>> tables(caches_.size());
   for (const Sequence* sequence : running_) tables[sequence->group()].push_back(&sequence->table());
   for (size_t group = 0; group < caches_.size(); ++group) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "cache/paged_cache.h"
+#include "engine/adapters/adapter_table.h"
 #include "engine/growth_forecast.h"
 #include "engine/sequence.h"
 #include "engine/speculation/draft_planner.h"
@@ -58,6 +59,8 @@ class Scheduler {
   // before a step in flight completes or a job arrives. One step may be in flight at the call, unless that
   // has drafts.
   const Batch* schedule(double now_seconds);
+  // To be carried out before that step is launched.
+  std::vector<AdapterMove> take_adapter_moves() { return adapters_.take_moves(); }
   bool drafts_in_flight() const { return drafts_in_flight_; }
   // How many sequences of the last batch have masks.
   int32_t masked_sequences() const { return static_cast<int32_t>(masked_.size()); }
@@ -91,7 +94,7 @@ class Scheduler {
 
   enum class Admission : uint8_t {
     kStarted,
-    kDeferred,  // it will gain from waiting a step, and others may pass
+    kDeferred,  // it will gain from waiting a step, or its adapter has no slot, and others may pass
     kBlocked,   // there is no room, and nobody may pass lest it never get any
   };
 
@@ -131,6 +134,7 @@ class Scheduler {
   std::unordered_map<SequenceId, Sequence> sequences_;
   std::vector<Sequence*> running_;  // in order of rank
   WaitingQueue waiting_;
+  AdapterTable adapters_;
   std::optional<DraftPlanner> planner_;
   std::deque<std::vector<Expectation>> in_flight_;
   bool drafts_in_flight_ = false;

@@ -14,6 +14,7 @@ namespace katydid {
 
 class Processes;
 class RankHealth;
+struct AdapterRoom;
 
 enum class Pause : uint8_t {
   kNone,
@@ -41,6 +42,10 @@ struct EngineSeam {
 
   // Why the engine has stopped for good, if it has.
   static std::optional<std::string> failure(const Engine& engine);
+
+  static const EngineOptions& options(const Engine& engine);
+  // Null unless adapters are enabled.
+  static const AdapterRoom* adapter_room(const Engine& engine);
 
   // Where the weights in use came from, and their version.
   static WeightUpdate current_weights(const Engine& engine);

@@ -91,6 +91,7 @@ void Sequence::advance(int32_t count, int32_t page_size, Batch& batch,
   const auto drafts = static_cast<int32_t>(drafts_.size());
   add_tables(computed_, count + drafts, page_size, batch);
   batch.sequences.back().tentative_tokens = drafts;
+  batch.sequences.back().adapter = adapter_slot_;
   for (; computed_ < end; ++computed_) {
     batch.tokens.push_back(computed_ < std::ssize(known) ? known[computed_] : last_token_of(slot_));
   }

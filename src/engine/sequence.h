@@ -98,6 +98,9 @@ class Sequence {
   void count_preemption() { ++preemptions_; }
   bool running() const { return slot_ >= 0; }
   int32_t slot() const { return slot_; }
+  // While it runs, where its adapter is; see BatchSequence::adapter.
+  int32_t adapter_slot() const { return adapter_slot_; }
+  void set_adapter_slot(int32_t slot) { adapter_slot_ = slot; }
   PageTable& table() { return table_; }
   const PageTable& table() const { return table_; }
 
@@ -147,6 +150,7 @@ class Sequence {
 
   // While running.
   int32_t slot_ = -1;
+  int32_t adapter_slot_ = -1;
   int32_t computed_ = 0;
   PageTable table_;
   std::vector<int32_t> drafts_;

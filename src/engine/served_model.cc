@@ -62,7 +62,7 @@ void log_layout(const Ranks& ranks) {
 
 ServedModel::ServedModel(const EngineOptions& options, const EngineSeam::WrapBackend& wrap,
                          Processes* processes)
-    : ranks(options, wrap, processes) {
+    : ranks(options, wrap, processes), adapters(ranks.first()) {
   const std::filesystem::path& folder = ranks.files().folder;
   const GenerationConfig generation =
       read_generation_config(folder, read_model_config(folder, options.json_model_override_args));

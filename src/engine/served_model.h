@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "engine/adapters/adapter_registry.h"
 #include "engine/ranks/ranks.h"
 #include "text/chat_template.h"
 #include "text/tokenizer/tokenizer.h"
@@ -17,6 +18,7 @@ struct ServedModel {
   const ModelFacts& facts() const { return ranks.first().model->facts(); }
 
   Ranks ranks;
+  AdapterRegistry adapters;  // before the weights, so that one that does not fit is refused at once
   std::optional<Tokenizer> tokenizer;
   std::optional<ChatTemplate> chat_template;
   EngineInfo info;

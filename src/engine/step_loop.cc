@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "engine/adapters/loaded_adapter.h"
 
 namespace katydid {
 namespace {
@@ -139,6 +140,8 @@ void StepLoop::run() {
         const std::lock_guard lock(mutex_);
         note_state();
       }
+      for (const AdapterMove& move : scheduler_.take_adapter_moves())
+        runner_.place_adapter(move.slot, move.adapter->weights);
       if (batch != nullptr) runner_.launch(*batch);
       if (batch != nullptr && batch->masks > 0) supply_masks(batch->masks);
       if (draining_ && scheduler_.steps_in_flight() == 0) {

@@ -40,6 +40,8 @@ class Dispatcher {
   void clear_prefix_cache() { engine_.clear_prefix_cache(); }
   // Waits until it is done.
   void update_weights(const WeightUpdate& update) { engine_.update_weights(update); }
+  void load_adapter(const AdapterSource& source) { engine_.load_adapter(source); }
+  void unload_adapter(std::string_view name) { engine_.unload_adapter(name); }
 
   bool paused() const { return paused_; }
   bool idle() const;

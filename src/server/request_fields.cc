@@ -25,7 +25,7 @@ constexpr std::string_view kUnsupportedFields[] = {
     "bad_words", "allowed_token_ids",
     // Other ways to decode.
     "use_beam_search", "custom_logit_processor", "logits_processors", "thinking_token_budget",
-    "max_thinking_tokens", "lora_path", "repetition_detection",
+    "max_thinking_tokens", "repetition_detection",
     // Other inputs.
     "suffix", "truncate_prompt_tokens", "chat_template", "functions", "prompt_embeds", "input_embeds",
     "image_data", "audio_data", "video_data", "web_search_options", "session_params",

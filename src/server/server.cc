@@ -7,10 +7,12 @@
 
 #include "base/format.h"
 #include "base/log.h"
+#include "engine/adapters/settings.h"
 #include "engine/seam.h"
 #include "server/anthropic/anthropic.h"
 #include "server/ascii.h"
 #include "server/dispatcher.h"
+#include "server/lora_fields.h"
 #include "server/native/native.h"
 #include "server/openai/openai.h"
 #include "server/page/page.h"
@@ -119,6 +121,19 @@ const Server::Route* Server::find_route(const std::string& path) {
        .action = native::update_weights_from_disk,
        .methods = "POST",
        .manages = true},
+      {.path = "/load_lora_adapter", .action = native::load_lora_adapter, .methods = "POST", .manages = true},
+      {.path = "/v1/load_lora_adapter",
+       .action = native::load_lora_adapter,
+       .methods = "POST",
+       .manages = true},
+      {.path = "/unload_lora_adapter",
+       .action = native::unload_lora_adapter,
+       .methods = "POST",
+       .manages = true},
+      {.path = "/v1/unload_lora_adapter",
+       .action = native::unload_lora_adapter,
+       .methods = "POST",
+       .manages = true},
       {.path = "/continue_generation",
        .action = native::continue_generation,
        .methods = "POST",
@@ -137,6 +152,8 @@ const Protocol* Server::protocol_at(const std::string& path) {
 }
 
 Server::Server(ServerOptions options) : options_(std::move(options)) {
+  for (const AdapterSource& source : adapter_sources(options_.engine))
+    check_adapter_name(source.name, options_.serving);
   http_ = std::make_unique<HttpServer>(options_.http, static_cast<HttpHandler&>(*this));
   port_ = http_->port();
   on_loopback_ = http_->on_loopback();
@@ -275,14 +292,14 @@ HttpResponse Server::stored_response(const HttpRequest& request) const {
 }
 
 HttpResponse Server::models(const HttpRequest& /*request*/) const {
-  return openai::model_list(
-      {options_.serving.model_name, started_at_, dispatcher_->engine().info().context_length});
+  return openai::model_list({options_.serving.model_name, started_at_,
+                             dispatcher_->engine().info().context_length, dispatcher_->engine().adapters()});
 }
 
 HttpResponse Server::model(const HttpRequest& request) const {
-  return openai::model_card(
-      {options_.serving.model_name, started_at_, dispatcher_->engine().info().context_length},
-      request.path.substr(kModelPrefix.size()));
+  return openai::model_card({options_.serving.model_name, started_at_,
+                             dispatcher_->engine().info().context_length, dispatcher_->engine().adapters()},
+                            request.path.substr(kModelPrefix.size()));
 }
 
 }  // namespace katydid::server

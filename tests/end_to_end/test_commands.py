@@ -211,7 +211,7 @@ def test_bench_fails_when_a_server_stops_early(katydid):
         (["--kv_cache_dtype=fp8_e5m2"], "--kv-cache-dtype"),
         (["--quantization", "gguf"], "--quantization"),
         (["--tool-call-parser", "pythonic"], "--tool-call-parser"),
-        (["--enable-lora"], "--enable-lora"),
+        (["--enable-lora", "--max-lora-rank", "0"], "--max-lora-rank"),
         (["--tokenizer-mode", "mistral"], "--tokenizer-mode"),
         (["--no-such-flag"], "--no-such-flag"),
         (["--context-length", "lots"], "--context-length"),

@@ -428,3 +428,19 @@ def test_the_tasks_of_a_slurm_job_may_be_unrelated(binary, models):
     assert generate(task).returncode == 0
     assert generate({"SLURM_NTASKS": "4", "SLURM_PROCID": "0"}, "--tp", 2).returncode == 0
     assert_fails_naming(generate(task, "--tp", 2), "srun started 4 processes")
+
+
+def test_adapters_reach_every_process(serve, binary, models, tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"target_modules": "all-linear", "lora_alpha": 64}')
+
+    def replies(server):
+        server.json("/load_lora_adapter", {"lora_name": "tuned", "lora_path": str(tmp_path)})
+        bodies = [REQUESTS[0] | {"lora_path": name} for name in ("tuned", None)]
+        return [server.json("/generate", body)["output_ids"] for body in bodies]
+
+    with serving(binary, models["dense"], *COMMON, "--enable-lora") as server:
+        tuned, plain = replies(server)
+    assert tuned != plain
+    with launching([serve("--tp 2 --enable-lora")] * 2) as job:
+        assert replies(job.server()) == [tuned, plain]
+        job.shut_down()

@@ -109,6 +109,13 @@ void check_same_ranks(const std::vector<std::unique_ptr<LoadedModel>>& ranks, co
   traits.add("config.json", digest_of(files.folder / "config.json"));
   traits.add("config.json of the draft model",
              files.draft_folder.empty() ? "none" : digest_of(files.draft_folder / "config.json"));
+  const AdapterRoom room = files.adapter_room.value_or(AdapterRoom());
+  std::string targets;
+  for (const std::string& target : room.target_modules) targets += (targets.empty() ? "" : ",") + target;
+  traits.add("--enable-lora", files.adapter_room.has_value());
+  traits.add("--max-loras-per-batch", room.slots);
+  traits.add("--max-lora-rank", room.max_rank);
+  traits.add("--lora-target-modules", targets);
   compare(traits, *processes);
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "models/adapters/adapter_slots.h"
 #include "parallel/each_thread.h"
 #include "parallel/processes.h"
 
@@ -68,6 +69,11 @@ StepResult Replica::collect() {
   return first;
 }
 
+void Replica::place_adapter(int32_t slot, const AdapterWeights& weights) {
+  tell_followers(Call::kPlaceAdapter, slot, weights.modules, weights.values);
+  on_own_ranks([&](LoadedModel& rank) { rank.model->adapter_slots()->place(slot, weights, *rank.backend); });
+}
+
 void Replica::settle(bool last) {
   tell_followers(Call::kSettle, last);
   for (const int32_t process : followers_) processes_->receive(process, Channel::of_steps(extent_.replica));
@@ -92,6 +98,13 @@ void Replica::follow() {
         if (const StepResult result = collect(); processes_->index() == extent_.first_process)
           answer(make_message(result));
         break;
+      case Call::kPlaceAdapter: {
+        const auto slot = read.next<int32_t>();
+        AdapterWeights weights;
+        read(weights.modules, weights.values);
+        place_adapter(slot, weights);
+        break;
+      }
       case Call::kSettle:
         read(last);
         answer({});

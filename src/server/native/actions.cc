@@ -9,6 +9,7 @@
 #include "base/json.h"
 #include "engine/ranks/layout.h"
 #include "engine/speculation/settings.h"
+#include "models/adapters/adapter_weights.h"
 #include "server/dispatcher.h"
 #include "server/native/native.h"
 #include "server/openai/openai.h"
@@ -255,6 +256,9 @@ void server_info(Call& call) {
                {"chunked_prefill_size", engine.chunked_prefill_size},
                {"page_size", engine.page_size},
                {"internal_states", load_fields(call.dispatcher)}});
+  const AdapterRoom* room = EngineSeam::adapter_room(call.dispatcher.engine());
+  info["enable_lora"] = room != nullptr;
+  if (room != nullptr) info.update({{"max_loras_per_batch", room->slots}, {"max_lora_rank", room->max_rank}});
   if (engine.draft_tokens > 0) {
     info["speculative_num_steps"] = engine.draft_tokens;
     info["speculative_num_draft_tokens"] = engine.draft_tokens + 1;

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "server/constraint_fields.h"
+#include "server/lora_fields.h"
 #include "server/metrics.h"
 #include "server/native/native.h"
 #include "server/openai/openai.h"
@@ -267,6 +268,8 @@ class GenerateReader {
 
   void read_sampling(const Field& fields) {
     refuse_unsupported_fields(fields);
+    if (const Field adapter = fields["lora_path"]; !adapter.is_blank())
+      reject(adapter.name(), "lora_path belongs beside sampling_params, and not within it");
     // Ignoring OpenAI's names would quietly give a reply of another length.
     for (const auto& [wrong, right] :
          {std::pair("max_tokens", "max_new_tokens"), {"min_tokens", "min_new_tokens"}}) {
@@ -310,6 +313,7 @@ class GenerateReader {
     Request request = common_;
     request.prompt = std::move(tokens);
     request.cache_salt = read_cache_salt(own("cache_salt"), own("extra_key"));
+    request.adapter = read_adapter_choice(own("lora_path"), body_["model"], engine_, options_);
     request.priority = read_priority(own("priority"), options_);
     if (default_limit_) fit_default_limit(request, engine_.info());
     PromptFormat format{.id = read_id(), .choices = request.n};
@@ -441,7 +445,8 @@ Job read_score(const Json& json, const Engine& engine, const ServingOptions& opt
   Request request{.sampling = {.max_tokens = 1, .temperature = 0},
                   .logprobs = 0,
                   .cache_salt = read_cache_salt(body["cache_salt"], body["extra_key"]),
-                  .priority = read_priority(body["priority"], options)};
+                  .priority = read_priority(body["priority"], options),
+                  .adapter = read_adapter_choice(body["lora_path"], body["model"], engine, options)};
   Job job;
   int64_t tokens = 0;
   for (const Field& item : items) {

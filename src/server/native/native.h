@@ -54,5 +54,7 @@ void abort_request(Call& call);
 void pause_generation(Call& call);
 void continue_generation(Call& call);
 void update_weights_from_disk(Call& call);
+void load_lora_adapter(Call& call);
+void unload_lora_adapter(Call& call);
 
 }  // namespace katydid::server::native

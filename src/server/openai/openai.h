@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
+#include <vector>
 
 #include "server/http.h"
 #include "server/protocol.h"
@@ -19,10 +21,11 @@ struct ServedModel {
   std::string name;
   int64_t created = 0;
   int32_t context_length = 0;
+  std::vector<std::shared_ptr<const Adapter>> adapters;
 };
 
 HttpResponse model_list(const ServedModel& model);
-// A 404 unless `wanted` is the model's name.
+// A 404 unless `wanted` is the model's name, or an adapter's.
 HttpResponse model_card(const ServedModel& model, const std::string& wanted);
 
 HttpResponse error_response(const Failure& failure);

@@ -6,6 +6,7 @@
 #include "base/json.h"
 #include "server/constraint_fields.h"
 #include "server/fields.h"
+#include "server/lora_fields.h"
 #include "server/openai/openai.h"
 #include "server/openai/responders.h"
 #include "server/reply_syntax.h"
@@ -15,16 +16,13 @@ namespace katydid::server::openai {
 namespace {
 
 constexpr int32_t kDefaultCompletionTokens = 16;
-void refuse_unsupported(const Field& body, const ServingOptions& options) {
+void refuse_unsupported(const Field& body) {
   refuse_unsupported_fields(body);
   for (const std::string& modality : body["modalities"].strings()) {
     if (modality != "text") reject("modalities", "modalities other than text are not supported");
   }
   if (body["best_of"].integer().value_or(1) > std::max(1, body["n"].integer().value_or(1))) {
     reject("best_of", "best_of greater than n is not supported");
-  }
-  if (body["model"].string().value_or("").starts_with(options.model_name + ":")) {
-    reject("model", "model names a LoRA adapter, and adapters are not supported");
   }
 }
 
@@ -34,10 +32,11 @@ class RequestReader {
   RequestReader(const Json& body, const Engine& engine, const ServingOptions& options,
                 const SamplingParameters& defaults)
       : body_(body), engine_(engine) {
-    refuse_unsupported(body_, options);
+    refuse_unsupported(body_);
     read_sampling(defaults);
     request_.n = body_["n"].integer().value_or(1);
     request_.cache_salt = read_cache_salt(body_["cache_salt"], body_["extra_key"]);
+    request_.adapter = read_adapter_choice(body_["lora_path"], body_["model"], engine, options);
     request_.priority = read_priority(body_["priority"], options);
     format_ = {
         .id = read_label(body_.first_of({"rid", "request_id"})).value_or(""),

@@ -5,6 +5,7 @@
 
 #include "base/format.h"
 #include "base/json.h"
+#include "katydid/adapters.h"
 #include "server/openai/chat_choice.h"
 #include "server/openai/openai.h"
 #include "server/openai/responders.h"
@@ -44,6 +45,12 @@ Json card(const ServedModel& model) {
           {"root", model.name},
           {"parent", nullptr},
           {"max_model_len", model.context_length}};
+}
+
+Json card(const ServedModel& model, const AdapterSource& adapter) {
+  Json fields = card(model);
+  fields.update({{"id", adapter.name}, {"root", adapter.path}, {"parent", model.name}});
+  return fields;
 }
 
 // JSON has no infinity; this is OpenAI's stand-in for a token that cannot occur.
@@ -376,11 +383,16 @@ std::unique_ptr<Responder> completion_responder(AnswerFormat format, const Engin
 }
 
 HttpResponse model_list(const ServedModel& model) {
-  return {.body = json_text({{"object", "list"}, {"data", Json::array({card(model)})}})};
+  Json cards = Json::array({card(model)});
+  for (const auto& adapter : model.adapters) cards.push_back(card(model, adapter->source()));
+  return {.body = json_text({{"object", "list"}, {"data", std::move(cards)}})};
 }
 
 HttpResponse model_card(const ServedModel& model, const std::string& wanted) {
   if (wanted == model.name) return {.body = json_text(card(model))};
+  for (const auto& adapter : model.adapters) {
+    if (wanted == adapter->source().name) return {.body = json_text(card(model, adapter->source()))};
+  }
   Json fields =
       error_fields({404, formatted("the model {} is not served here; {} is", wanted, model.name), "model"});
   fields["type"] = "invalid_request_error";

@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "server/lora_fields.h"
 #include "server/openai/openai.h"
 #include "server/request_fields.h"
 
@@ -25,6 +26,7 @@ class JobReader {
       : engine_(engine),
         salt_(read_cache_salt(body["cache_salt"], body["extra_key"])),
         priority_(read_priority(body["priority"], options)),
+        adapter_(read_adapter_choice(body["lora_path"], body["model"], engine, options)),
         rid_(body["rid"]) {
     refuse_unsupported_fields(body);
     // So that the wrong kind of model is the first complaint.
@@ -101,6 +103,7 @@ class JobReader {
   void add(const Field& field, Request request) {
     request.cache_salt = salt_;
     request.priority = priority_;
+    request.adapter = adapter_;
     validate_as_named(engine_, request, {{"prompt", field.name()}});
     job_.requests.push_back(std::move(request));
   }
@@ -121,6 +124,7 @@ class JobReader {
   const Engine& engine_;
   std::string salt_;
   int64_t priority_;
+  std::shared_ptr<const Adapter> adapter_;
   Field rid_;
   size_t text_bytes_ = 0;
   Job job_;
