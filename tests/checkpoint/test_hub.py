@@ -373,3 +373,12 @@ def test_serve_fetches_no_weights_for_a_model_that_cannot_run(build_dir, user, h
     result = subprocess.run(command, env=user.environment, capture_output=True, text=True, timeout=60)
     assert (result.returncode, cause in result.stderr) == (1, True), result.stderr
     assert not list(user.blobs.glob(f"{ETAG}*"))
+
+
+def test_fetches_only_the_two_files_of_an_adapter(user, hub):
+    needed = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"weights"}
+    hub.publish({"adapter_config.json": b"{}", "adapter_model.bin": b"x"})
+    assert "has no adapter_model.safetensors" in user.error(parts="adapter")
+    hub.publish(needed | UNNEEDED | {"tokenizer.json": b"{}"})
+    assert contents(user.resolve(parts="adapter")) == needed
+    assert contents(user.resolve(parts="adapter", HF_HUB_OFFLINE="1")) == needed

@@ -35,6 +35,7 @@ void probe(const std::vector<std::string>& words) {
     };
     CheckpointRequest request{words[1], words[2], words[3] != "text", words[4]};
     if (words[3] == "checked") request.check_before_weights = check;
+    request.adapter = words[3] == "adapter";
     std::puts(resolve_checkpoint(request).c_str());
   } else if (words.size() == 2 && words[0] == "tensors") {
     print_tensors(words[1]);
