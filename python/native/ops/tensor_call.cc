@@ -102,7 +102,6 @@ void TensorCall::Release::operator()(DLManagedTensorVersioned* tensor) const {
 }
 
 TensorCall::TensorCall(nb::handle stream, nb::handle workspace) : workspace_object_(workspace) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): Python has a stream's handle as a number
   if (!stream.is_none()) stream_ = reinterpret_cast<void*>(whole_number("stream", stream));
 }
 
