@@ -127,7 +127,7 @@ cuda::library::Setting TensorCall::setting(const char* name, nb::handle value) {
 
 Argument TensorCall::read(const char* name, nb::handle tensor, bool written) {
   const Exchange* exchange = exchange_of(tensor);
-  DLTensor view{};
+  DLTensor view{.device = {kDLCPU, 0}};
   if (exchange != nullptr && exchange->view_tensor != nullptr) {
     if (exchange->view_tensor(tensor.ptr(), &view) != 0) {
       const nb::python_error error;
