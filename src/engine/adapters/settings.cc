@@ -20,8 +20,8 @@ void require_up_to(const char* flag, int32_t value, int32_t most) {
 }  // namespace
 
 const std::vector<AdapterSource>& adapter_sources(const EngineOptions& options) {
-  static const std::vector<AdapterSource> kNone;
-  return options.adapters ? options.adapters->sources : kNone;
+  static const std::vector<AdapterSource> none;
+  return options.adapters ? options.adapters->sources : none;
 }
 
 std::filesystem::path find_adapter(const EngineOptions& options, const AdapterSource& source, bool weights) {
