@@ -4,6 +4,8 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "base/json.h"
+#include "base/log.h"
 #include "checkpoint/weight_files.h"
 
 namespace katydid {
@@ -40,6 +42,27 @@ void check_initialisation(const Config& config) {
     if (method == "gaussian" || method == "eva" || method == "orthogonal") return;
     config.refuse(kKey,
                   formatted("is {}, which is not supported; convert the adapter to plain LoRA", method));
+  }
+}
+
+// A later PEFT may have variants that only their settings show. Other tools add harmless settings of their
+// own.
+void warn_of_unknown_settings(const fs::path& folder) {
+  constexpr std::string_view kKnown =
+      " alpha_pattern auto_mapping base_model_name_or_path bias ensure_weight_tying eva_config "
+      "exclude_modules "
+      "fan_in_fan_out inference_mode init_lora_weights layers_pattern layers_to_transform lora_alpha "
+      "lora_dropout "
+      "megatron_core peft_type peft_version qalora_group_size r rank_pattern revision target_modules "
+      "task_type "
+      "use_rslora ";
+  const Json settings = read_json_file(folder / kAdapterConfigFile);
+  for (const auto& [key, value] : settings.items()) {
+    if (value.empty() || value == false || kKnown.find(formatted(" {} ", key)) != std::string_view::npos)
+      continue;
+    log_message(LogLevel::kWarning,
+                "{} sets {}, which Katydid does not know; the adapter is run as plain LoRA",
+                (folder / kAdapterConfigFile).string(), key);
   }
 }
 
@@ -98,6 +121,7 @@ PeftConfig::PeftConfig(const fs::path& folder)
       alpha_(config_.get<double>("lora_alpha", kDefaultAlpha)),
       rank_stabilised_(config_.get<bool>("use_rslora", false)) {
   refuse_variants(config_);
+  warn_of_unknown_settings(folder);
   for (const auto& [key, patterns] : {std::pair("rank_pattern", &ranks_), {"alpha_pattern", &alphas_}}) {
     const std::optional<Config> section = config_.section(key);
     if (!section) continue;

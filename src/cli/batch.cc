@@ -12,6 +12,7 @@
 #include "cli/engine_flags.h"
 #include "cli/serving_flags.h"
 #include "cli/signals.h"
+#include "engine/adapters/settings.h"
 #include "engine/seam.h"
 #include "server/dispatcher.h"
 
@@ -116,7 +117,11 @@ void run_batch(BatchFlags& flags) {
   if (flags.output == "-") flags.output.clear();
 
   // Both files are checked before a model takes minutes to load.
-  const std::vector<BatchRequest> requests = read_batch_requests(flags.input, flags.serving.model_name);
+  std::string identity = flags.serving.model_name;
+  const EngineOptions options = flags.engine.options();
+  for (const AdapterSource& source : adapter_sources(options))
+    identity += formatted(" {}={}", source.name, source.path);
+  const std::vector<BatchRequest> requests = read_batch_requests(flags.input, identity);
   BatchResults results(flags.output, requests);
   Failures failures;
   std::vector<const BatchRequest*> pending;

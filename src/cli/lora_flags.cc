@@ -1,5 +1,6 @@
 #include "cli/lora_flags.h"
 
+#include <filesystem>
 #include <sstream>
 
 #include "base/error.h"
@@ -31,7 +32,8 @@ void LoraFlags::add_to(Command command) {
 void LoraFlags::add_sources(const Argument& value) {
   const std::string& text = value.text;
   if (!text.starts_with('{')) {
-    const size_t equals = text.find('=');
+    std::error_code ignored;
+    const size_t equals = std::filesystem::is_directory(text, ignored) ? std::string::npos : text.find('=');
     options_.sources.push_back(
         {text.substr(0, equals), equals == std::string::npos ? text : text.substr(equals + 1)});
     return;

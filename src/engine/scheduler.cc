@@ -50,6 +50,7 @@ void Scheduler::add(const std::shared_ptr<const Job>& job) {
     const auto [entry, added] = sequences_.try_emplace(sequence_id(job->id, choice), job, choice);
     KATYDID_CHECK(added);
     waiting_.add(entry->second);
+    adapters_.note_arrival(entry->second);
   }
 }
 

@@ -7,6 +7,8 @@
 
 #include "base/json.h"
 #include "base/log.h"
+#include "engine/adapters/settings.h"
+#include "server/lora_fields.h"
 #include "server/reply_syntax.h"
 #include "server/request_fields.h"
 
@@ -293,7 +295,11 @@ Dispatcher::Dispatcher(Engine engine, ServingOptions options, std::optional<int6
       max_queued_requests_(max_queued_requests),
       workers_(worker_count()),
       compilers_(worker_count()),
-      engine_(std::move(engine)) {}
+      engine_(std::move(engine)) {
+  const EngineOptions& started = EngineSeam::options(engine_);
+  for (const AdapterSource& source : adapter_sources(started))
+    check_adapter_name(source.name, started, options_);
+}
 
 Dispatcher::~Dispatcher() {
   workers_.stop();

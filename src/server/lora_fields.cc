@@ -52,8 +52,8 @@ std::shared_ptr<const Adapter> read_adapter_choice(const Field& lora_path, const
   return adapter;
 }
 
-void check_adapter_name(const std::string& name, const ServingOptions& options) {
-  if (name == options.model_name)
+void check_adapter_name(const std::string& name, const EngineOptions& engine, const ServingOptions& options) {
+  if (name == options.model_name || name == "default" || name == engine.model)
     reject("lora_name", "an adapter cannot have the model's own name, {}", name);
 }
 

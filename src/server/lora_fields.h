@@ -14,6 +14,6 @@ std::shared_ptr<const Adapter> read_adapter_choice(const Field& lora_path, const
                                                    const Engine& engine, const ServingOptions& options);
 
 // Throws InvalidRequest for a name by which requests mean the model itself.
-void check_adapter_name(const std::string& name, const ServingOptions& options);
+void check_adapter_name(const std::string& name, const EngineOptions& engine, const ServingOptions& options);
 
 }  // namespace katydid::server

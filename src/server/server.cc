@@ -153,7 +153,7 @@ const Protocol* Server::protocol_at(const std::string& path) {
 
 Server::Server(ServerOptions options) : options_(std::move(options)) {
   for (const AdapterSource& source : adapter_sources(options_.engine))
-    check_adapter_name(source.name, options_.serving);
+    check_adapter_name(source.name, options_.engine, options_.serving);
   http_ = std::make_unique<HttpServer>(options_.http, static_cast<HttpHandler&>(*this));
   port_ = http_->port();
   on_loopback_ = http_->on_loopback();

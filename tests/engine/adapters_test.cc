@@ -259,19 +259,24 @@ TEST_P(AdaptersTest, OneThatWaitsForASlotHoldsUpNobodyAndDoesNotStarve) {
   engine.generate(request_for(engine, "a"));
   std::vector<std::string> order;
   std::mutex mutex;
-  script.stall();
-  for (const auto& [name, tokens] : {std::pair("b", 40), {"c", 3}, {"b", 2}, {"a", 4}, {"", 5}}) {
+  const std::function<void(const std::string&, int32_t)> submit = [&](const std::string& name,
+                                                                      int32_t tokens) {
     engine.submit(unshared(name, tokens), [&, label = formatted("{}{}", name, tokens)](const Event& event) {
+      if (!event.last) return;
+      if (label == "a4") submit("b", 6);  // after c has claimed b's slot
       const std::lock_guard lock(mutex);
-      if (event.last) order.push_back(label);
+      order.push_back(label);
     });
-  }
+  };
+  script.stall();
+  for (const auto& [name, tokens] : {std::pair("b", 40), {"c", 3}, {"b", 2}, {"a", 4}, {"", 5}})
+    submit(name, tokens);
   script.resume();
   ASSERT_TRUE(eventually([&] {
     const std::lock_guard lock(mutex);
-    return order.size() == 5;
+    return order.size() == 6;
   }));
-  EXPECT_THAT(order, ::testing::ElementsAre("a4", "5", "b40", "c3", "b2"));
+  EXPECT_THAT(order, ::testing::ElementsAre("b2", "a4", "5", "b40", "c3", "b6"));
 }
 
 TEST_P(AdaptersTest, AnotherEnginesAdapterIsRefused) {

@@ -11,7 +11,7 @@ bool AdapterTable::admits(const Sequence& sequence) {
   claim_.reset();
   for (int32_t slot = 0; slot < std::ssize(slots_); ++slot) {
     if (!is_pinned(slot) && (!claim_ || slots_[slot].users < slots_[claim_->slot].users))
-      claim_ = Claim{sequence.rank(), slot};
+      claim_ = Claim{sequence.rank(), slot, newest_};
   }
   return false;
 }
@@ -54,8 +54,11 @@ int32_t AdapterTable::slot_for(const Sequence& sequence) const {
   };
   int32_t idle = -1;
   for (int32_t slot = 0; slot < std::ssize(slots_); ++slot) {
-    if (slots_[slot].adapter.lock() == sequence.job().request.adapter)
-      return is_closed_to(sequence, slot) ? -1 : slot;
+    if (slots_[slot].adapter.lock() == sequence.job().request.adapter) {
+      const bool was_waiting =
+          claim_ && sequence.rank() <= Sequence::Rank(claim_->rank.first, claim_->newest);
+      return is_closed_to(sequence, slot) && !was_waiting ? -1 : slot;
+    }
     if (slots_[slot].users > 0 || is_pinned(slot) || is_closed_to(sequence, slot)) continue;
     if (idle < 0 || last_use(slot) < last_use(idle)) idle = slot;
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -22,11 +23,13 @@ struct AdapterMove {
 // idle ones make way, least recently used first.
 //
 // Others may pass a sequence that finds every slot busy. Lest it wait for ever, the first such claims the
-// least busy slot, whose adapter then starts no later sequence until the claim is met.
+// least busy slot, whose adapter then starts no sequence that arrives later until the claim is met. Those
+// that already wait may still join it, or adapters that take turns would each run one sequence at a time.
 class AdapterTable {
  public:
   explicit AdapterTable(int32_t slots) : slots_(slots) {}
 
+  void note_arrival(const Sequence& sequence) { newest_ = std::max(newest_, sequence.id()); }
   // Whether a waiting sequence can start now, as far as its adapter goes.
   bool admits(const Sequence& sequence);
   // For one that does. Returns its adapter's slot, or -1 if it has no adapter.
@@ -48,6 +51,7 @@ class AdapterTable {
   struct Claim {
     Sequence::Rank rank;
     int32_t slot = 0;
+    SequenceId newest = 0;  // when it was made
   };
 
   // The slot that has its adapter or can get it, or -1.
@@ -57,6 +61,7 @@ class AdapterTable {
 
   std::vector<Slot> slots_;
   uint64_t uses_ = 0;
+  SequenceId newest_ = 0;
   std::optional<Claim> claim_;
   std::vector<AdapterMove> moves_;
 };

@@ -70,7 +70,13 @@ StepResult Replica::collect() {
 }
 
 void Replica::place_adapter(int32_t slot, const AdapterWeights& weights) {
-  tell_followers(Call::kPlaceAdapter, slot, weights.modules, weights.values);
+  // An adapter can be larger than any one message may be.
+  constexpr ptrdiff_t kPieceBytes = 16 << 20;
+  for (auto first = weights.values.begin(); !followers_.empty() && first != weights.values.end();) {
+    const auto last = first + std::min(kPieceBytes, weights.values.end() - first);
+    tell_followers(Call::kAdapterValues, std::vector(std::exchange(first, last), last));
+  }
+  tell_followers(Call::kPlaceAdapter, slot, weights.modules);
   on_own_ranks([&](LoadedModel& rank) { rank.model->adapter_slots()->place(slot, weights, *rank.backend); });
 }
 
@@ -83,6 +89,7 @@ void Replica::follow() {
   // A backend reads both until a step's sampling is under way.
   Batch batch;
   std::vector<uint32_t> masks;
+  AdapterWeights adapter;  // as far as it has arrived
   for (bool last = false; !last;) {
     MessageReader read(processes_->receive(0, Channel::of_steps(extent_.replica)));
     switch (read.next<Call>()) {
@@ -98,11 +105,15 @@ void Replica::follow() {
         if (const StepResult result = collect(); processes_->index() == extent_.first_process)
           answer(make_message(result));
         break;
+      case Call::kAdapterValues: {
+        const auto piece = read.next<std::vector<std::byte>>();
+        adapter.values.insert(adapter.values.end(), piece.begin(), piece.end());
+        break;
+      }
       case Call::kPlaceAdapter: {
         const auto slot = read.next<int32_t>();
-        AdapterWeights weights;
-        read(weights.modules, weights.values);
-        place_adapter(slot, weights);
+        read(adapter.modules);
+        place_adapter(slot, std::exchange(adapter, {}));
         break;
       }
       case Call::kSettle:

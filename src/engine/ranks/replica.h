@@ -22,7 +22,7 @@ class Replica final : public StepRunner {
   void launch(const Batch& batch) override;
   void supply_masks(std::span<const uint32_t> masks) override;
   StepResult collect() override;
-  // Other processes are sent the weights, and so need no copy of the files.
+  // Other processes are sent the weights.
   void place_adapter(int32_t slot, const AdapterWeights& weights) override;
   // Returns once the other processes have made every call so far. With `last`, their `follow` then returns.
   void settle(bool last);
@@ -31,7 +31,7 @@ class Replica final : public StepRunner {
   void follow();
 
  private:
-  enum class Call : uint8_t { kLaunch, kSupplyMasks, kCollect, kPlaceAdapter, kSettle };
+  enum class Call : uint8_t { kLaunch, kSupplyMasks, kCollect, kAdapterValues, kPlaceAdapter, kSettle };
 
   template <typename... Values>
   void tell_followers(Call call, const Values&... values);

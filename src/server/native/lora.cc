@@ -1,5 +1,6 @@
 #include "base/error.h"
 #include "base/json.h"
+#include "engine/seam.h"
 #include "katydid/adapters.h"
 #include "server/adapter/chat_request.h"
 #include "server/dispatcher.h"
@@ -34,7 +35,7 @@ void load_now(Call& call) {
     refuse_fields(body, {"load_inplace"});
     const AdapterSource source{required_string(body["lora_name"]), required_string(body["lora_path"]),
                                body["pinned"].boolean().value_or(false)};
-    check_adapter_name(source.name, call.dispatcher.options());
+    check_adapter_name(source.name, EngineSeam::options(call.dispatcher.engine()), call.dispatcher.options());
     call.dispatcher.load_adapter(source);
   });
 }
