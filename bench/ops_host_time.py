@@ -83,7 +83,9 @@ def calls(batch: int) -> dict[str, partial[Any]]:
         "mla": partial(ops.mla, latent_queries, latents, table, lengths, **latent_rest),
         "sparse_mla": partial(ops.sparse_mla, latent_queries, latents, chosen, **latent_rest),
         "index_scores": partial(ops.index_scores, *index_inputs, table, lengths, out=floats(batch, CONTEXT)),
-        "top_k": partial(ops.top_k, floats(batch, CONTEXT), lengths, out=chosen.clone(), block_table=table),
+        "top_k": partial(
+            ops.top_k, floats(batch, CONTEXT), lengths, out=chosen.clone(), block_table=table, page_size=PAGE
+        ),
         "sample": partial(
             ops.sample, 9 * floats(batch, 129280), seeds, lengths, out=seeds.clone(), top_p=0.9
         ),

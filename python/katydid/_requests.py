@@ -43,7 +43,12 @@ def to_json(value: Any) -> str:
             raise TypeError(f"a value of type {type(unknown).__name__} cannot be given to the engine")
         return converted
 
-    return json.dumps(value, default=convert, allow_nan=False, separators=(",", ":"))
+    try:
+        return json.dumps(value, default=convert, allow_nan=False, separators=(",", ":"))
+    except ValueError as error:
+        raise InvalidRequest(
+            f"NaN, infinity and lists that hold themselves cannot be given: {error}"
+        ) from None
 
 
 def _given(arguments: Mapping[str, Any]) -> Body:
@@ -129,7 +134,8 @@ def chat(
     messages: Any, sampling_params: Any, stream: bool, fields: Body, seeds: random.Random | None
 ) -> Requests:
     shared = _given(fields | {"stream": bool(stream)})
-    own = _given({"messages": messages, "sampling_params": sampling_params, "rid": shared.pop("rid", None)})
+    own = _given({"messages": messages, "sampling_params": sampling_params})
+    own |= {name: shared.pop(name) for name in ("rid", "lora_path") if name in shared}
     conversations = own.get("messages")
     batch = "messages" if conversations == [] or _is_nested(conversations) else None
     if stream and batch:

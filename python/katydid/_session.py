@@ -7,10 +7,12 @@ import asyncio
 import atexit
 import contextlib
 import itertools
+import math
 import os
 import queue
 import random
 import threading
+import time
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping
 from typing import Any
 
@@ -23,6 +25,7 @@ from ._requests import Requests, plain, to_json
 _GLANCE_SECONDS = 0.1
 # How long Ctrl-C waits for a half-loaded model to be freed. The rest happens in the background.
 _UNLOADING_SECONDS = 2.0
+_STOP_POLL_SECONDS = 0.002
 
 
 class _Signal:
@@ -92,8 +95,14 @@ class Session:
             return
         self._host.stop()
         # The garbage collector may call from any thread.
-        if self._waker.is_alive() and self._waker is not threading.current_thread():
-            self._waker.join(seconds)
+        if self._waker is threading.current_thread():
+            return
+        # Not Thread.join: once Ctrl-C has interrupted that, Python takes the thread for finished.
+        deadline = math.inf if seconds is None else time.monotonic() + seconds
+        while not self._host.has_stopped() and time.monotonic() < deadline:
+            time.sleep(_STOP_POLL_SECONDS)
+        if self._host.has_stopped() and self._waker.is_alive():
+            self._waker.join()
 
     def answer(self, requests: Requests, progress: bool) -> Any:
         signal = _Signal()

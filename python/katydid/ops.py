@@ -14,6 +14,7 @@ row at which each starts. Lengths, tables and indices are int32.
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 from . import _native
+from ._errors import InvalidRequest
 
 __all__ = [
     "Operand",
@@ -235,16 +236,19 @@ def top_k(
     *,
     out: _Out,
     block_table: Tensor | None = None,
-    page_size: int = 64,
+    page_size: int | None = None,
     cu_seqlens_q: Tensor | None = None,
     stream: int | None = None,
     workspace: Tensor | None = None,
 ) -> _Out:
     """Lists in `out[tokens, k]` each token's best positions up to its own, in rising order and then -1.
 
-    With `block_table` it lists their slots instead, as `sparse_mla` takes them.
+    With `block_table` and `page_size` it lists their slots instead, as `sparse_mla` takes them.
     """
-    _native.top_k(stream, workspace, scores, cache_seqlens, out, block_table, page_size, cu_seqlens_q)
+    if (block_table is None) != (page_size is None):
+        raise InvalidRequest("`page_size` must be given with `block_table`, and only then", "page_size")
+    size = 1 if page_size is None else page_size
+    _native.top_k(stream, workspace, scores, cache_seqlens, out, block_table, size, cu_seqlens_q)
     return out
 
 

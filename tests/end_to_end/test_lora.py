@@ -197,3 +197,44 @@ def test_commands(katydid, model, paths, tmp_path):
     assert_fails_naming(generate("--enable-lora", "--max-lora-rank", 513), "--max-lora-rank")
     timed = katydid("bench", "throughput", model, *COMMON, "--output-len", 4, "--lora-paths", *paths.values())
     assert timed.returncode == 0, timed
+
+
+def test_a_name_that_means_the_model_is_refused(tuned, model, paths):
+    for name in ("base", "default", str(model)):
+        body = {"lora_name": name, "lora_path": paths["one"]}
+        assert "the model's own name" in refusal(tuned, "/load_lora_adapter", body)
+
+
+def test_an_unknown_setting_is_not_passed_over_in_silence(binary, model, tmp_path):
+    path = write_adapter(tmp_path / "rate=1e-4", factors(), use_novelty=True, quiet_one=False)
+    with serving(binary, model, *COMMON, "--lora-paths", path) as server:
+        assert server.json("/v1/models")["data"][1]["id"] == path
+        assert "sets use_novelty" in server.log()
+        assert "quiet_one" not in server.log()
+
+
+def test_a_batch_is_not_resumed_with_another_adapter(katydid, model, paths, tmp_path):
+    line = {"custom_id": "1", "url": "/v1/completions", "body": {"model": "sql", "prompt": "a"} | GREEDY}
+    (tmp_path / "in").write_text(json.dumps(line))
+
+    def run(*flags):
+        return katydid("batch", model, *COMMON, "-i", tmp_path / "in", "-o", tmp_path / "out", *flags)
+
+    assert_fails_naming(run("--lora-paths", f"sql={paths['one']}", "--served-model-name", "sql"), "own name")
+    assert run("--lora-paths", f"sql={paths['one']}").returncode == 0
+    assert_fails_naming(run("--lora-paths", f"sql={paths['two']}"), "a different request or model")
+
+
+def test_python_gives_each_prompt_its_adapter(package, model, paths, tuned):
+    names = ["one", None, "two"]
+    greedy = {"max_new_tokens": 6, "temperature": 0}
+    named = [f"{name}={path}" for name, path in paths.items()]
+    with package.Engine(model, load_format="dummy", device="cpu", threads=1, lora_paths=named) as engine:
+        answers = engine.generate(["Hello"] * 3, greedy, lora_path=names)
+        assert [one["output_ids"] for one in answers] == [
+            tokens(tuned, model=name or "base") for name in names
+        ]
+        chats = engine.chat([CHAT] * 3, greedy, lora_path=names)
+        alone = [engine.chat(CHAT, greedy, lora_path=name) for name in names]
+        assert [one["choices"] for one in chats] == [one["choices"] for one in alone]
+        assert len({str(one["choices"]) for one in chats}) == 3

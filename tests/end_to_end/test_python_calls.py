@@ -191,6 +191,7 @@ def test_random_seed_makes_a_list_repeatable(package, model):
             "sampling_params.topp",
             "topp is unknown",
         ),
+        ("generate", {"prompt": "a", "sampling_params": {"top_p": np.nan}}, None, "NaN"),
         ("generate", {"prompt": "a", "temperature": 0}, "temperature", "temperature is unknown"),
         ("generate", {"prompt": "a", "image_data": "a.png"}, "image_data", "not supported"),
         (

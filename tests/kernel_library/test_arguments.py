@@ -118,7 +118,7 @@ CALLS = {
         **PAGED,
         "out": Claim("f32", 4, 512),
     },
-    "top_k": {"scores": Claim("f32", 4, 512), **PAGED, "out": Claim("i32", 2, 2, 64)},
+    "top_k": {"scores": Claim("f32", 4, 512), **PAGED, "page_size": 64, "out": Claim("i32", 2, 2, 64)},
     "sample": {
         "logits": Claim("f32", 4, 100),
         "seeds": Claim("i64", 4),
@@ -231,6 +231,7 @@ def test_a_wrong_dtype_rank_or_stride_is_named(blamed, op):
         ("sparse_mla", "indices", Claim("i32", 4, 128)),
         ("index_scores", "out", Claim("f32", 4, 500)),
         ("top_k", "page_size", 48),
+        ("top_k", "page_size", None),
         ("sample", "temperature", -1),
         ("sample", "top_k", 1.5),
         ("sample", "min_p", Claim("f32", 3)),
