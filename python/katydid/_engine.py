@@ -81,10 +81,7 @@ class Engine:
         answers. Each chunk of a stream is the answer so far. `fields` are the route's others, such as
         return_logprob, logprob_start_len, top_logprobs_num and rid.
         """
-        seeds = self._session.seeds
-        return self._run(
-            _requests.generate(prompt, sampling_params, input_ids, stream, fields, seeds), progress
-        )
+        return self._run(_requests.generate(prompt, sampling_params, input_ids, stream, fields), progress)
 
     @overload
     async def async_generate(
@@ -125,10 +122,7 @@ class Engine:
         **fields: Any,
     ) -> Any:
         """As generate. With `stream`, awaiting it gives an asynchronous generator."""
-        seeds = self._session.seeds
-        return await self._async_run(
-            _requests.generate(prompt, sampling_params, input_ids, stream, fields, seeds)
-        )
+        return await self._async_run(_requests.generate(prompt, sampling_params, input_ids, stream, fields))
 
     @overload
     def chat(
@@ -175,8 +169,7 @@ class Engine:
         An answer is OpenAI's chat completion as a dict, and a stream gives its chunks. `sampling_params` is
         as for generate, and `fields` are the route's others, such as tools and chat_template_kwargs.
         """
-        seeds = self._session.seeds
-        return self._run(_requests.chat(messages, sampling_params, stream, fields, seeds), progress)
+        return self._run(_requests.chat(messages, sampling_params, stream, fields), progress)
 
     @overload
     async def async_chat(
@@ -213,8 +206,7 @@ class Engine:
         **fields: Any,
     ) -> Any:
         """As chat. With `stream`, awaiting it gives an asynchronous generator."""
-        seeds = self._session.seeds
-        return await self._async_run(_requests.chat(messages, sampling_params, stream, fields, seeds))
+        return await self._async_run(_requests.chat(messages, sampling_params, stream, fields))
 
     @overload
     def embed(self, prompt: str, **fields: Any) -> Answer: ...

@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
@@ -76,16 +75,6 @@ def _split(body: Body, batch: str | None) -> list[Body]:
     return [dict(zip(body, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
-def _with_seed(sampling: Any, seeds: random.Random | None) -> Any:
-    """The engine would number the requests as they reach it, and so in no fixed order."""
-    if seeds is None or not isinstance(sampling, dict | None):
-        return sampling
-    sampling = sampling or {}
-    if any(sampling.get(name) not in (None, -1) for name in ("seed", "sampling_seed")):
-        return sampling
-    return sampling | {"seed": seeds.getrandbits(63)}
-
-
 def _prompt_body(prompt: Any, input_ids: Any, fields: Body) -> tuple[Body, str | None]:
     """With the argument that is a list of prompts, if one is."""
     if (prompt is None) == (input_ids is None):
@@ -98,18 +87,13 @@ def _prompt_body(prompt: Any, input_ids: Any, fields: Body) -> tuple[Body, str |
     return body, "input_ids" if _is_nested(body.get("input_ids")) else None
 
 
-def generate(
-    prompt: Any, sampling_params: Any, input_ids: Any, stream: bool, fields: Body, seeds: random.Random | None
-) -> Requests:
+def generate(prompt: Any, sampling_params: Any, input_ids: Any, stream: bool, fields: Body) -> Requests:
     fields = fields | {"sampling_params": sampling_params, "stream": bool(stream)}
     whole, batch = _prompt_body(prompt, input_ids, fields)
     if stream and batch:
         # The route numbers the chunks of a list.
         return Requests("generate", [to_json(whole)], None, stream)
-    bodies = _split(whole, batch)
-    for body in bodies:
-        body["sampling_params"] = _with_seed(body.get("sampling_params"), seeds)
-    return Requests("generate", [to_json(body) for body in bodies], batch, stream)
+    return Requests("generate", [to_json(body) for body in _split(whole, batch)], batch, stream)
 
 
 def embed(prompt: Any, input_ids: Any, fields: Body) -> Requests:
@@ -130,9 +114,7 @@ def _chat_body(own: Body, shared: Body) -> Body:
     return body
 
 
-def chat(
-    messages: Any, sampling_params: Any, stream: bool, fields: Body, seeds: random.Random | None
-) -> Requests:
+def chat(messages: Any, sampling_params: Any, stream: bool, fields: Body) -> Requests:
     shared = _given(fields | {"stream": bool(stream)})
     own = _given({"messages": messages, "sampling_params": sampling_params})
     own |= {name: shared.pop(name) for name in ("rid", "lora_path") if name in shared}
@@ -140,5 +122,5 @@ def chat(
     batch = "messages" if conversations == [] or _is_nested(conversations) else None
     if stream and batch:
         raise InvalidRequest("only one conversation can be streamed in a call", "messages")
-    bodies = [to_json(_with_seed(_chat_body(part, shared), seeds)) for part in _split(own, batch)]
+    bodies = [to_json(_chat_body(part, shared)) for part in _split(own, batch)]
     return Requests("chat", bodies, batch, stream)

@@ -10,7 +10,6 @@ import itertools
 import math
 import os
 import queue
-import random
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping
@@ -73,7 +72,7 @@ class Session:
         self._wakers: dict[int, Callable[[], None]] = {_native.PHASE_NUMBER: loaded.send}
         self._waker = threading.Thread(target=self._wake_callers, name="katydid", daemon=True)
         try:
-            self._host, seed = _native.start({name: _flag_value(value) for name, value in arguments.items()})
+            self._host = _native.start({name: _flag_value(value) for name, value in arguments.items()})
         except RuntimeError as error:
             raise Error(str(error)) from None
         try:
@@ -87,7 +86,6 @@ class Session:
         if self._host.has_stopped():
             self.close()
             raise Error(self._host.failure().decode(errors="replace"))
-        self.seeds = None if seed is None else random.Random(seed)
 
     def close(self, seconds: float | None = None) -> None:
         # A forked child has none of the threads, and their locks may be held for good.

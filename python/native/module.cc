@@ -1,10 +1,8 @@
 // katydid._native, whose types python/katydid/_native.pyi gives.
 
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -42,8 +40,7 @@ cli::Setting setting_of(const std::string& name, nb::handle value) {
   return setting;
 }
 
-// Returns the host, and the seed if one was given.
-std::tuple<std::shared_ptr<Host>, std::optional<uint64_t>> start(const nb::dict& arguments) {
+std::shared_ptr<Host> start(const nb::dict& arguments) {
   cli::EngineFlags flags;
   server::ServingOptions serving;
   cli::Command::read([&](cli::Command command) {
@@ -58,7 +55,7 @@ std::tuple<std::shared_ptr<Host>, std::optional<uint64_t>> start(const nb::dict&
   });
   const EngineOptions engine = flags.options();
   if (serving.model_name.empty()) serving.model_name = engine.model;
-  return {Host::start(engine, std::move(serving)), engine.seed};
+  return Host::start(engine, std::move(serving));
 }
 
 nb::list take_messages(Call& call) {

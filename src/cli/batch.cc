@@ -100,7 +100,8 @@ void answer(const BatchFlags& flags, const std::vector<const BatchRequest*>& pen
     }
     for (; sent < std::min(pending.size(), answered + window); ++sent) {
       const BatchRequest& request = *pending[sent];
-      dispatcher.dispatch(*request.protocol, request.body, std::make_shared<BatchReply>(answers, request));
+      dispatcher.dispatch(*request.protocol, request.body, std::make_shared<BatchReply>(answers, request),
+                          request.draw_key);
     }
     const Answers::List arrived = answers.take();
     for (const auto& [request, response] : arrived) failures.note(*request, results.add(*request, response));

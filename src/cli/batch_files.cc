@@ -36,11 +36,13 @@ std::vector<Line> filled_lines(std::string_view text) {
 }
 
 // FNV-1a, because std::hash may differ between the run that is killed and the one that resumes.
-std::string result_id(const std::string& text) {
+uint64_t stable_hash(const std::string& text) {
   uint64_t hash = 0xCBF29CE484222325;
   for (const char byte : text) hash = (hash ^ static_cast<unsigned char>(byte)) * 0x100000001B3;
-  return formatted("batch_req_{:016x}", hash);
+  return hash;
 }
+
+std::string result_id(const std::string& text) { return formatted("batch_req_{:016x}", stable_hash(text)); }
 
 // Fills in as much as is right before it throws.
 void read_request(std::string_view text, const std::string& model, BatchRequest& request) {
@@ -51,6 +53,7 @@ void read_request(std::string_view text, const std::string& model, BatchRequest&
   const Json& custom_id = fields["custom_id"].json();
   if (!custom_id.is_string() && !custom_id.is_number_integer()) fields["custom_id"].reject_as_not("a string");
   request.custom_id = json_text(custom_id);
+  request.draw_key = stable_hash(request.custom_id);
   if (server::lower_case(fields["method"].string().value_or("post")) != "post") {
     fields["method"].reject_as_not("POST");
   }

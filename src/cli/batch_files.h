@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <string>
@@ -18,6 +19,7 @@ struct BatchRequest {
   // Derived from the request and the model, so that a result is known again wherever its line has moved.
   std::string id;
   std::string custom_id = "null";  // as JSON
+  uint64_t draw_key = 0;           // from custom_id alone, so that a resumed run draws as a whole one does
   const server::Protocol* protocol = nullptr;
   std::string body;
   std::string fault;  // why the line is no request, if it is none

@@ -7,6 +7,7 @@
 
 #include "base/json.h"
 #include "base/log.h"
+#include "base/random.h"
 #include "engine/adapters/settings.h"
 #include "server/lora_fields.h"
 #include "server/reply_syntax.h"
@@ -25,6 +26,14 @@ double seconds_between(Clock::time_point start, Clock::time_point end) {
 // Several even on a small machine, so that one long prompt does not hold up the short ones behind it.
 int worker_count() { return std::clamp(static_cast<int>(std::thread::hardware_concurrency()) / 2, 4, 16); }
 
+// The engine would seed them by their order, which the workers do not keep.
+void give_seeds(Job& job, uint64_t seed) {
+  for (size_t index = 0; index < job.requests.size(); ++index) {
+    std::optional<uint64_t>& own = job.requests[index].sampling.seed;
+    if (!own) own = random_bits(seed, index);
+  }
+}
+
 }  // namespace
 
 // One HTTP request, from its body to the end of its answer.
@@ -34,7 +43,7 @@ class Dispatcher::Generation : public std::enable_shared_from_this<Generation> {
       : dispatcher_(dispatcher), protocol_(protocol), reply_(std::move(reply)) {}
 
   // On a worker.
-  void start(const std::string& body) {
+  void start(const std::string& body, uint64_t draw_key) {
     attempt([&] {
       Job job = protocol_.read(parse_body(body), dispatcher_.engine_, dispatcher_.options_);
       if (job.answer) {
@@ -45,6 +54,8 @@ class Dispatcher::Generation : public std::enable_shared_from_this<Generation> {
       if (limit && dispatcher_.engine_.statistics().queued >= *limit) {
         return fail({503, formatted("the queue is full (--max-queued-requests {})", *limit)});
       }
+      if (const std::optional<uint64_t> seed = EngineSeam::options(dispatcher_.engine_).seed)
+        give_seeds(job, random_bits(*seed, draw_key));
       const auto is_new = [&](const Request& request) {
         return EngineSeam::needs_compiling(dispatcher_.engine_, request);
       };
@@ -307,8 +318,8 @@ Dispatcher::~Dispatcher() {
   poller_.stop();
 }
 
-void Dispatcher::dispatch(const Protocol& protocol, std::string body,
-                          const std::shared_ptr<HttpReply>& reply) {
+void Dispatcher::dispatch(const Protocol& protocol, std::string body, const std::shared_ptr<HttpReply>& reply,
+                          std::optional<uint64_t> draw_key) {
   const auto generation = std::make_shared<Generation>(*this, protocol, reply);
   {
     const std::lock_guard lock(mutex_);
@@ -317,7 +328,8 @@ void Dispatcher::dispatch(const Protocol& protocol, std::string body,
   reply->on_disconnect([weak = std::weak_ptr(generation)] {
     if (const auto abandoned = weak.lock()) abandoned->abandon();
   });
-  workers_.post([generation, body = std::move(body)] { generation->start(body); });
+  const uint64_t key = draw_key.value_or(dispatched_++);
+  workers_.post([generation, body = std::move(body), key] { generation->start(body, key); });
 }
 
 void Dispatcher::poll(std::function<bool()> attempt) {

@@ -26,8 +26,10 @@ class Dispatcher {
   // No reply may report a disconnect from here on.
   ~Dispatcher();
 
-  // Returns at once. `protocol` must outlive the dispatcher.
-  void dispatch(const Protocol& protocol, std::string body, const std::shared_ptr<HttpReply>& reply);
+  // Returns at once. `protocol` must outlive the dispatcher. In an engine with a seed, the draws of a request
+  // that brings none follow from `draw_key`, or else from how many calls came before.
+  void dispatch(const Protocol& protocol, std::string body, const std::shared_ptr<HttpReply>& reply,
+                std::optional<uint64_t> draw_key = std::nullopt);
 
   // For the routes that generate nothing: runs `task`, which must not throw, on a worker.
   void post(std::function<void()> task) { workers_.post(std::move(task)); }
@@ -60,6 +62,7 @@ class Dispatcher {
   mutable std::mutex mutex_;
   std::unordered_set<std::shared_ptr<Generation>> open_;
   std::atomic<bool> paused_ = false;
+  std::atomic<uint64_t> dispatched_ = 0;
   Workers workers_;
   Workers compilers_;  // for requests with a new constraint, which would keep a worker for seconds
   Workers poller_{1};

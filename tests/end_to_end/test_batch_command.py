@@ -49,6 +49,23 @@ def test_results_are_the_servers_for_a_file_saved_on_windows(batch, server):
     ChatCompletion.model_validate(results["chat"]["response"]["body"])
 
 
+def test_random_seed_gives_each_request_the_same_draws_in_any_order_and_after_resuming(batch):
+    sampled = {"prompt": ["Once", "Once"], "temperature": 2, "max_tokens": 6}
+    lines = [line(index, sampled) for index in range(8)]
+
+    def texts(chosen, seed):
+        assert batch.run(chosen, "--random-seed", str(seed)).returncode == 0
+        results = sorted(batch.results(), key=lambda result: result["custom_id"])
+        return [choice["text"] for result in results for choice in result["response"]["body"]["choices"]]
+
+    whole = texts(lines, 1)
+    batch.output.unlink()
+    texts(lines[5:], 1)
+    assert (texts(lines[::-1], 1), len(set(whole))) == (whole, 16)
+    batch.output.unlink()
+    assert not set(texts(lines[:1], 2)) & set(whole)
+
+
 def test_any_generating_route_works(batch, server):
     body = {"text": "One, two,", "sampling_params": {"temperature": 0, "max_new_tokens": 2}}
     assert batch.run([line("good", body, "/generate"), line("bad", {"text": 1}, "/generate")]).returncode == 1
