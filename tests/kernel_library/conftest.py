@@ -23,6 +23,13 @@ def ops(katydid):
     return katydid.ops
 
 
+@pytest.fixture(autouse=True)
+def no_slower_way(capfd):
+    """A call that cannot have its graph or its kept workspace still answers rightly, and only warns."""
+    yield
+    assert "will take the host longer" not in capfd.readouterr().err
+
+
 @pytest.fixture(scope="session")
 def hopper():
     if pytest.importorskip("torch").cuda.get_device_capability() != (9, 0):

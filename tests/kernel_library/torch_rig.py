@@ -26,12 +26,15 @@ def normal(*shape):
 
 
 def try_op(fill, run, verify, workspace=True):
-    """Runs an op plainly, and then replays its graph on other inputs. `fill` changes those in place."""
+    """Runs an op with a workspace, without one, and from a graph. `fill` changes its inputs in place."""
     random.seed(1)
     torch.manual_seed(1)
     fill()
     dirty = {"workspace": empty(96 << 20, dtype=torch.uint8).fill_(0xFF)} if workspace else {}
     run(**dirty)
+    verify()
+    fill()
+    run()
     verify()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

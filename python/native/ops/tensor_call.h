@@ -36,6 +36,7 @@ class TensorCall final : public cuda::library::Caller {
 
   int32_t device() const override { return device_; }
   void* stream() const override { return stream_.value_or(nullptr); }
+  bool allocates_workspace() const override { return !workspace_.given && lender_ != nullptr; }
   void* workspace(size_t bytes) override;
 
  private:

@@ -72,7 +72,7 @@ Device::Device(int32_t index, bool portable_only, bool overlap_launches, int32_t
   check(cudaDeviceSetCacheConfig(cudaFuncCachePreferShared), "configuring shared memory");
 }
 
-Device::Device(int32_t index, Guest /*guest*/) : index_(index), guest_(true) {
+Device::Device(int32_t index, Guest guest) : index_(index), collector_(&guest.collector) {
   survey(/*portable_only=*/false, /*overlap_launches=*/true, /*sharers=*/1);
 }
 
@@ -92,7 +92,7 @@ void Device::survey(bool portable_only, bool overlap_launches, int32_t sharers) 
 }
 
 Device::~Device() {
-  if (!guest_) cudaStreamDestroy(stream_);
+  if (!is_guest()) cudaStreamDestroy(stream_);
 }
 
 void Device::make_current() const { check(cudaSetDevice(index_), "selecting the GPU"); }
@@ -119,27 +119,38 @@ int32_t most_resident_blocks(const void* kernel, const LaunchShape& shape) {
   return clusters * static_cast<int32_t>(shape.cluster);
 }
 
-void launch_kernel(const Device& device, const void* kernel, const LaunchShape& shape, void** arguments) {
-  if (shape.grid.x == 0) return;
-  allow_shared_memory(kernel, shape.shared_bytes);
+void Launch::queue(cudaStream_t stream, const void* argument) const {
   std::array<cudaLaunchAttribute, 2> attributes{};
   cudaLaunchConfig_t config{.gridDim = shape.grid,
                             .blockDim = dim3(shape.threads),
                             .dynamicSmemBytes = shape.shared_bytes,
-                            .stream = device.stream(),
+                            .stream = stream,
                             .attrs = attributes.data()};
-  const bool overlaps = device.overlaps_next_launch();
-  if (shape.interdependent && device.is_guest()) {
+  if (start == Start::kCooperative) {
     cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
     attribute.id = cudaLaunchAttributeCooperative;
     attribute.val.cooperative = 1;
-  } else if (overlaps) {
+  } else if (start == Start::kOverlapping) {
     cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
     attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attribute.val.programmaticStreamSerializationAllowed = 1;
   }
   if (shape.cluster > 1) attributes[config.numAttrs++] = cluster_attribute(shape.cluster);
-  check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
+  void* address = const_cast<void*>(argument);
+  check(cudaLaunchKernelExC(&config, kernel, &address), "launching a kernel");
+}
+
+void launch_kernel(const Device& device, const void* kernel, const LaunchShape& shape, const void* argument,
+                   size_t bytes) {
+  if (shape.grid.x == 0) return;
+  allow_shared_memory(kernel, shape.shared_bytes);
+  Launch launch{kernel, shape};
+  if (device.overlaps_next_launch()) launch.start = Launch::Start::kOverlapping;
+  if (device.is_guest()) {
+    if (shape.interdependent) launch.start = Launch::Start::kCooperative;
+    return device.collector()->add(launch, argument, bytes);
+  }
+  launch.queue(device.stream(), argument);
   if (LaunchObserver::current != nullptr) LaunchObserver::current->launched(kernel);
 }
 

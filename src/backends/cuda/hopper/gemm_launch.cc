@@ -86,6 +86,7 @@ void run_gemm(const Device& device, const Gemm& gemm, const Tiling& tiling) {
   const int32_t cluster = tiling.cluster();
   const int32_t blocks =
       tiling.persistent_blocks > 0 ? tiling.persistent_blocks : most_items(gemm, tiling) * cluster;
+  arguments.clusters = blocks / cluster;
   const int64_t slab_bytes =
       int64_t{std::min(blocks, 2 * device.multiprocessors())} * tiling.rows * weights.row_bytes();
   const auto slabs_in = [&](int64_t bytes) {

@@ -13,6 +13,8 @@ struct GemmArguments {
   Gemm gemm;
   Tiling tiling;
   SharedLayout layout;
+  // The driver leaves its own count stale when a graph's kernel is given another grid.
+  int32_t clusters;
   int32_t token_box_rows;
   uint32_t split_reciprocal;  // 2^32 / splits, rounded up
   bool direct;

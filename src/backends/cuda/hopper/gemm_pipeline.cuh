@@ -123,7 +123,8 @@ class Ring {
 template <int kTokens, int kRows>
 struct BlockWork {
   __device__ explicit BlockWork(const GemmArguments& arguments)
-      : sharing(is_paired<kTokens>(arguments) ? arguments.tiling.sharing : Sharing::kNothing),
+      : clusters(arguments.clusters),
+        sharing(is_paired<kTokens>(arguments) ? arguments.tiling.sharing : Sharing::kNothing),
         walker(
             arguments.gemm,
             {.tokens = sharing == Sharing::kWeights ? 2 : 1, .columns = sharing == Sharing::kTokens ? 2 : 1},
@@ -139,7 +140,7 @@ struct BlockWork {
 
   __device__ __forceinline__ bool next(GemmTile& tile) {
     const int found = item;
-    item += static_cast<int>(__clusterGridDimInClusters().x);
+    item += clusters;
     return walker.find(found, tile);
   }
 
@@ -147,6 +148,7 @@ struct BlockWork {
   int item = static_cast<int>(__clusterIdx().x);
   int first_slab = 0;
   int end_slab = 0;
+  int clusters;
   Sharing sharing;
   TileWalker<kTokens, kRows> walker;
 };

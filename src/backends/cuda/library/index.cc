@@ -58,6 +58,7 @@ void score_keys(Caller& caller, const IndexQueries& op) {
                                         .decoding = decoding,
                                         .scores = op.out.as<float>(),
                                         .row_stride = out_rows.stride}});
+  visit.submit();
 }
 
 void choose_keys(Caller& caller, const KeyChoice& op) {
@@ -91,7 +92,7 @@ void choose_keys(Caller& caller, const KeyChoice& op) {
   lists.counters = workspace.arrivals;
   lists.counter_count = visit.device().multiprocessors();
   make_lists(visit.device(), lists);
-  if (lists.sequences.longest <= lists.top_k) return;
+  if (lists.sequences.longest <= lists.top_k) return visit.submit();
   portable::select_top_k(visit.device(), {.wave = {.rows = lists.rows,
                                                    .row_count = rows.count,
                                                    .most_keys = lists.sequences.longest,
@@ -102,6 +103,7 @@ void choose_keys(Caller& caller, const KeyChoice& op) {
                                           .top_k = lists.top_k,
                                           .selection = lists.selection,
                                           .workspace = workspace});
+  visit.submit();
 }
 
 }  // namespace katydid::cuda::library

@@ -67,6 +67,7 @@ void attend(Caller& caller, [[maybe_unused]] hopper::LatentArguments arguments,
     arguments.work = lists.work;
     arguments.absorbed_stride = kChannels;
     hopper::launch_latent_attention(device, arguments, tile_heads, lists.lanes * arguments.head_tiles);
+    visit.submit();
   }
 }
 

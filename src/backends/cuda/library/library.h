@@ -1,7 +1,7 @@
 #pragma once
 
 // The backend's kernels, on the tensors and streams of another program. docs/ops.md is their contract. Each
-// checks its arguments, queues its work and returns; none reads device memory or keeps any.
+// checks its arguments, queues its work and returns; none reads device memory.
 
 #include <cstddef>
 #include <cstdint>
@@ -17,6 +17,8 @@ class Caller {
 
   virtual int32_t device() const = 0;
   virtual void* stream() const = 0;
+  // Whether workspace() would have to allocate, which memory that we keep for the stream can spare it.
+  virtual bool allocates_workspace() const = 0;
   // Asked at most once. The memory starts on 16 bytes and holds anything, and what this call queues has it to
   // itself.
   virtual void* workspace(size_t bytes) = 0;

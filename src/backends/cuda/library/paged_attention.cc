@@ -129,8 +129,12 @@ void attend(Caller& caller, const PagedAttention& op) {
                       .one_token_each = lists.sequences.each == 1,
                       .pages = op.batch.block_table.as<int32_t>()};
   const portable::AttentionWorkspace workspace{lists.counters, partials};
-  if (decoding) return portable::attend_decodes(device, attention, cache, plan, /*prepare=*/false, workspace);
-  attend_tiles(device, attention, cache, plan, list, workspace, lists.counters + lists.counter_count - 1);
+  if (decoding) {
+    portable::attend_decodes(device, attention, cache, plan, /*prepare=*/false, workspace);
+  } else {
+    attend_tiles(device, attention, cache, plan, list, workspace, lists.counters + lists.counter_count - 1);
+  }
+  visit.submit();
 }
 
 }  // namespace katydid::cuda::library

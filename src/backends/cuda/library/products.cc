@@ -145,6 +145,7 @@ void quantize(Caller& caller, const Argument& input, const Operand& out, bool po
   if (input.elements() == 0) return;
   const Visit visit(caller);
   portable::run_quantize(visit.device(), source, destination, scales, power_of_two_scales);
+  visit.submit();
 }
 
 void multiply(Caller& caller, const Product& op) {
@@ -174,6 +175,7 @@ void multiply(Caller& caller, const Product& op) {
   if (arranging) gemm.separate_scales = {lists.arranged_scales, scale_stride};
   if (grouped || arranging) make_lists(visit.device(), lists);
   visit.gemm().run(gemm);
+  visit.submit();
 }
 
 void mix_experts(Caller& caller, const Mixture& op) {
@@ -218,6 +220,7 @@ void mix_experts(Caller& caller, const Mixture& op) {
   });
   run_mixture(visit.device(), visit.gemm(), mixture, counts, nullptr,
               {op.topk_ids.as<int32_t>(), op.topk_ids.element_bytes() / 4, op.topk_weights.as<float>()});
+  visit.submit();
 }
 
 }  // namespace katydid::cuda::library

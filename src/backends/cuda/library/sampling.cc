@@ -62,6 +62,7 @@ void sample(Caller& caller, const Sampling& op) {
   if (rows.count == 0) return;
   const Visit visit(caller);
   portable::run_draws(visit.device(), draws);
+  visit.submit();
 }
 
 }  // namespace katydid::cuda::library

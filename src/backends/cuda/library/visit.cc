@@ -9,8 +9,9 @@ namespace katydid::cuda::library {
 
 // Holds no device memory, so each thread can have its own for each GPU.
 struct Visit::Guest {
-  explicit Guest(int32_t index) : device(index, Device::Guest{}), gemm(device, /*repeatable=*/false) {}
+  explicit Guest(int32_t index) : device(index, Device::Guest{chain}), gemm(device, /*repeatable=*/false) {}
 
+  Chain chain;
   Device device;
   GemmRunner gemm;
 };
@@ -24,7 +25,9 @@ Visit::Visit(Caller& caller) : caller_(caller) {
   check(cudaGetDevice(&previous_device_), "finding the current GPU");
   guest_ = &guests.try_emplace(index, index).first->second;
   if (previous_device_ != index) guest_->device.make_current();
-  guest_->device.visit(static_cast<cudaStream_t>(caller.stream()));
+  guest_->chain.clear();
+  guest_->device.follow_foreign_work();
+  cache_ = StreamCache::of(index, static_cast<cudaStream_t>(caller.stream()));
 }
 
 Visit::~Visit() {
@@ -34,5 +37,16 @@ Visit::~Visit() {
 const Device& Visit::device() const { return guest_->device; }
 
 const GemmRunner& Visit::gemm() const { return guest_->gemm; }
+
+void Visit::submit() const {
+  const auto stream = static_cast<cudaStream_t>(caller_.stream());
+  if (cache_ != nullptr) return cache_->submit(guest_->chain, stream);
+  guest_->chain.queue(stream);
+}
+
+void* Visit::workspace(size_t bytes) const {
+  void* kept = cache_ != nullptr && caller_.allocates_workspace() ? cache_->workspace(bytes) : nullptr;
+  return kept != nullptr ? kept : caller_.workspace(bytes);
+}
 
 }  // namespace katydid::cuda::library

@@ -4,6 +4,7 @@
 #include "backends/cuda/device.h"
 #include "backends/cuda/gemm.h"
 #include "backends/cuda/library/library.h"
+#include "backends/cuda/library/stream_cache.h"
 
 namespace katydid::cuda::library {
 
@@ -24,16 +25,22 @@ class Visit {
   auto carve(LayOut lay_out) const {
     Carver measure;
     lay_out(measure);
-    Carver carver(measure.used() > 0 ? caller_.workspace(measure.used()) : nullptr);
+    Carver carver(measure.used() > 0 ? workspace(measure.used()) : nullptr);
     return lay_out(carver);
   }
+
+  // Queues the kernels that were launched on device(). Without this none runs.
+  void submit() const;
 
  private:
   struct Guest;
 
+  void* workspace(size_t bytes) const;
+
   Caller& caller_;
   int previous_device_ = 0;
   Guest* guest_ = nullptr;
+  StreamCache* cache_ = nullptr;
 };
 
 }  // namespace katydid::cuda::library
