@@ -94,7 +94,7 @@ TEST_P(CpuKernels, ALoneRowOfAWideWeightHasTheBitsThatItHasInABatch) {
   Matrix input = random_matrix(1, kColumns, 1);
   add_noise(input, 0.01F);
   const RandomWeight source({{2250, 2250}, kColumns, true}, 2, 0.1F);
-  const HostWeight wide = source.host();
+  const HostWeight& wide = source.host();
   const HostWeight weights[] = {wide,
                                 {.parts = wide.parts, .gated = true, .quantize = true},
                                 {.parts = wide.parts, .round_to = {CodeType::kInt8, 32}},
