@@ -4,7 +4,7 @@ Every function queues its work and returns `out`. It copies no tensor, reads non
 captured in a CUDA graph. A wrong argument raises `katydid.InvalidRequest`, which names it.
 
 `stream` is the handle of a CUDA stream, by default the current one of the first tensor's framework.
-`workspace` is a uint8 tensor of any contents, by default a temporary one from that framework.
+`workspace` is a uint8 tensor of any contents, by default memory kept for the stream, or a temporary tensor.
 
 In shapes, `tokens` may also be two dimensions, `[batch, new tokens]`. A sequence's new tokens are its last,
 and `cache_seqlens` counts them too. Sequences have equally many, unless `cu_seqlens_q[batch + 1]` gives the

@@ -426,6 +426,7 @@ void Scheduler::take_draws(Sequence& sequence, const StepResult& result, size_t 
     const bool failed = result.chosen[row].token < 0 || sequence.failed();
     updates.push_back(failed ? sequence.update(FinishReason::kError)
                              : sequence.take_draw(read_row(result, row++, sequence.job().request)));
+    if (!failed) ++counters_.generated_tokens;
   } while (sequence.verifying() && updates.back().finish_reason == FinishReason::kNone);
 
   if (const int32_t accepted = sequence.computed() - computed; accepted > 0) {

@@ -72,7 +72,7 @@ class Scheduler {
 
   int32_t steps_in_flight() const { return static_cast<int32_t>(in_flight_.size()); }
   bool idle() const { return sequences_.empty() && in_flight_.empty(); }
-  // All but generated_tokens, since stop strings are found elsewhere.
+  // Its generated_tokens include any drawn past a stop string, since those are found elsewhere.
   Statistics statistics() const;
   // Throws unless every page and slot is accounted for. Visits them all.
   void check() const;

@@ -35,7 +35,7 @@ struct EngineSeam {
   // In the first of a launcher's processes, while the others are in Ranks::follow.
   static Engine lead(const EngineOptions& options, Processes& processes);
 
-  // All but generated_tokens, for each copy of the model.
+  // For each copy of the model. Their generated_tokens include any drawn past a stop string.
   static std::vector<Statistics> replica_statistics(const Engine& engine);
   static int32_t machines(const Engine& engine);
   static std::shared_ptr<RankHealth> rank_health(const Engine& engine);

@@ -43,6 +43,14 @@ def test_work_follows_the_current_stream(ops):
         assert_near(out, a.float() @ b.float().T, 0.005)
 
 
+@pytest.fixture
+def own_stream(ops):
+    """Earlier tests may have used up the graphs that the default stream keeps."""
+    with torch.cuda.stream(torch.cuda.Stream()):
+        yield
+
+
+@pytest.mark.usefixtures("own_stream")
 @pytest.mark.parametrize(("k", "most_rows"), [(256, 448), (8192, 112)])
 def test_waiting_calls_keep_their_own_arguments(ops, k, most_rows):
     """The calls differ in their tensors and grids, and all are queued before the first one runs.
@@ -66,7 +74,7 @@ def test_waiting_calls_keep_their_own_arguments(ops, k, most_rows):
         assert_near(out, a.float() @ b[index % 4].float().T, 0.005)
 
 
-@pytest.mark.usefixtures("ops", "hopper")
+@pytest.mark.usefixtures("own_stream", "hopper")
 def test_a_call_equals_its_recording_whatever_batches_came_before(repository):
     """A recording launches each kernel afresh, where a plain call reuses the launches of an earlier one."""
     calls = runpy.run_path(str(repository / "bench/ops_host_time.py"))["calls"]

@@ -152,7 +152,9 @@ TEST(Float4Checkpoints, ExpertsStayInFourBitsAsPlanned) {
   const auto planned = static_cast<double>(Model(config).weight_bytes(8));
   EXPECT_EQ(wide - planned, 2 * 6 * 3 * 96 * 160 * (2 - 17.0 / 32));
   for (Safetensors* source : {&tensors, static_cast<Safetensors*>(nullptr)}) {
-    const ModelDriver driver(make_cpu_backend(), config, source, 1, 8, read_quantization(config));
+    // Wider vectors would pad matrices this small by a tenth.
+    const ModelDriver driver(make_cpu_backend({.instructions = InstructionSet::kPortable}), config, source, 1,
+                             8, read_quantization(config));
     EXPECT_NEAR(static_cast<double>(driver.model().weight_bytes(8)), planned, 0.05 * planned);
   }
 }

@@ -10,6 +10,7 @@
 #include "base/format.h"
 #include "base/json.h"
 #include "checkpoint/safetensors.h"
+#include "models/adapters/adapter_slots.h"
 #include "models/declaration.h"
 #include "models/drafts/draft_source.h"
 #include "models/layouts.h"
@@ -252,6 +253,23 @@ TEST(Ranks, KeepTheCodesOfAnMlpInActOrder) {
     EXPECT_EQ(matrix.codes.present(), !module.ends_with("o_proj")) << module;
     EXPECT_EQ(matrix.reordered, !matrix.feeds_residual) << module;
   }
+}
+
+TEST(Ranks, RefuseAdaptersForAnMlpInActOrder) {
+  const Config config = quantised(Config::from_text(kDense), formatted("{}4", kActOrder));
+  const auto bytes_for = [&](int32_t ranks, const std::string& target) {
+    const Declaration model = declare_model(config, read_quantization(config), {}, nullptr, {{ranks}});
+    std::vector<const Matrix*> matrices;
+    for (const Matrix& matrix : model.parameters->matrices) {
+      if (!matrix.spans_vocabulary()) matrices.push_back(&matrix);
+    }
+    return AdapterSlots({1, 8, {target}}, *model.parameters, matrices).bytes();
+  };
+  for (const char* target : {"up_proj", "down_proj"}) {
+    EXPECT_FAILS_WITH(bytes_for(2, target), "leave them out with --lora-target-modules");
+    EXPECT_GT(bytes_for(1, target), 0U);
+  }
+  for (const char* target : {"q_proj", "o_proj"}) EXPECT_GT(bytes_for(2, target), 0U);
 }
 
 // As AWQ checkpoints of DeepSeek are: q_a_proj has codes, and the module that runs with it has not.
