@@ -1,5 +1,6 @@
 """Servers of several ranks, mostly under a real mpirun. tests/engine has more on the ranks of one process."""
 
+import collections
 import contextlib
 import functools
 import http.client
@@ -124,8 +125,9 @@ def endless_stream(server):
 
 
 def last_event(response):
-    events = [line for line in response.read().decode().splitlines() if line.startswith("data: {")]
-    return json.loads(events[-1].removeprefix("data: "))
+    """Sifts the lines as they come. Doing all at the end can outlast a failed server's last answers."""
+    (last,) = collections.deque((line for line in response if line.startswith(b"data: {")), maxlen=1)
+    return json.loads(last.removeprefix(b"data: "))
 
 
 def assert_agrees(server, expected):

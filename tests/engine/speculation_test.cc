@@ -14,6 +14,8 @@ namespace {
 constexpr std::string_view kDraftSizes = R"("vocab_size": 258, "hidden_size": 64, "intermediate_size": 128,
   "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64)";
 
+constexpr int32_t kLongRequests = 3;
+
 // Between them these use every part of the sampler, and every way to end. Those with a strong bias repeat
 // themselves.
 std::vector<Request> varied_requests() {
@@ -38,7 +40,8 @@ std::vector<Request> varied_requests() {
         Constraint{Constraint::Kind::kRegex, "([a-c]{2}[a-z]-){9,11}!", "shape"});
   }
   // These start together in a small pool, and outgrow it.
-  for (const uint64_t theme : {11, 12, 13}) requests.emplace_back(seeded_request(theme, 8, 140)).priority = 1;
+  for (int32_t index = 0; index < kLongRequests; ++index)
+    requests.emplace_back(seeded_request(11 + index, 8, 140)).priority = 1;
   return requests;
 }
 
@@ -145,6 +148,11 @@ TEST_P(EveryDrafterTest, ChangesNoReplyColdWarmOrPreempted) {
     DeviceScript script;
     Engine engine = script.start(options_, /*free_drafts=*/true);
     expect_same(generate_together(engine, requests, &script), plain);
+    if (crowded) {
+      // Among the others, whether the long ones start together depends on which arrive before the first step.
+      expect_same(generate_together(engine, {requests.end() - kLongRequests, requests.end()}, &script),
+                  {plain.end() - kLongRequests, plain.end()});
+    }
     const Statistics statistics = engine.statistics();
     EXPECT_GT(statistics.accepted_tokens, GetParam().kind == Speculation::kEagle3 ? 0 : 20);
     EXPECT_GT(statistics.drafted_tokens, statistics.accepted_tokens + 20);
